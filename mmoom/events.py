@@ -1,0 +1,75 @@
+"""The event record: JSON lines, one file a rank. docs/events.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any, Iterator
+
+VERSION = 1
+MAX_FILE_BYTES = 32 * 2**20
+# Kept free for the events that say why a run ended.
+_RESERVE_BYTES = 2**20
+
+
+class EventFile:
+    """Appends events to `<folder>/events_rank<N>.jsonl`, up to MAX_FILE_BYTES."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.path = folder / f'events_rank{rank}.jsonl'
+        self.rank = rank
+        self._line_may_be_cut = False
+
+    def write(self, kind: str, phase: str, iteration: int, action: str, **details: Any) -> None:
+        """Raises OSError when the disk, or the file's allowance, is full."""
+        event = dict(
+            version=VERSION,
+            kind=kind,
+            phase=phase,
+            iter=iteration,
+            rank=self.rank,
+            action=action,
+            time=round(time.time(), 3),
+            **details,
+        )
+        line = json.dumps(_strict(event), default=str).encode() + b'\n'
+        allowance = MAX_FILE_BYTES - (0 if action == 'stop' else _RESERVE_BYTES)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open('ab') as file:
+            if file.tell() + len(line) > allowance:
+                raise OSError(f'{self.path} has reached its limit of {MAX_FILE_BYTES >> 20} MiB')
+            # A write that failed half-way must not take the next event with it.
+            start, self._line_may_be_cut = b'\n' if self._line_may_be_cut else b'', True
+            file.write(start + line)
+        self._line_may_be_cut = False
+
+
+def read_events(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield a file's events, passing over lines that a kill or a full disk cut short."""
+    with path.open(encoding='utf-8-sig', errors='replace') as file:
+        for line in file:
+            try:
+                event = json.loads(line)
+            except ValueError:
+                continue
+            if not isinstance(event, dict) or not isinstance(event.get('version'), int):
+                raise ValueError(f'{path} is not an mmoom event file.')
+            if event['version'] > VERSION:
+                raise ValueError(
+                    f'{path} has events of version {event["version"]}, and this mmoom reads up '
+                    f'to version {VERSION}. Upgrade mmoom.'
+                )
+            yield event
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_strict(item) for item in value]
+    return value

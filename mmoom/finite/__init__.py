@@ -1,0 +1,1 @@
+"""Is it finite, and where did it stop being so?"""

@@ -1,0 +1,1 @@
+"""Plans that need less memory, and which one to use for a batch."""

@@ -1,0 +1,1 @@
+"""What is particular to MMEngine: its models, optimizer wrappers, batches and logger."""

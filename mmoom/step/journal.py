@@ -1,0 +1,66 @@
+"""What a run tells its user: a line for people in the log, and an event for programs."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Iterator
+
+from mmoom.errors import TrainingStopped
+from mmoom.events import EventFile
+
+# Curves get this many points each time the run doubles in length.
+_POINTS_PER_DOUBLING = 128
+
+
+class Journal:
+    """The host keeps `phase` and `iteration` current. Iterations count from 1, as logs do."""
+
+    def __init__(self, logger: logging.Logger, folder: Path | None, rank: int = 0) -> None:
+        self.phase = 'train'
+        self.iteration = 0
+        self.rank = rank
+        self.actions: Counter[str] = Counter()
+        self._logger = logger
+        self._file = None if folder is None else EventFile(folder, rank)
+        self._complaints: set[str] = set()
+
+    def say(self, message: str, level: int = logging.INFO) -> None:
+        self._logger.log(level, f'mmoom: {message}')
+
+    def record(
+        self, kind: str, action: str, message: str, level: int = logging.WARNING, **details: Any
+    ) -> None:
+        self.actions[action] += 1
+        self.say(message, level)
+        self._write(kind, action, message=message, **details)
+
+    def plot(self, kind: str, **values: float) -> None:
+        """Add a point to a curve. Points thin out, so a million iterations leave about 1,900."""
+        stride = 1 << max(0, (self.iteration // _POINTS_PER_DOUBLING).bit_length() - 1)
+        if self.iteration % stride == 0:
+            self._write(kind, 'sample', **values)
+
+    def stop(self, kind: str, message: str, **details: Any) -> TrainingStopped:
+        """Record why the run ends, and return the error for the caller to raise."""
+        self.record(kind, 'stop', message, logging.ERROR, **details)
+        return TrainingStopped(message)
+
+    @contextmanager
+    def optional(self, task: str) -> Iterator[None]:
+        """Run a diagnostic whose failure must not end the training. Each task complains once."""
+        try:
+            yield
+        except TrainingStopped:
+            raise
+        except Exception as error:
+            if task not in self._complaints:
+                self._complaints.add(task)
+                self.say(f'could not {task} ({error!r}). Training goes on.', logging.WARNING)
+
+    def _write(self, kind: str, action: str, **details: Any) -> None:
+        if self._file is not None:
+            with self.optional('write an event'):
+                self._file.write(kind, self.phase, self.iteration, action, **details)

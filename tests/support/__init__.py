@@ -1,0 +1,1 @@
+"""Models, data and faults that the tests share."""

@@ -1,0 +1,141 @@
+"""Short runs through mmengine's real Runner."""
+
+import importlib
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+import mmoom  # noqa: F401 (registers the hooks)
+from mmoom.events import read_events
+from tests.support import data, toy, zoo  # noqa: F401 (they register types)
+
+ALL_HOOKS = [dict(type=name) for name in ('NaNSkipHook', 'AutoBatchHook', 'MemoryLeakHook')]
+_NAMES = itertools.count()
+
+
+class Call(Hook):
+    """A hook made of functions: Call(before_train=lambda runner: ...)."""
+
+    def __init__(self, priority='NORMAL', **stages):
+        self.priority = priority
+        for stage, function in stages.items():
+            setattr(self, stage, lambda runner, _function=function, **_: _function(runner))
+
+
+@dataclass
+class Run:
+    runner: Runner
+
+    @property
+    def model(self):
+        return getattr(self.runner.model, 'module', self.runner.model)
+
+    @property
+    def weights(self):
+        """Parameters and buffers."""
+        return self.model.state_dict()
+
+    @property
+    def optimizer_state(self):
+        state = self.runner.optim_wrapper.optimizer.state_dict()['state']
+        return {f'{i}.{k}': torch.as_tensor(v) for i in state for k, v in state[i].items()}
+
+    @property
+    def log(self):
+        return ''.join(path.read_text() for path in Path(self.runner.log_dir).glob('*.log'))
+
+    def events(self, kind, action=None):
+        path = Path(self.runner.log_dir) / 'mmoom' / f'events_rank{self.runner.rank}.jsonl'
+        events = read_events(path) if path.exists() else []
+        return [e for e in events if e['kind'] == kind and action in (None, e['action'])]
+
+
+def build(
+    model,
+    hooks=(),
+    *,
+    work_dir,
+    iters=4,
+    epochs=None,
+    batch=2,
+    size=None,
+    changes=None,
+    dataset=None,
+    optim=None,
+    workers=0,
+    val=None,
+    val_interval=None,
+    world_size=1,
+    **runner_args,
+):
+    """A Run that has not started. Iteration i of one process gets samples i * batch onward.
+
+    model: 'toy', a name in zoo.MODELS, or a model config that needs no toolbox.
+    iters: the run's length, or with `epochs` that of one epoch.
+    changes, dataset, optim: arguments for the model, Rectangles and the optimizer wrapper.
+    val: dict(length=, batch=, ...) adds validation and test loops.
+    """
+    toolbox = None
+    if model == 'toy':
+        model = dict(type='Toy', **(changes or {}))
+    elif isinstance(model, str):
+        toolbox, model = zoo.narrowed(model, changes)
+        importlib.import_module(f'{toolbox}.utils').register_all_modules(False)
+    size = size or (128 if toolbox else 16)
+
+    def loader(batch, collate='pseudo_collate', **arguments):
+        return dict(
+            batch_size=batch,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            sampler=dict(type='DefaultSampler', shuffle=False),
+            collate_fn=dict(type=collate),
+            dataset=data.Rectangles(**{'size': size, 'toolbox': toolbox, **arguments}),
+        )
+
+    length = dict(max_epochs=epochs) if epochs else dict(max_iters=iters)
+    arguments = dict(
+        train_dataloader=loader(
+            batch,
+            'yolov5_collate' if toolbox == 'mmyolo' else 'pseudo_collate',
+            **{'length': iters * batch * world_size, **(dataset or {})},
+        ),
+        train_cfg=dict(
+            by_epoch=bool(epochs), val_interval=val_interval or (1 if epochs else iters), **length
+        ),
+        optim_wrapper={
+            'type': 'OptimWrapper',
+            'optimizer': dict(type='SGD', lr=1e-3, momentum=0.9, weight_decay=1e-4),
+            **(optim or {}),
+        },
+        default_hooks=dict(checkpoint=None, logger=dict(type='LoggerHook', interval=1)),
+        log_processor=dict(by_epoch=bool(epochs)),
+        custom_hooks=[dict(hook) if isinstance(hook, dict) else hook for hook in hooks],
+        randomness=dict(seed=0),
+        default_scope=toolbox or 'mmengine',
+        experiment_name=f'run{next(_NAMES)}',
+    )
+    for phase in ('val', 'test') if val else ():
+        arguments[f'{phase}_dataloader'] = loader(**{'length': 4, 'batch': 2, **val})
+        arguments[f'{phase}_evaluator'] = dict(type='Predictions')
+        arguments[f'{phase}_cfg'] = {}
+    # Describing the machine starts compilers, which takes longer than most of these runs.
+    with mock.patch('mmengine.runner.runner.collect_env', dict):
+        return Run(Runner(model, str(work_dir), **{**arguments, **runner_args}))
+
+
+def train(*args, **kwargs):
+    run = build(*args, **kwargs)
+    run.runner.train()
+    return run
+
+
+def assert_same(actual, expected, atol=0.0):
+    """Two dicts of tensors are finite and equal: bit for bit, unless `atol` is given."""
+    assert expected and all(torch.isfinite(value).all() for value in expected.values())
+    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=atol)

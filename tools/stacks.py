@@ -1,0 +1,134 @@
+"""Build the environments that the demo and the tests run in.
+
+Each lives in ``.stacks/<name>`` and is built once. Only the standard library is used, so
+that any Python can start it. ``python3 tools/stacks.py NAME`` prints a stack's interpreter.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+STACKS_DIR = ROOT / '.stacks'
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A recipe: conda-forge packages (none means a venv), then one pip call a line."""
+
+    name: str
+    takes: str
+    conda: str
+    pip: tuple[str, ...]
+
+
+_CONDA_COMMON = (
+    'python=3.10 torchvision pycocotools scipy shapely terminaltables prettytable six tqdm '
+    'psutil matplotlib-base pip numpy<2 setuptools<80'
+)
+_TEST_TOOLS = 'pytest pytest-xdist pytest-timeout hypothesis'
+_TORCH_AND_MMENGINE = 'torch==2.13.0 mmengine==0.10.7 psutil setuptools<80 wheel'
+# mmengine asks for OpenCV's desktop build, which can't be imported without libGL.
+_HEADLESS_OPENCV = '--force-reinstall --no-deps opencv-python-headless==4.10.0.84'
+
+STABLE = Stack(
+    'stable',
+    'about a minute',
+    f'{_CONDA_COMMON} mmcv=2.1.0=cpu* mmdet=3.3.0',
+    ('--no-deps mmsegmentation==1.2.2 ftfy wcwidth regex', _TEST_TOOLS),
+)
+LEGACY = Stack(
+    'legacy',
+    'about a minute',
+    f'{_CONDA_COMMON} mmcv=2.0.0=cpu*',
+    (
+        '--no-deps mmengine==0.7.3 yapf==0.40.1 importlib_metadata zipp platformdirs tomli '
+        'mmdet==3.0.0 mmyolo==0.6.0 mmrotate==1.0.0rc1 opencv-python-headless==4.10.0.84 e2cnn',
+        _TEST_TOOLS,
+    ),
+)
+LATEST = Stack(
+    'latest',
+    'about two minutes',
+    '',
+    (f'{_TORCH_AND_MMENGINE} {_TEST_TOOLS}', _HEADLESS_OPENCV),
+)
+SOURCE = Stack(
+    'source',
+    'about 20 minutes on two cores, since mmcv is compiled (micromamba, mamba or conda on '
+    'PATH would make it one)',
+    '',
+    (
+        f'{_TORCH_AND_MMENGINE} ninja {_TEST_TOOLS}',
+        '--no-build-isolation mmcv==2.1.0',
+        'mmdet==3.3.0',
+        _HEADLESS_OPENCV,
+    ),
+)
+STACKS = {stack.name: stack for stack in (STABLE, LEGACY, LATEST, SOURCE)}
+
+
+def find_conda() -> str | None:
+    return next(filter(None, map(shutil.which, ('micromamba', 'mamba', 'conda'))), None)
+
+
+def mmdet_stack() -> Stack:
+    """The quickest way to mmdet on this machine."""
+    return STABLE if find_conda() else SOURCE
+
+
+def ensure(stack: Stack) -> Path:
+    """Return the stack's Python, after building the stack if it is missing or outdated."""
+    prefix = STACKS_DIR / stack.name
+    python = prefix / 'bin' / 'python'
+    stamp = prefix / 'recipe.txt'
+    # The path is part of the recipe, since neither kind of environment can be moved.
+    recipe = repr((stack.conda, stack.pip, str(ROOT)))
+    if stamp.exists() and stamp.read_text() == recipe:
+        return python
+
+    log = STACKS_DIR / f'{stack.name}.log'
+    commands = [_create_command(stack, prefix)]
+    pip_install = [str(python), '-m', 'pip', 'install']
+    commands += [pip_install + line.split() for line in stack.pip]
+    commands.append([*pip_install, '--no-deps', '--no-build-isolation', '-e', str(ROOT)])
+
+    print(f'Setting up the {stack.name} stack, once. It takes {stack.takes}.', file=sys.stderr)
+    shutil.rmtree(prefix, ignore_errors=True)
+    STACKS_DIR.mkdir(exist_ok=True)
+    with log.open('w') as output:
+        for command in commands:
+            if subprocess.call(command, stdout=output, stderr=subprocess.STDOUT, env=environ()):
+                tail = log.read_text(errors='replace')[-3000:]
+                sys.exit(f'{tail}\nThis failed: {" ".join(command)}\nThe whole log: {log}')
+    stamp.write_text(recipe)
+    return python
+
+
+def environ() -> dict[str, str]:
+    """The caller's environment, less what would mix their packages into a stack."""
+    kept = {name: value for name, value in os.environ.items() if name != 'PYTHONPATH'}
+    return {**kept, 'PYTHONNOUSERSITE': '1'}
+
+
+def _create_command(stack: Stack, prefix: Path) -> list[str]:
+    if not stack.conda:
+        if sys.version_info < (3, 10):
+            sys.exit(f'The {stack.name} stack has torch 2.13: run this with Python 3.10 or later.')
+        return [sys.executable, '-m', 'venv', str(prefix)]
+    conda = find_conda()
+    if conda is None:
+        sys.exit(f'The {stack.name} stack needs micromamba, mamba or conda on PATH.')
+    channel = ['--override-channels', '-c', 'conda-forge']
+    return [conda, 'create', '-y', '-p', str(prefix), *channel, *stack.conda.split()]
+
+
+if __name__ == '__main__':
+    if len(sys.argv) != 2 or sys.argv[1] not in STACKS:
+        sys.exit(f'usage: stacks.py {"|".join(STACKS)}')
+    print(ensure(STACKS[sys.argv[1]]))
