@@ -1,0 +1,86 @@
+"""MemoryLeakHook."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from mmengine.hooks import Hook, LoggerHook
+from mmengine.logging import HistoryBuffer
+from mmengine.runner import Runner
+
+from mmoom.mm.journal import journal_of
+from mmoom.mm.leak_roots import roots_of
+from mmoom.mm.peers import peers_of
+from mmoom.mm.rescue import bytes_to_save, remember_epoch_start, save_rescue_checkpoint
+from mmoom.registry import register
+from mmoom.step.leak_watch import LeakWatch
+
+
+@register
+class MemoryLeakHook(Hook):
+    """Names what leaks memory and when it will run out, and saves a checkpoint before then.
+
+    Args:
+        stop_on_leak: End the run with `TrainingStopped` at the first leak, as a CI job would want.
+    """
+
+    # Ahead of LoggerHook, which resets CUDA's peak statistics.
+    priority = 'NORMAL'
+
+    def __init__(self, *, stop_on_leak: bool = False) -> None:
+        if not isinstance(stop_on_leak, bool):
+            raise TypeError(f'stop_on_leak must be True or False, not {stop_on_leak!r}.')
+        self.stop_on_leak = stop_on_leak
+        self._watch: LeakWatch | None = None
+        self._plot_interval = 50
+
+    def before_train(self, runner: Runner) -> None:
+        self._watch = LeakWatch(
+            journal_of(runner),
+            peers_of(runner),
+            next((weight.device for weight in runner.model.parameters()), torch.device('cpu')),
+            lambda: roots_of(runner),
+            save_checkpoint=lambda: save_rescue_checkpoint(
+                runner, 'low_memory.pth', for_resume=True
+            ),
+            checkpoint_bytes=bytes_to_save(runner),
+            last_iteration=runner.max_iters,
+            stop_on_leak=self.stop_on_leak,
+            bounded_types=(HistoryBuffer,),
+        )
+        for hook in runner.hooks:
+            if isinstance(hook, LoggerHook):
+                self._plot_interval = hook.interval
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        with journal_of(runner).optional("note the epoch's start"):
+            remember_epoch_start(runner)
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        if self._watch is None:
+            return
+        journal = journal_of(runner)
+        reading = self._watch.before_step()
+        if self.every_n_train_iters(runner, self._plot_interval):
+            # Not through the message hub, which would put every gauge on every log line.
+            with journal.optional('plot memory use'):
+                mebibytes = {f'memory/{name}': size / 2**20 for name, size in reading.items()}
+                runner.visualizer.add_scalars(mebibytes, step=journal.iteration)
+
+    def after_train_iter(
+        self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if self._watch is not None:
+            self._watch.after_step()
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        if self._watch is not None:
+            self._watch.mark('epoch')
+
+    def after_val(self, runner: Runner) -> None:
+        if self._watch is not None:
+            self._watch.mark('validation')
+
+    def after_train(self, runner: Runner) -> None:
+        self._watch = None

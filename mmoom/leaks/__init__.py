@@ -1,0 +1,1 @@
+"""Is memory growing, what holds it, and when will it run out?"""

@@ -1,0 +1,79 @@
+"""Reads every gauge, each as often as its cost allows."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+import torch
+
+from mmoom.leaks.cuda import CudaMemory
+from mmoom.leaks.limits import HostLimits, Room, shared_memory_room
+from mmoom.leaks.process import Workers, footprint, heap_bytes
+
+# Gauges that ask about other processes are read once in this many iterations.
+_SLOW_STRIDE = 5
+# malloc walks its free lists to answer, which takes long on a fragmented heap.
+_HEAP_SECONDS = 200e-6
+
+
+class Gauges:
+    """`read` gives bytes by gauge, and leaves out those that this machine lacks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cuda = CudaMemory(device) if device.type == 'cuda' else None
+        self.device_name = self._cuda.name if self._cuda else str(device)
+        self.workers = Workers()
+        self._limits = HostLimits()
+        self._latest: dict[str, int] = {}
+        self._reads = 0
+        self._heap_is_slow = False
+        self._host_peak = footprint().peak
+        self._host_swing = 0
+        self._device_peaks = deque([0], maxlen=100)
+        self._step_peak = 0
+
+    def read(self, *, everything: bool = False) -> dict[str, int]:
+        """Between their turns, slow gauges repeat their last value, unless `everything` is set."""
+        if not everything:
+            self._reads += 1
+        everything = everything or not self._latest or self._reads % _SLOW_STRIDE == 0
+        latest = self._latest
+        if everything or not self._heap_is_slow:
+            started = time.perf_counter()
+            heap = heap_bytes()
+            self._heap_is_slow = time.perf_counter() - started > _HEAP_SECONDS
+            if heap:
+                latest['heap'] = heap
+        process = footprint()
+        latest.update(resident=process.private, shared=process.shared)
+        if process.peak > self._host_peak:
+            self._host_peak, self._host_swing = process.peak, process.below_peak
+        if everything:
+            latest['workers'] = self.workers.private_bytes()
+            room = self._limits.tightest(process)
+            latest['host'] = room.capacity - room.free
+        if self._cuda is not None:
+            allocated, reserved, peak = self._cuda.counters()
+            peak, self._step_peak = max(peak, self._step_peak), 0
+            self._device_peaks.append(peak)
+            latest.update(device=allocated, device_reserved=reserved, device_peak=peak)
+            if everything:
+                latest['device_others'] = self._cuda.outside_allocator(reserved)
+        return dict(latest)
+
+    def note_device_peak(self) -> None:
+        if self._cuda is not None:
+            self._step_peak = self._cuda.counters()[2]
+
+    def overlook_host_peak(self) -> None:
+        """A peak that a search or a checkpoint has just set says nothing about a step."""
+        self._host_peak = footprint().peak
+
+    def room(self, gauge: str) -> Room:
+        """How much further the gauge can rise before a step fails."""
+        if self._cuda is not None and gauge.startswith('device'):
+            return self._cuda.room(self._latest['device_reserved'], max(self._device_peaks))
+        host = self._limits.tightest(footprint())
+        host = host._replace(free=host.free - self._host_swing)
+        return min(host, shared_memory_room() or host) if gauge == 'shared' else host

@@ -1,0 +1,88 @@
+"""How much host memory this process and its workers hold."""
+
+from __future__ import annotations
+
+import ctypes
+import multiprocessing
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+_STATUS_LINE = re.compile(rb'\n(VmSize|VmHWM|VmRSS|RssAnon|RssShmem|VmData):\s+(\d+)')
+
+
+class Footprint(NamedTuple):
+    """Bytes. Outside Linux, all that is resident counts as private."""
+
+    private: int  # resident, and neither a file's nor shared
+    shared: int = 0
+    below_peak: int = 0  # how far the resident size is below `peak`
+    peak: int = 0
+    data: int = 0  # what RLIMIT_DATA counts
+    address_space: int = 0  # what RLIMIT_AS counts
+
+
+def footprint() -> Footprint:
+    # psutil has no peak, and doesn't tell shared memory from mapped files.
+    try:
+        with open('/proc/self/status', 'rb', buffering=0) as file:
+            size = {name: int(kib) << 10 for name, kib in _STATUS_LINE.findall(file.read(8192))}
+        return Footprint(
+            private=size[b'RssAnon'],
+            shared=size[b'RssShmem'],
+            below_peak=size[b'VmHWM'] - size[b'VmRSS'],
+            peak=size[b'VmHWM'],
+            data=size[b'VmData'],
+            address_space=size[b'VmSize'],
+        )
+    except (OSError, KeyError):
+        memory = psutil.Process().memory_info()
+        return Footprint(memory.rss, data=getattr(memory, 'data', 0), address_space=memory.vms)
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            *('arena', 'ordblks', 'smblks', 'hblks', 'hblkhd'),
+            *('usmblks', 'fsmblks', 'uordblks', 'fordblks', 'keepcost'),
+        )
+    )
+
+
+try:
+    _mallinfo2 = ctypes.CFUNCTYPE(_MallocInfo)(('mallinfo2', ctypes.CDLL(None)))
+except (AttributeError, OSError, TypeError):
+    _mallinfo2 = None
+
+
+def heap_bytes() -> int | None:
+    """Bytes that malloc has handed out: far steadier than the resident size. Needs glibc 2.33."""
+    if _mallinfo2 is None:
+        return None
+    heap = _mallinfo2()
+    return heap.uordblks + heap.hblkhd
+
+
+class Workers:
+    """The processes that `multiprocessing` started from this one, as dataloaders do."""
+
+    def __init__(self) -> None:
+        self._processes: dict[int, psutil.Process] = {}
+
+    @property
+    def pids(self) -> frozenset[int]:
+        return frozenset(self._processes)
+
+    def private_bytes(self) -> int:
+        known, self._processes = self._processes, {}
+        total = 0
+        for pid in (child.pid for child in multiprocessing.active_children() if child.pid):
+            with suppress(psutil.Error):  # It may end at any moment.
+                process = known.get(pid) or psutil.Process(pid)
+                memory = process.memory_info()
+                total += memory.rss - getattr(memory, 'shared', 0)
+                self._processes[pid] = process
+        return total
