@@ -1,0 +1,71 @@
+"""The `mmoom` command. A subcommand is one function that declares it, and one that runs it."""
+
+from __future__ import annotations
+
+import io
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Sequence
+
+from mmoom.diagnose.scan import explain_stream
+from mmoom.version import __version__
+
+
+def _declare_explain(parser: ArgumentParser) -> None:
+    parser.add_argument('file', metavar='FILE', help='an error or a whole log; - reads stdin')
+    parser.add_argument('--json', action='store_true', help='print the answer as JSON')
+
+
+def _explain(args: Namespace) -> str:
+    if args.file.endswith(('.gz', '.zip', '.xz', '.bz2', '.zst')):
+        raise ValueError(
+            f'{args.file} is compressed. Unpack it, as in `zcat FILE | mmoom explain -`'
+        )
+    if args.file == '-' and sys.stdin.isatty():
+        print('Paste the error, then press Ctrl-D (Ctrl-Z on Windows).', file=sys.stderr)
+    with sys.stdin.buffer if args.file == '-' else open(args.file, 'rb') as binary:
+        diagnosis = explain_stream(io.TextIOWrapper(binary, encoding='utf-8', errors='replace'))
+    return json.dumps(diagnosis.as_json(), indent=2) if args.json else diagnosis.as_text()
+
+
+def _declare_report(parser: ArgumentParser) -> None:
+    parser.add_argument('work_dir', metavar='WORK_DIR', type=Path, help="or one run's folder")
+    parser.add_argument(
+        '--output', metavar='FILE', type=Path, help='default: WORK_DIR/mmoom_report.html'
+    )
+
+
+def _report(args: Namespace) -> str:
+    from mmoom.report.write import write_report  # matplotlib is slow to import
+
+    return write_report(args.work_dir, args.output)
+
+
+# name: (what it does, declares its arguments, runs it and returns what to print)
+_COMMANDS = {
+    'explain': ('say what caused an error, and what to do', _declare_explain, _explain),
+    'report': ("summarize a run's events, and write an HTML page", _declare_report, _report),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return the exit status: 0, or 2 for input that can't be used."""
+    parser = ArgumentParser('mmoom', description='Explain failures of training, and show runs.')
+    parser.add_argument('--version', action='version', version=f'mmoom {__version__}')
+    commands = parser.add_subparsers(dest='command', required=True)
+    for name, (purpose, declare, run) in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        declare(command)
+        command.set_defaults(run=run)
+    args = parser.parse_args(argv)
+    try:
+        answer = args.run(args)
+    except (OSError, ValueError) as error:
+        print(f'mmoom {args.command}: {error}', file=sys.stderr)
+        return 2
+    # A file name may have letters that the terminal's encoding lacks.
+    encoding = sys.stdout.encoding or 'utf-8'
+    print(answer.encode(encoding, 'backslashreplace').decode(encoding))
+    return 0
