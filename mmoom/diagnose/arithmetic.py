@@ -25,7 +25,7 @@ FREE_THE_DEVICE = (
     "If those are this job's own ranks, set each rank's device before its first CUDA call, and "
     "load checkpoints with map_location='cpu'.",
 )
-_SHRINK_THE_TENSOR = (
+SHRINK_THE_TENSOR = (
     "Print the shapes at the traceback's last line: look for an unintended broadcast, an "
     'all-pairs matrix or a huge input.',
     'Compute that tensor in chunks. A smaller batch helps only if the batch is one of its '
@@ -39,7 +39,7 @@ def judge(reading: Reading) -> list[Finding]:
     if request > (reading.total or _LARGER_THAN_ANY_DEVICE):
         limit = f'all of {reading.device} ({size(reading.total)})' if reading.total else 'any GPU'
         reason = f'One request of {size(request)} is larger than {limit}.'
-        return [Finding('single-allocation', reason, _SHRINK_THE_TENSOR, certain=True)]
+        return [Finding('single-allocation', reason, SHRINK_THE_TENSOR, certain=True)]
     if reading.device == 'CPU':
         return [_memory_limit(reading)]
     if not reading.total or reading.allocated is None:
@@ -137,7 +137,7 @@ class _Device:
             f'One request is for {self._share(self.request)}, with {size(self.allocated)} of '
             'tensors already there.'
         )
-        return [(self.request, Finding('single-allocation', reason, _SHRINK_THE_TENSOR, True))]
+        return [(self.request, Finding('single-allocation', reason, SHRINK_THE_TENSOR, True))]
 
     def _other_processes(self) -> list[tuple[int, Finding]]:
         free, own = self.reading.free, self.own

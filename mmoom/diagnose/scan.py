@@ -20,6 +20,7 @@ _MAX_DEVICES = 64
 _HOST_REQUEST = re.compile(r'toallocate(\d{1,20}(?:\.\d{0,6})?(?:bytes|[kmgtpe]i?b))')
 _LARGER_THAN_MOST_HOSTS = 2**40
 _ITERATION = re.compile(r'(?:Epoch|Iter)(?:\(train\))?\s*(?:\[[\d\s/]{1,24}\]){1,2}')
+_EXCEPT_CLAUSE = re.compile(r'\bexcept [\w.]*$')
 _ABOUT_MEMORY = re.compile(r'out ?of ?memory|\boom\b|alloc|(?:enough|insufficient) memory', re.I)
 
 
@@ -55,6 +56,10 @@ class Failure:
         return bool(known or self.readings or self.exception or self.first_bad_loss)
 
     @property
+    def has_figures(self) -> bool:
+        return any(reading.total for reading, _ in self.readings.values())
+
+    @property
     def bare_error_place(self) -> Place | None:
         site = self.known.get(signatures.BARE_CUDA)
         return place_of(site.before) if site else None
@@ -83,6 +88,8 @@ class Failure:
         alike: dict[str | None, list[tuple[str, Finding]]] = {}
         for device, (reading, site) in sorted(self.readings.items()):
             for finding in judge(reading):
+                if finding.cause is None and not reading.total and self.has_figures:
+                    continue
                 placed = at_place(finding, place_of(site.before))
                 alike.setdefault(finding.cause, []).append((device, placed))
         found = []
@@ -180,6 +187,8 @@ class Scan:
             failure.first_bad_loss = failure.first_bad_loss or site
         elif what == 'exception':
             line = quote(site.after[:400])
+            if _EXCEPT_CLAUSE.search(site.before[-60:]):
+                return
             if signatures.SECOND_HAND.search(line):
                 failure.second_hand = line
             else:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from enum import IntEnum
 
+from mmoom.diagnose.arithmetic import SHRINK_THE_TENSOR
 from mmoom.diagnose.findings import Finding
 from mmoom.diagnose.text import Pattern, loose, phrase
 
@@ -191,6 +192,11 @@ SIGNATURES = (
         "Couldn't open shared file mapping",
         'Error while creating shared memory segment',
         'failed to extend /dev/shm',
+    ),
+    _known(
+        Rank.SPECIFIC,
+        Finding('single-allocation', "One tensor is over Metal's size limit.", SHRINK_THE_TENSOR),
+        'Error: Invalid buffer size:',
     ),
     HOST_ALLOCATION,
     _known(

@@ -57,7 +57,8 @@ def summarize(run: Run) -> str:
     lines = [f'{count:,} x {label}' for label, count in tally(run).items()]
     lines = lines or ['No faults.']
     for (gauge, rank), leak in run.leaks.items():
-        lines.append(f'Leak: {describe_growth(gauge, rank, leak)}: {leak.holder or "no holder"}')
+        holder = leak.holder or 'not found'
+        lines.append(f'Leak: {describe_growth(gauge, rank, leak)}. Holder: {holder}')
     for plan, steps in run.plans.items():
         lines.append(f'Plan: {describe_plan(plan)} ({describe_exactness(plan)}), {min(steps)}')
     flawed = [sample for sample in run.suspects if sample.flaws]

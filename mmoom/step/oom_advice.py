@@ -34,8 +34,7 @@ def explain_out_of_memory(
     findings = failure.findings()
     on_host = 'CPU' in failure.readings or any(item.cause == 'host-memory' for item in findings)
     gpus = [] if on_host else read_gpus(model, every_visible=failure.bare_error_place is SCATTER)
-    has_figures = any(reading.total for reading, _ in failure.readings.values())
-    if not has_figures and not any(item.certain for item in findings):
+    if not failure.has_figures and not any(item.certain for item in findings):
         findings = _judge_fullest(gpus) or findings
 
     lines = [' '.join([item.headline, *item.advice[:1]]) for item in findings]

@@ -1,0 +1,35 @@
+import re
+
+from mmoom.report.chart import KIND_COLOURS, draw_chart
+from mmoom.report.runs import find_runs
+from tests.report.sample_run import events_of, write_eventful_run
+
+
+def chart_of(folder):
+    """The SVG, and its labels, which matplotlib leaves in comments beside their outlines."""
+    svg = draw_chart(find_runs(folder)[0]).decode()
+    return svg, set(re.findall('<!-- (.*?) -->', svg))
+
+
+def test_every_curve_rank_and_kind_of_event_is_drawn(tmp_path):
+    write_eventful_run(tmp_path)
+    svg, labels = chart_of(tmp_path)
+    assert {'loss', 'memory: host (MiB)', 'rank 0', 'rank 1', 'leak found'} <= labels
+    assert 'out of memory: split the batch (val)' in labels
+    assert len(re.findall(f'<use [^>]*fill: {KIND_COLOURS["non_finite"]}', svg)) == 2
+
+
+def test_a_test_run_is_drawn_over_its_batches(tmp_path):
+    events_of(tmp_path).write('oom', 'test', 4, 'split')
+    assert {'test batch', '4', 'out of memory: split the batch'} <= chart_of(tmp_path)[1]
+
+
+def test_a_spike_gets_a_log_scale_with_plain_labels(tmp_path):
+    for iteration, loss in enumerate([1, 1, 1, 1e4], 1):
+        events_of(tmp_path).write('loss', 'train', iteration, 'sample', loss=loss)
+    assert {'10', '100', '1000'} <= chart_of(tmp_path)[1]
+
+
+def test_a_loss_that_was_never_finite_leaves_nothing_to_draw(tmp_path):
+    events_of(tmp_path).write('loss', 'train', 1, 'sample', loss=float('nan'))
+    assert draw_chart(find_runs(tmp_path)[0]) is None
