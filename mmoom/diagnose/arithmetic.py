@@ -43,6 +43,10 @@ def judge(reading: Reading) -> list[Finding]:
     if reading.device == 'CPU':
         return [_memory_limit(reading)]
     if not reading.total or reading.allocated is None:
+        # A message that was cut short may still have got as far as the processes.
+        if reading.total and reading.own is not None:
+            for _, finding in _Device(reading, request, reading.total, 0).other_processes():
+                return [finding]
         reason = (
             f'a request for {size(request)} was refused on {reading.device}, but the message '
             'stops before its figures.'
@@ -92,7 +96,7 @@ class _Device:
 
         weighed = [
             *self._single_allocation(),
-            *self._other_processes(),
+            *self.other_processes(),
             *self._own_libraries(),
             *self._fragmentation(self.total),
         ]
@@ -139,7 +143,7 @@ class _Device:
         )
         return [(self.request, Finding('single-allocation', reason, SHRINK_THE_TENSOR, True))]
 
-    def _other_processes(self) -> list[tuple[int, Finding]]:
+    def other_processes(self) -> list[tuple[int, Finding]]:
         free, own = self.reading.free, self.own
         if free is None:
             return []

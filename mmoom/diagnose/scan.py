@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import re
 from dataclasses import dataclass, field, replace
-from typing import Iterator, TextIO
+from typing import Iterator, TextIO, get_args
 
 from mmoom.diagnose import signatures
 from mmoom.diagnose.allocator import ANCHORS, Reading, read_message
 from mmoom.diagnose.arithmetic import judge
-from mmoom.diagnose.findings import Diagnosis, Finding
+from mmoom.diagnose.findings import Cause, Diagnosis, Finding
 from mmoom.diagnose.places import Place, at_place, judge_bare_error, place_of
 from mmoom.diagnose.signatures import Rank, Signature
 from mmoom.diagnose.text import CONTEXT_CHARS, Window, quote, squeeze, windows
@@ -21,7 +21,9 @@ _HOST_REQUEST = re.compile(r'toallocate(\d{1,20}(?:\.\d{0,6})?(?:bytes|[kmgtpe]i
 _LARGER_THAN_MOST_HOSTS = 2**40
 _ITERATION = re.compile(r'(?:Epoch|Iter)(?:\(train\))?\s*(?:\[[\d\s/]{1,24}\]){1,2}')
 _EXCEPT_CLAUSE = re.compile(r'\bexcept [\w.]*$')
-_ABOUT_MEMORY = re.compile(r'out ?of ?memory|\boom\b|alloc|(?:enough|insufficient) memory', re.I)
+_ABOUT_MEMORY = re.compile(
+    r'out ?of ?memory|\boom\b|alloc|leak|(?:enough|insufficient) memory', re.I
+)
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,21 @@ class Failure:
             return [judge_bare_error(self.bare_error_place)]
         if signature is signatures.HOST_ALLOCATION:
             return [_host_finding(site)]
+        if signature is signatures.OWN_STOP:
+            return [] if self.readings else _relayed_findings(site) or [signature.finding]
         return [signature.finding]
+
+
+def _relayed_findings(site: _Site) -> list[Finding]:
+    """The hooks' own diagnosis, which had live figures to go on."""
+    message = squeeze(site.after[:2000]).decode()
+    reason = 'mmoom stopped the run when memory ran out, and found this cause from live figures.'
+    advice = ('Follow the advice in its message, which also says who holds the memory.',)
+    return [
+        Finding(cause, reason, advice, certain=not match[1])
+        for cause in get_args(Cause)
+        if (match := re.search(rf'{cause}(\(likely\))?:', message))
+    ]
 
 
 def _host_finding(site: _Site) -> Finding:

@@ -82,8 +82,19 @@ BARE_CUDA = _known(
     'CUDA_ERROR_OUT_OF_MEMORY',
     'cudaErrorMemoryAllocation',
 )
+OWN_STOP = _known(
+    Rank.SPECIFIC,
+    Finding(
+        None,
+        'mmoom stopped the run when memory ran out, and the text lacks its diagnosis.',
+        ('Pass the whole message, with the lines that follow it.',),
+    ),
+    'Training stopped at iteration ... memory ran out',
+    "doesn't fit in memory even alone:",
+)
 
 SIGNATURES = (
+    OWN_STOP,
     _known(
         Rank.KERNEL_ASSERTION,
         Finding(
@@ -95,6 +106,16 @@ SIGNATURES = (
         'Assertion input_val ... failed',
         'Assertion input >= 0. && input <= 1.',
         'all elements of input should be between 0 and 1',
+    ),
+    _known(
+        Rank.KERNEL_ASSERTION,
+        Finding(
+            'not-memory',
+            'Binary cross-entropy got a target outside 0 to 1.',
+            ('Check for masks that hold 255, labels above 1, and soft targets that are NaN.',),
+        ),
+        'Assertion target_val',
+        'all elements of target should be between 0 and 1',
     ),
     _known(
         Rank.KERNEL_ASSERTION,
@@ -114,7 +135,6 @@ SIGNATURES = (
         'Assertion srcIndex',
         'Assertion t >= 0',
         'Assertion cur_target',
-        'Assertion target_val',
         'Assertion ... index out of bounds',
         'Assertion indexValue',
     ),
@@ -153,7 +173,9 @@ SIGNATURES = (
         'non-finite loss',
         'NaN loss detected',
         'Error: NaN',
-        'TrainingStopped ... non-finite',
+        'Training stopped, since ... were non-finite',
+        'Training stopped, since GradScaler dropped',
+        'The weights ... are non-finite',
     ),
     _known(
         Rank.SPECIFIC,
@@ -326,17 +348,25 @@ SIGNATURES = (
 )
 
 
-def _logged(name: str, value: str) -> Pattern:
+def _logged(name: str) -> tuple[Pattern, ...]:
     """A field such as `loss_cls: nan` or `'loss': tensor(inf`. A best loss starts at infinity."""
-    regex = (
-        rf'(?<!best[_ ])(?<!min[_ ])(?<!max[_ ]){loose(name)}[\w.\n]{{0,30}}["\']?\s*'
-        rf'(?:[:=]|is|became)\s*(?:tensor\(\[?)?-?{loose(value)}\b'
+    field = rf'(?<!best[_ ])(?<!min[_ ])(?<!max[_ ]){loose(name)}[\w.\n]{{0,30}}["\']?\s*'
+    values = (
+        link + value
+        for link in (':', '=', 'is', ':tensor(', '=tensor(')
+        for value in ('nan', '-nan', 'inf', '-inf')
     )
-    return Pattern(re.compile(regex, re.IGNORECASE), (value.encode(), name.encode()))
+    return tuple(
+        Pattern(
+            re.compile(rf'{field}{loose(value)}\b', re.IGNORECASE),
+            (value[-3:].encode(), name.encode(), value.encode()),
+        )
+        for value in values
+    )
 
 
-NON_FINITE_LOSS = (_logged('loss', 'nan'), _logged('loss', 'inf'))
-NON_FINITE_NORM = (_logged('grad_norm', 'nan'), _logged('grad_norm', 'inf'))
+NON_FINITE_LOSS = _logged('loss')
+NON_FINITE_NORM = _logged('grad_norm')
 FINITE_LOSS = re.compile(r'[Ll]oss["\']?\s?[:=]\s*-?\d')
 EXCEPTION = tuple(
     Pattern(re.compile(regex, re.MULTILINE), (needle,))
@@ -344,7 +374,9 @@ EXCEPTION = tuple(
         (r'\b[A-Z]\w{0,60}\n?Error\s?:|\bAssertionError\b', b'error'),
         (r'\b\w{0,60}Exception:', b'exception:'),
         (r'\b(?:NotImplementedError|KeyboardInterrupt|StopIteration)\b', b'traceback'),
-        (r'Segmentation fault|SIGSEGV', b'seg'),
+        ('Segmentation fault', b'segmentationfault'),
+        ('TrainingStopped:', b'trainingstopped'),
+        ('SIGSEGV', b'sigsegv'),
     )
 )
 # Exceptions that only pass on the news of another process's failure.

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+_LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
+
 
 @dataclass(frozen=True)
 class Holdings:
@@ -100,7 +102,7 @@ def _bytes(values: Iterable[Any]) -> int:
 
 def _tensor_bytes(tensor: Tensor) -> int:
     # A sparse gradient's size can't be read without coalescing it, which allocates.
-    if tensor.is_sparse or isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if tensor.is_sparse or isinstance(tensor, _LAZY):
         return 0
     return tensor.numel() * tensor.element_size()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 from collections import defaultdict
+from typing import Any
 
 from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
@@ -16,13 +17,24 @@ from mmoom.report.runs import Run
 KIND_COLOURS = {'non_finite': '#c2255c', 'oom': '#d9730d', 'leak': '#7048e8'}
 _GREY = '#667085'
 _RANK_COLOURS = ('#1c64c8', '#12a07a', '#667085', '#5bb8e8', '#8a5a2b', '#94b512', '#101828')
-_MAX_CURVES = 8
+_MAX_CURVES = 10
 _MAX_LANES = 16
 # Marks closer than 1/400 of the width can't be told apart, and would only bloat the page.
 _MARK_RESOLUTION = 400
 # Beyond this many, lines through the curves hide them.
 _MAX_GUIDES = 40
-_STYLE = {
+_GAUGES = {
+    'device': 'GPU tensors between steps',
+    'device_peak': 'GPU peak in a step',
+    'device_reserved': 'GPU memory reserved',
+    'device_others': "GPU memory outside PyTorch's allocator",
+    'heap': 'heap memory in use',
+    'resident': 'resident memory of the process',
+    'shared': 'shared memory',
+    'workers': "memory of the loader's workers",
+    'host': 'memory in use on the host',
+}
+_STYLE: dict[Any, Any] = {
     'font.size': 9,
     'text.parse_math': False,  # a name with two dollar signs is no formula
     'text.usetex': False,
@@ -35,15 +47,30 @@ _STYLE = {
 }
 
 
-def draw_chart(run: Run) -> bytes | None:
-    """An SVG picture, or None if the run has nothing to draw."""
-    phase = 'train' if run.last_iteration else next(iter(run.curves), 'test')
-    curves = {
-        name: points
-        for name, points in sorted(run.curves[phase].items(), key=lambda item: item[0] != 'loss')
+def curves_of(run: Run) -> tuple[list[str], list[str]]:
+    """The curves that most readers want, and the rest. Curves with nothing on them are left out."""
+    names = [
+        name
+        for name, points in run.curves[_phase(run)].items()
         if any(value for line in points.values() for value in line.values())
-    }
-    curves = dict(list(curves.items())[:_MAX_CURVES])
+    ]
+    usual = ['device', 'device_peak'] if 'device' in names else ['resident']
+    leaking = [leak.gauge for leak in run.leaks.values()]
+    main = [name for name in dict.fromkeys(['loss', *leaking, *usual]) if name in names]
+    others = [name for name in names if name not in main]
+    if set(main) <= {'loss'}:
+        main, others = main + others, []
+    return main[:_MAX_CURVES], others[:_MAX_CURVES]
+
+
+def _phase(run: Run) -> str:
+    return 'train' if run.last_iteration else next(iter(run.curves), 'test')
+
+
+def draw_chart(run: Run, names: list[str]) -> bytes | None:
+    """An SVG picture of the events and the named curves, or None if there are neither."""
+    phase = _phase(run)
+    curves = {name: run.curves[phase][name] for name in names}
     lanes = _lanes(run, phase)
     heights = [0.25 + 0.2 * len(lanes)] * bool(lanes) + [1.35] * len(curves)
     if not heights:
@@ -110,7 +137,7 @@ def _draw_curve(
     scale, title = 1, name[:40]
     if name != 'loss':
         scale, unit = (2**30, 'GiB') if values[-1] >= 2**31 else (2**20, 'MiB')
-        title = f'memory: {title} ({unit})'
+        title = f'{_GAUGES.get(name, f"memory: {title}")} ({unit})'
         axes.ticklabel_format(axis='y', useOffset=False)
     elif values[0] > 0 and values[-1] > 50 * values[len(values) // 2]:
         axes.set_yscale('log')  # one spike would flatten the rest

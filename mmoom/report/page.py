@@ -8,7 +8,7 @@ from typing import Iterable, Sequence
 from xml.etree.ElementTree import Element, tostring
 
 from mmoom.report import summary
-from mmoom.report.chart import draw_chart
+from mmoom.report.chart import curves_of, draw_chart
 from mmoom.report.runs import Run, Sample
 from mmoom.report.thumbnails import NoPicture, draw_thumbnail
 
@@ -46,22 +46,29 @@ def _section(run: Run, anchor: str) -> Element:
         section.append(_tag('p', _tag('b', f'Stopped at {stop.step}. '), stop.message, css='stop'))
     counts = [_tag('li', _tag('b', f'{n:,}'), f' {what}') for what, n in summary.tally(run).items()]
     section.append(_tag('ul', *(counts or [_tag('li', 'No faults')]), css='tally'))
-    if chart := draw_chart(run):
-        alt = 'Loss and memory over the iterations, with the events marked'
-        section.append(_tag('img', src=_data('svg+xml', chart), alt=alt, css='chart'))
+    main_curves, other_curves = curves_of(run)
+    if chart := draw_chart(run, main_curves):
+        section.append(_chart(chart))
+    if other_curves and (chart := draw_chart(run, other_curves)):
+        section.append(_tag('details', _tag('summary', 'Other memory gauges'), _chart(chart)))
     for part in (_leaks, _samples, _plans, _events):
         section.extend(part(run))
     return section
+
+
+def _chart(svg: bytes) -> Element:
+    alt = 'Curves over the iterations, with the events marked'
+    return _tag('img', src=_data('svg+xml', svg), alt=alt, css='chart')
 
 
 def _leaks(run: Run) -> list[Element]:
     rows = [
         (
             str(leak.step),
-            summary.describe_growth(gauge, rank, leak),
+            summary.describe_growth(leak),
             _tag('code', leak.holder) if leak.holder else 'not found',
         )
-        for (gauge, rank), leak in run.leaks.items()
+        for leak in run.leaks.values()
     ]
     return _table('Leaks', ('Found at', 'Growth', 'Holder'), rows)
 
@@ -78,7 +85,7 @@ def _plans(run: Run) -> list[Element]:
 def _events(run: Run) -> list[Element]:
     rows = [
         (str(item.step), summary.listed_ranks(run.incidents[item]), item.label, item.message)
-        for item in sorted(run.incidents, key=lambda item: item.step)
+        for item in run.timeline
     ]
     return _table('Events', ('When', 'Ranks', 'What', 'Message'), rows, css='events')
 
@@ -90,7 +97,7 @@ def _samples(run: Run) -> list[Element]:
     cards = [_card(sample, run) for sample in suspects[:MAX_SAMPLES]]
     return [
         _tag('h3', 'Samples'),
-        _quiet('Flawed samples, then failed batches that had none. Boxes at fault are red.'),
+        _quiet('Samples at fault come first. Boxes at fault are red.'),
         _tag('div', *cards, css='samples'),
         *_left_out(len(suspects) - len(cards), 'more sample'),
     ]
@@ -102,22 +109,20 @@ def _card(sample: Sample, run: Run) -> Element:
         picture = _tag('img', src=_data('jpeg', jpeg), alt=sample.file)
     except NoPicture as reason:
         picture = _tag('div', str(reason), css='absent')
-    kinds = ' and '.join(
-        'out of memory' if k == 'oom' else 'non-finite' for k in sorted(sample.kinds)
-    )
-    notes = [f'{kinds.capitalize()} at {min(sample.steps)}']
+    notes = [f'At {min(sample.steps)}']
     if len(sample.steps) > 1:
         notes[0] += f' and in {summary.counted(len(sample.steps) - 1, "later step")}'
-    if sample.instances is not None:
-        notes.append(summary.counted(sample.instances, 'instance'))
-    if not sample.flaws:
-        notes.append('No flaw found in it')
+    facts = [' x '.join(map(str, sample.size))] if sample.size else []
+    facts += [summary.counted(sample.instances, 'instance')] if sample.instances else []
+    notes += [', '.join(facts)] if facts else []
+    if not sample.faults:
+        notes.append('Its batch was non-finite, but no flaw was found in it')
     if sample.mixed:
         notes.append('Mixed with other images, so the fault may lie in one of those')
     caption = _tag(
         'figcaption',
         _tag('code', sample.file),
-        *(_tag('p', flaw, css='flaw') for flaw in sample.flaws),
+        *(_tag('p', flaw, css='flaw') for flaw in sample.faults),
         _quiet('. '.join(notes) + '.'),
     )
     return _tag('figure', picture, caption)

@@ -15,7 +15,8 @@ _COMMON_FIELDS = {'version', 'kind', 'phase', 'iter', 'rank', 'action', 'time', 
 _LABELS = {
     ('non_finite', 'skip'): 'non-finite: skipped',
     ('non_finite', 'retry_fp32'): 'non-finite: retried in fp32',
-    ('oom', 'collect'): 'out of memory: collected garbage',
+    ('non_finite', 'overflow'): 'fp16 overflow: left to GradScaler',
+    ('oom', 'collect'): 'out of memory: retried',
     ('oom', 'recompute'): 'out of memory: recomputed',
     ('oom', 'split'): 'out of memory: split the batch',
     ('oom', 'skip'): 'out of memory: skipped',
@@ -23,7 +24,14 @@ _LABELS = {
     ('oom', 'relax'): 'memory to spare: faster plan',
     ('headroom', 'advise'): 'advice on batch size',
     ('leak', 'report'): 'leak found',
-    ('leak', 'checkpoint'): 'leak: saved a checkpoint',
+    ('leak', 'checkpoint'): 'saved a rescue checkpoint',
+}
+# Growth that MemoryLeakHook reports, but that is no leak, by the event's `cause`.
+_LOOKALIKES = {
+    'peak': "a step's peak grows",
+    'fragmentation': 'fragmentation grows',
+    'neighbour': 'outside memory grows',
+    'shortage': 'host memory runs short',
 }
 
 
@@ -46,9 +54,12 @@ class Incident(NamedTuple):
     kind: str
     action: str
     message: str
+    cause: str
 
     @property
     def label(self) -> str:
+        if (self.kind, self.action) == ('leak', 'report') and self.cause in _LOOKALIKES:
+            return _LOOKALIKES[self.cause]
         kind = {'oom': 'out of memory', 'non_finite': 'non-finite'}.get(self.kind, self.kind)
         action = 'stopped the run' if self.action == 'stop' else self.action
         return _LABELS.get((self.kind, self.action), f'{kind}: {action}')
@@ -67,8 +78,13 @@ class Sample:
     flaws: list[str] = field(default_factory=list)
     boxes: list[list[float | None]] = field(default_factory=list)
     bad_boxes: set[int] = field(default_factory=set)
+    size: tuple[int, ...] = ()
     instances: int | None = None
     mixed: bool = False
+
+    @property
+    def faults(self) -> list[str]:
+        return self.flaws + ["didn't fit in memory"] * ('oom' in self.kinds)
 
 
 class Plan(NamedTuple):
@@ -79,8 +95,10 @@ class Plan(NamedTuple):
 
 class Leak(NamedTuple):
     step: Step
-    rate: float | None
+    gauge: str
+    rank: int
     holder: str | None
+    rate: float | None
     runs_out_at: int | None
 
 
@@ -97,16 +115,20 @@ class Run:
     incidents: dict[Incident, set[int]] = field(default_factory=lambda: defaultdict(set))
     samples: dict[str, Sample] = field(default_factory=dict)
     plans: dict[Plan, set[Step]] = field(default_factory=lambda: defaultdict(set))
-    leaks: dict[tuple[str, int], Leak] = field(default_factory=dict)  # by gauge and rank
+    leaks: dict[tuple[str, int, str | None], Leak] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return (self.folder.parent if self.folder.name == 'mmoom' else self.folder).name
 
     @property
+    def timeline(self) -> list[Incident]:
+        return sorted(self.incidents, key=lambda item: (item.step, item.action == 'stop'))
+
+    @property
     def suspects(self) -> list[Sample]:
-        """Flawed samples, then those that were in the most failed batches."""
-        return sorted(self.samples.values(), key=lambda item: (not item.flaws, -len(item.steps)))
+        """Samples at fault, then those that were in the most failed batches."""
+        return sorted(self.samples.values(), key=lambda item: (not item.faults, -len(item.steps)))
 
     def read(self, path: Path) -> None:
         if path.stat().st_size > _LARGEST_FILE:
@@ -134,8 +156,10 @@ class Run:
                     points[step.batch or step.iteration] = _optional(float, value)
             return
 
-        self.incidents[Incident(step, kind, action, str(event.get('message', '')))].add(rank)
-        if kind in ('non_finite', 'oom'):
+        message, cause = str(event.get('message', '')), str(event.get('cause', ''))
+        self.incidents[Incident(step, kind, action, message, cause)].add(rank)
+        # A batch that another plan fitted has no sample at fault.
+        if kind == 'non_finite' or (kind == 'oom' and action in ('skip', 'cpu', 'stop')):
             batch = event.get('samples') or ()
             # Where one sample is flawed, the rest of its batch are bystanders.
             for sample in [sample for sample in batch if sample.get('flaws')] or batch:
@@ -145,7 +169,7 @@ class Run:
             recompute = tuple((name, int(chunks)) for name, chunks in blocks)
             parts = int(event['plan'].get('parts', 1))
             self.plans[Plan(recompute, parts, _optional(bool, event.get('exact')))].add(step)
-        if kind == 'leak' and event.get('gauge'):
+        if kind == 'leak' and event.get('gauge') and cause not in _LOOKALIKES:
             self._add_leak(event, step, rank)
 
     def _add_sample(self, fields: dict[str, Any], kind: str, step: Step) -> None:
@@ -160,19 +184,22 @@ class Run:
                 for left, top, right, bottom in fields.get('boxes') or ()
             ]
             sample.bad_boxes = set(fields.get('bad_boxes') or ())
+            sample.size = tuple(map(int, fields.get('size') or ()))
             sample.instances = _optional(int, fields.get('instances'))
             sample.mixed = bool(fields.get('mixed'))
 
     def _add_leak(self, event: dict[str, Any], step: Step, rank: int) -> None:
-        """A later event updates the figures, but may not name the holder again."""
-        key = str(event['gauge']), rank
-        known = self.leaks.get(key, Leak(step, None, None, None))
-        self.leaks[key] = Leak(
-            known.step,
-            _optional(float, event.get('rate')) or known.rate,
-            _optional(str, event.get('holder')) or known.holder,
-            _optional(int, event.get('runs_out_at')) or known.runs_out_at,
-        )
+        """A later event about the same holder updates its figures."""
+        gauge, holder = str(event['gauge']), _optional(str, event.get('holder'))
+        # When a leak stops the run, every rank records the notice of the one that has it.
+        for owner in map(int, event.get('ranks') or [rank]):
+            known = self.leaks.get((gauge, owner, holder))
+            rate, end = (
+                _optional(float, event.get('rate')),
+                _optional(int, event.get('runs_out_at')),
+            )
+            first = known.step if known else step
+            self.leaks[gauge, owner, holder] = Leak(first, gauge, owner, holder, rate, end)
 
 
 def _optional(convert: type, value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Iterable
 from mmoom.report.runs import Incident, Leak, Plan, Run
 from mmoom.units import format_bytes
 
-_FILES_NAMED = 5
+_MOST_NAMED = 5
 
 
 def counted(number: int, noun: str) -> str:
@@ -29,7 +29,7 @@ def extent(run: Run) -> str:
 
 def tally(run: Run) -> dict[str, int]:
     """Steps by what happened in them. A step counts once, however many ranks wrote it down."""
-    steps = {(item.step, item.label): None for item in run.incidents if not item.is_remark}
+    steps = {(item.step, item.label): None for item in run.timeline if not item.is_remark}
     return Counter(label for _, label in steps)
 
 
@@ -37,10 +37,10 @@ def stop_of(run: Run) -> Incident | None:
     return next((item for item in run.incidents if item.action == 'stop'), None)
 
 
-def describe_growth(gauge: str, rank: int, leak: Leak) -> str:
-    rate = '' if leak.rate is None else f' by {format_bytes(leak.rate)} an iteration'
+def describe_growth(leak: Leak) -> str:
+    rate = f' by {format_bytes(leak.rate)} an iteration' if leak.rate else ''
     end = f', and runs out near iteration {leak.runs_out_at:,}' if leak.runs_out_at else ''
-    return f'{gauge} on rank {rank} grows{rate}{end}'
+    return f'{leak.gauge} memory on rank {leak.rank} grows{rate}{end}'
 
 
 def describe_plan(plan: Plan) -> str:
@@ -56,15 +56,16 @@ def describe_exactness(plan: Plan) -> str:
 def summarize(run: Run) -> str:
     lines = [f'{count:,} x {label}' for label, count in tally(run).items()]
     lines = lines or ['No faults.']
-    for (gauge, rank), leak in run.leaks.items():
+    for leak in list(run.leaks.values())[:_MOST_NAMED]:
         holder = leak.holder or 'not found'
-        lines.append(f'Leak: {describe_growth(gauge, rank, leak)}. Holder: {holder}')
+        lines.append(f'Leak: {describe_growth(leak)}. Holder: {holder}')
     for plan, steps in run.plans.items():
         lines.append(f'Plan: {describe_plan(plan)} ({describe_exactness(plan)}), {min(steps)}')
-    flawed = [sample for sample in run.suspects if sample.flaws]
-    lines += [f'Sample: {item.file}: {" ".join(item.flaws)}' for item in flawed[:_FILES_NAMED]]
-    if len(flawed) > _FILES_NAMED:
-        lines.append(f'... and {counted(len(flawed) - _FILES_NAMED, "more flawed sample")}')
+    at_fault = [sample for sample in run.suspects if sample.faults]
+    for sample in at_fault[:_MOST_NAMED]:
+        lines.append(f'Sample: {sample.file}: {"; ".join(sample.faults)}')
+    if more := len(at_fault[_MOST_NAMED:]) + max(0, len(run.leaks) - _MOST_NAMED):
+        lines.append(f'... and {more:,} more.')
     if stop := stop_of(run):
         lines.append(f'Stopped at {stop.step}: {stop.message}')
     return '\n  '.join(map(_printable, [f'Run {run.name}: {extent(run)}', *lines]))

@@ -92,6 +92,7 @@ def _describe_model(
             'whatever the batch: freeze layers or use a lighter optimizer.'
         )
     largest = sorted(activations.items(), key=lambda item: -item[1])[:3]
+    largest = [(name, saved) for name, saved in largest if saved > largest[0][1] / 100]
     named = ', '.join(f'{name or "the model itself"} {size(saved)}' for name, saved in largest)
     return [line, f'Most saved activations: {named}.'] if largest else [line]
 

@@ -143,6 +143,18 @@ CASES = {
         ['batch-too-large'],
     ),
     'cut-off-at-gpu': ('CUDA out of memory. Tried to allocate 74.00 MiB. GPU ', UNCLEAR),
+    'cut-off-after-the-processes': (
+        modern(
+            *('96.00 MiB', '39.50 GiB', '40.00 MiB', '8.20 GiB', '50.00 MiB'),
+            process(611, '30.70 GiB') + own('8.75 GiB'),
+        ).split('Of the')[0],
+        ['other-process'],
+    ),
+    'bce-target': (
+        'RuntimeError: all elements of target should be between 0 and 1',
+        ['not-memory'],
+    ),
+    'loss-tensor': ("{'loss_bbox': tensor(-inf, device='cuda:0')}", ['non-finite']),
     'async-allocator': (
         'torch.cuda.OutOfMemoryError: Allocation on device 1 would exceed allowed memory. (out of '
         'memory)\nCurrently allocated     : 10.90 GiB\nRequested               : 600.00 MiB\n'

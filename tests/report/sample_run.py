@@ -43,6 +43,7 @@ def write_eventful_run(work_dir):
             if i == 30:
                 plan = dict(recompute={}, parts=2)
                 events.write('oom', 'val', 3, 'split', message='OOM', plan=plan, exact=False)
-    leak = dict(gauge='host', rate=4 * MIB, runs_out_at=2000)
-    events.write('leak', 'train', 60, 'report', message='Leak', holder='model.history', **leak)
-    events.write('leak', 'train', 60, 'stop', message='Memory is about to run out.', **leak)
+    leak = dict(gauge='host', holder='model.history', rate=4 * MIB, runs_out_at=2000, ranks=[1])
+    events.write('leak', 'train', 60, 'report', message='Leak', **leak)
+    for events in (events_of(work_dir, rank=rank) for rank in (0, 1)):
+        events.write('leak', 'train', 60, 'stop', message='Memory is about to run out.', **leak)

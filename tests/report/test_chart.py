@@ -1,20 +1,21 @@
 import re
 
-from mmoom.report.chart import KIND_COLOURS, draw_chart
+from mmoom.report.chart import KIND_COLOURS, curves_of, draw_chart
 from mmoom.report.runs import find_runs
 from tests.report.sample_run import events_of, write_eventful_run
 
 
 def chart_of(folder):
     """The SVG, and its labels, which matplotlib leaves in comments beside their outlines."""
-    svg = draw_chart(find_runs(folder)[0]).decode()
+    (run,) = find_runs(folder)
+    svg = draw_chart(run, curves_of(run)[0]).decode()
     return svg, set(re.findall('<!-- (.*?) -->', svg))
 
 
 def test_every_curve_rank_and_kind_of_event_is_drawn(tmp_path):
     write_eventful_run(tmp_path)
     svg, labels = chart_of(tmp_path)
-    assert {'loss', 'memory: host (MiB)', 'rank 0', 'rank 1', 'leak found'} <= labels
+    assert {'loss', 'memory in use on the host (MiB)', 'rank 0', 'rank 1', 'leak found'} <= labels
     assert 'out of memory: split the batch (val)' in labels
     assert len(re.findall(f'<use [^>]*fill: {KIND_COLOURS["non_finite"]}', svg)) == 2
 
@@ -32,4 +33,12 @@ def test_a_spike_gets_a_log_scale_with_plain_labels(tmp_path):
 
 def test_a_loss_that_was_never_finite_leaves_nothing_to_draw(tmp_path):
     events_of(tmp_path).write('loss', 'train', 1, 'sample', loss=float('nan'))
-    assert draw_chart(find_runs(tmp_path)[0]) is None
+    (run,) = find_runs(tmp_path)
+    assert curves_of(run) == ([], []) and draw_chart(run, []) is None
+
+
+def test_the_gauge_that_leaks_joins_the_main_curves(tmp_path):
+    events = events_of(tmp_path)
+    events.write('memory', 'train', 1, 'sample', heap=1, resident=2, shared=0, workers=3)
+    events.write('leak', 'train', 1, 'report', gauge='workers')
+    assert curves_of(find_runs(tmp_path)[0]) == (['workers', 'resident'], ['heap'])

@@ -50,7 +50,7 @@ def test_chromium_shows_every_part_offline_and_users_text_stays_text(tmp_path):
     write_report(tmp_path)
 
     seen = seen_in_chromium(tmp_path, width=420)
-    chart, thumbnail = seen['pictures']
+    chart, _, thumbnail = seen['pictures']
     assert chart > 1000 and thumbnail == 320
     assert (seen['foreign'], seen['overflow']) == (0, 0)
     for expected in (

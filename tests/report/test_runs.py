@@ -15,8 +15,8 @@ def test_the_summary_counts_a_step_once_however_many_ranks_record_it(tmp_path):
         '1 x out of memory: split the batch',
         '1 x leak found',
         '1 x leak: stopped the run',
-        'Leak: host on rank 1 grows by 4.0 MiB an iteration, and runs out near iteration 2,000. '
-        'Holder: model.history',
+        'Leak: host memory on rank 1 grows by 4.0 MiB an iteration, and runs out near iteration '
+        '2,000. Holder: model.history',
         'Plan: recompute 2 blocks (exact), iteration 20',
         'Plan: split the batch in 2 (approximate), val batch 3 after iteration 30',
         'Sample: data/flat.png: Box 1 has no area.',
@@ -50,6 +50,18 @@ def test_flawed_samples_come_first_then_those_that_recur_and_bystanders_not_at_a
         batch = [sample(name, flaws=['NaN pixels.'] * (name == 'e')) for name in names]
         events.write('non_finite', 'train', iteration, 'skip', samples=batch)
     assert [item.file for item in find_runs(tmp_path)[0].suspects] == list('ebac')
+
+
+def test_only_a_sample_that_no_plan_fitted_is_blamed_for_memory(tmp_path):
+    for action in ('recompute', 'skip'):
+        events_of(tmp_path).write('oom', 'train', 1, action, samples=[sample(f'{action}.png')])
+    summary = summarize(find_runs(tmp_path)[0])
+    assert "skip.png: didn't fit in memory" in summary and 'recompute.png' not in summary
+
+
+def test_growth_that_is_no_leak_is_not_called_one(tmp_path):
+    events_of(tmp_path).write('leak', 'train', 9, 'report', gauge='device', cause='fragmentation')
+    assert summarize(find_runs(tmp_path)[0]).splitlines()[1:] == ['  1 x fragmentation grows']
 
 
 def test_kinds_and_fields_from_a_later_mmoom_do_no_harm(tmp_path):

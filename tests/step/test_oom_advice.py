@@ -26,6 +26,11 @@ def test_the_cap_the_holdings_and_the_three_largest_modules_are_named():
     assert saved == 'Most saved activations: body 20.0 MiB, neck 9.0 MiB, head 3.0 MiB.'
 
 
+def test_modules_that_saved_next_to_nothing_are_not_named():
+    advice = explain_out_of_memory(MEMORY_LIMIT, nn.Identity(), None, {'body': MIB, 'loss': 28})
+    assert advice.endswith('Most saved activations: body 1.0 MiB.')
+
+
 def test_a_model_that_fills_the_limit_alone_is_said_to():
     model = nn.Linear(4096, 3800, bias=False, device='meta')
     advice = explain_out_of_memory(MEMORY_LIMIT, model, None, {})
