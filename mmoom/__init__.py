@@ -1,7 +1,9 @@
 """MMEngine hooks that carry training through NaN batches, out-of-memory errors and leaks."""
 
 from mmoom.errors import TrainingStopped
+from mmoom.hooks.auto_batch import AutoBatchHook
 from mmoom.hooks.memory_leak import MemoryLeakHook
+from mmoom.hooks.nan_skip import NaNSkipHook
 from mmoom.version import __version__
 
-__all__ = ['MemoryLeakHook', 'TrainingStopped', '__version__']
+__all__ = ['AutoBatchHook', 'MemoryLeakHook', 'NaNSkipHook', 'TrainingStopped', '__version__']

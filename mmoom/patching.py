@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Any, Iterator
+import functools
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator, Mapping
 
 _ABSENT = object()
 
@@ -20,3 +21,22 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, previous)
+
+
+@contextmanager
+def wrapped_forwards(modules: Mapping[str, Any], around: Callable[..., Any]) -> Iterator[None]:
+    """Send each module's `forward` through `around(name, module, forward, args, kwargs)`.
+
+    Forward hooks can't do this: on torch 1.13 they don't see keyword arguments.
+    """
+
+    def wrap(name: str, module: Any) -> Callable[..., Any]:
+        forward = module.forward
+        return functools.wraps(forward)(
+            lambda *args, **kwargs: around(name, module, forward, args, kwargs)
+        )
+
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            stack.enter_context(patched(module, 'forward', wrap(name, module)))
+        yield

@@ -1,0 +1,70 @@
+"""Check many tensors at once."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mmoom.torch_private import BatchNorm, norms
+
+
+def alike(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Group by device and dtype, which torch's many-tensor kernels need."""
+    groups: dict[object, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device, tensor.dtype].append(tensor)
+    return list(groups.values())
+
+
+@torch.no_grad()
+def magnitude(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """A scalar that is finite if all the tensors are sound. It does not wait for the device.
+
+    It can overflow where `is_sound` holds, in half precision, so confirm with that.
+    """
+    total = torch.zeros((), device=device)
+    for group in alike(_dense(tensor) for tensor in tensors):
+        total += torch.stack(list(norms(group))).sum(dtype=torch.float32).to(device)
+    return total
+
+
+@torch.no_grad()
+def is_sound(tensor: Tensor) -> bool:
+    """Finite, and so is its square: past that, Adam's state and the clipping norm overflow."""
+    values = _dense(tensor)
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    return math.isfinite(torch.linalg.vector_norm(values))
+
+
+def spoiled_weights(model: nn.Module, device: torch.device) -> list[str]:
+    """Names of non-finite parameters and BatchNorm statistics.
+
+    Other buffers, and infinities in frozen parameters, can be masks or sentinels.
+    """
+    named: list[tuple[str, Tensor]] = list(model.named_parameters())
+    for prefix, module in model.named_modules():
+        if isinstance(module, BatchNorm):
+            named += module.named_buffers(prefix, recurse=False)
+    named = [(name, tensor) for name, tensor in named if tensor.is_floating_point()]
+    if math.isfinite(magnitude((tensor for _, tensor in named), device)):
+        return []
+    return [name for name, tensor in named if _is_spoiled(tensor)]
+
+
+def read(scalars: Sequence[Tensor]) -> list[float]:
+    """The one place where a healthy step waits for the device."""
+    return torch.stack(list(scalars)).tolist()
+
+
+def _is_spoiled(tensor: Tensor) -> bool:
+    if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+        return bool(tensor.isnan().any())
+    return not tensor.isfinite().all()
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor

@@ -1,0 +1,41 @@
+"""Walk and free autograd graphs."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Container, Iterable, NoReturn
+
+import torch
+from torch import Tensor
+
+from mmoom.torch_private import saved_slots
+
+
+def nodes_behind(tensors: Iterable[Tensor], known: Container[Any] = ()) -> list[Any]:
+    """The nodes that backward would visit from these tensors, stopping at `known` ones."""
+    pending = [tensor.grad_fn for tensor in tensors]
+    found: dict[Any, None] = {}
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found and node not in known:
+            found[node] = None
+            pending.extend(parent for parent, _ in node.next_functions)
+    return list(found)
+
+
+def release_saved_tensors(tensors: Iterable[Tensor]) -> None:
+    """Free what the graph saved for backward, even if other code keeps a tensor of it."""
+    for node in nodes_behind(tensors):
+        for slot in saved_slots(node):
+            with suppress(RuntimeError):  # empty, already freed, or packed by other hooks
+                slot.register_hooks(lambda tensor: None, _refuse_to_unpack)
+
+
+def flush_failed_backward() -> None:
+    """After an error in backward, the engine holds its queued gradients until the next one."""
+    with torch.enable_grad():
+        torch.zeros((), requires_grad=True).backward()
+
+
+def _refuse_to_unpack(_: None) -> NoReturn:
+    raise RuntimeError('This graph belongs to a step that mmoom rolled back.')

@@ -1,0 +1,51 @@
+"""Recognise a failed allocation, and free what can be freed without changing anything."""
+
+from __future__ import annotations
+
+import gc
+import re
+
+from torch import Tensor
+
+_ALLOCATION_FAILED = re.compile(
+    r'(CUDA|HIP|NPU|XPU|MLU|MUSA|CPU|MPS backend)( error:)? out of memory'
+    r'|CU(DNN|BLAS|SOLVER|SPARSE|FFT)_(STATUS_)?ALLOC_FAILED'
+    r'|CUDNN_STATUS_INTERNAL_ERROR_(HOST|DEVICE)_ALLOCATION_FAILED'
+    r'|(HIP|ROC)BLAS_STATUS_(ALLOC_FAILED|MEMORY_ERROR)|miopenStatusAllocFailed'
+    r'|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|cudaErrorMemoryAllocation'
+    r"|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
+    r'|Invalid buffer size: [\d.]+ G|Insufficient memory'
+    # cuDNN and oneDNN say no more than this when their workspace can't be had.
+    r'|Unable to find a valid cuDNN algorithm|unable to find an engine to execute'
+    r'|could not (create|execute) a primitive$',
+    re.IGNORECASE,
+)
+# After these the CUDA context is unusable, and later calls fail with any message.
+_RUINED = re.compile(r'device-side assert triggered|illegal (memory access|instruction)')
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if _RUINED.search(str(error)):
+        return False
+    if isinstance(error, MemoryError) or type(error).__name__ == 'OutOfMemoryError':
+        return True
+    is_library_error = isinstance(error, RuntimeError) or type(error).__module__ == 'cv2'
+    return is_library_error and bool(_ALLOCATION_FAILED.search(str(error)))
+
+
+def collect_garbage() -> int:
+    """Run the cycle collector, and return the bytes of the tensors that it found."""
+    flags, kept = gc.get_debug(), len(gc.garbage)
+    gc.set_debug(flags | gc.DEBUG_SAVEALL)
+    try:
+        gc.collect()
+    finally:
+        gc.set_debug(flags)
+    found = sum(
+        item.numel() * item.element_size()
+        for item in gc.garbage[kept:]
+        if issubclass(type(item), Tensor)
+    )
+    del gc.garbage[kept:]
+    gc.collect()
+    return found

@@ -1,0 +1,92 @@
+"""Split a batch into parts, and make the parts' losses add up to the batch's."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Sequence
+
+from torch import nn
+
+from mmoom.patching import patched, wrapped_forwards
+from mmoom.states import eager_modules
+from mmoom.torch_private import BatchNorm
+from mmoom.trees import tensors_in
+
+Factors = Dict[str, List[float]]  # a loss module's `avg_factor` at each of its calls
+
+
+def divide(samples: Sequence[int], parts: int) -> list[list[int]]:
+    """Keep the order, and sizes within one of each other. The largest, likeliest to fail, lead."""
+    parts = min(parts, len(samples))
+    size, extra = divmod(len(samples), parts)
+    starts = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [list(samples[start:end]) for start, end in zip(starts, starts[1:])]
+
+
+def grows_with_the_batch(loss_of_one: float, loss_of_it_twice: float) -> bool | None:
+    """A summed loss doubles and a mean stays. None where this sample can't tell."""
+    ratio = loss_of_it_twice / loss_of_one if loss_of_one else float('nan')
+    return ratio > 1.5 if 0 < ratio < 4 else None
+
+
+@contextmanager
+def lone_values_allowed(model: nn.Module) -> Iterator[None]:
+    """BatchNorm raises on one sample with a 1x1 map. Use its running statistics there."""
+
+    def call(_: str, norm: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        values = tensors_in((args, kwargs))[0]
+        with patched(norm, 'training', norm.training and values.numel() != values.shape[1]):
+            return forward(*args, **kwargs)
+
+    # SyncBatchNorm has the other ranks' samples too, and they wait for this one.
+    local = {
+        name: module
+        for name, module in eager_modules(model).items()
+        if isinstance(module, BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
+    }
+    with wrapped_forwards(local, call):
+        yield
+
+
+class Normalisers:
+    """OpenMMLab's losses divide by an `avg_factor`, such as the batch's number of positives.
+
+    A part would use its own count. Giving it its share of the whole batch's makes the sum exact.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.losses = {
+            name: module
+            for name, module in eager_modules(model).items()
+            if 'avg_factor' in inspect.signature(module.forward).parameters
+        }
+
+    def recorded(self, factors: Factors) -> ContextManager[None]:
+        def call(name: str, _: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if kwargs.get('avg_factor') is not None:
+                factors.setdefault(name, []).append(float(kwargs['avg_factor']))
+            return forward(*args, **kwargs)
+
+        return wrapped_forwards(self.losses, call)
+
+    @contextmanager
+    def shared(self, parts: Sequence[Factors], share: float) -> Iterator[None]:
+        """For a part that has `share` of the samples, given what every part recorded."""
+
+        def call(_: str, loss: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if kwargs.get('avg_factor') is not None and loss.mmoom_factors:
+                kwargs = {**kwargs, 'avg_factor': loss.mmoom_factors[0]}
+                loss.mmoom_factors = loss.mmoom_factors[1:]
+            return forward(*args, **kwargs)
+
+        with ExitStack() as stack:
+            for name, loss in self.losses.items():
+                calls = [part.get(name, []) for part in parts]
+                # A constant 1 means that the head divides later, and uneven calls can't be paired.
+                usable = len(set(map(len, calls))) == 1 and any(f != 1 for c in calls for f in c)
+                factors = [share * sum(column) for column in zip(*calls)] if usable else []
+                # Kept on the module, so that a recomputed block finds them as they were.
+                stack.enter_context(patched(loss, 'mmoom_factors', factors))
+            with wrapped_forwards(self.losses, call):
+                yield

@@ -1,0 +1,66 @@
+"""AutoBatchHook."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from mmengine.model import BaseTTAModel, is_model_wrapper
+from mmengine.runner import Runner
+
+from mmoom.hooks.guard import GuardHook
+from mmoom.mm.interception import Interception
+from mmoom.mm.journal import journal_of
+from mmoom.mm.prediction import PredictStep
+from mmoom.registry import register
+from mmoom.step.evaluation import Evaluator
+from mmoom.step.fitting import FitOptions
+
+
+@register
+class AutoBatchHook(GuardHook):
+    """Retry a batch that ran out of memory: first with blocks recomputed, then split.
+
+    The batch size stays as configured. In validation and testing a batch is split, and a sample
+    that doesn't fit alone runs on the CPU.
+
+    Args:
+        memory_limit: A cap on the steps' tensors, such as '6GiB', on a GPU or on the CPU.
+        exact_only: Stop the run rather than split a training batch or leave out a sample.
+    """
+
+    def __init__(self, *, memory_limit: str | int | None = None, exact_only: bool = False) -> None:
+        options = FitOptions(memory_limit, exact_only)
+        super().__init__(options)
+        self._limit = options.limit
+        self._evaluators: dict[str, Evaluator] = {}
+        self._interception = Interception()
+
+    def before_val_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        self._guard_prediction(runner, 'val', batch_idx)
+
+    def before_test_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        self._guard_prediction(runner, 'test', batch_idx)
+
+    def after_val_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
+        self._interception.disarm()
+
+    after_test_iter = after_val_iter
+
+    def after_run(self, runner: Runner) -> None:
+        self._evaluators.clear()
+
+    def _guard_prediction(self, runner: Runner, phase: str, batch_idx: int) -> None:
+        model, name = runner.model, f'{phase}_step'
+        # Test-time augmentation calls the inner model once for each view of the batch.
+        while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
+            model = model.module
+        journal = journal_of(runner, phase, batch_idx)
+        if phase not in self._evaluators:
+            self._evaluators[phase] = Evaluator(model, journal, self._limit)
+
+        def around(step: Callable[[Any], Any], data: Any) -> Any:
+            outputs = self._evaluators[phase](PredictStep(model, name, step, data))
+            self._interception.arm(model, name, around)
+            return outputs
+
+        self._interception.arm(model, name, around)

@@ -1,0 +1,25 @@
+"""NaNSkipHook."""
+
+from __future__ import annotations
+
+from mmoom.hooks.guard import GuardHook
+from mmoom.registry import register
+from mmoom.step.skipping import SkipOptions
+
+
+@register
+class NaNSkipHook(GuardHook):
+    """Roll back and skip a batch whose loss, gradients or buffers are non-finite, and say why.
+
+    Args:
+        max_consecutive: Stop the run when this many batches in a row are skipped.
+        max_share: Stop the run when more than this share of the last 100 batches is skipped.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_consecutive: int = SkipOptions.max_consecutive,
+        max_share: float = SkipOptions.max_share,
+    ) -> None:
+        super().__init__(SkipOptions(max_consecutive, max_share))

@@ -1,0 +1,100 @@
+"""What is wrong with an OpenMMLab sample."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Iterator, Sequence
+
+import torch
+from mmengine.structures import BaseDataElement
+from torch import Tensor
+
+from mmoom.step.samples import Sample, listed, value_flaws
+
+_IGNORED_LABEL = 255
+_MOST_BOXES = 100
+
+
+@dataclass
+class Targets:
+    """One sample's, or those of a whole batch that can't be taken apart."""
+
+    elements: Sequence[BaseDataElement]
+    metainfo: list[dict[str, Any]]
+    boxes: Tensor | None
+    count: int
+
+
+def targets_of(elements: Sequence[BaseDataElement], table: Tensor | None) -> Targets:
+    instances = [element.gt_instances for element in elements if 'gt_instances' in element]
+    boxes = None if table is None else table[:, 2:]
+    if len(instances) == 1 and 'bboxes' in instances[0]:
+        boxes = getattr(instances[0].bboxes, 'tensor', instances[0].bboxes)
+    count = sum(map(len, instances)) if table is None else len(table)
+    boxes = boxes if isinstance(boxes, Tensor) else None
+    return Targets(elements, [element.metainfo for element in elements], boxes, count)
+
+
+def describe(index: int, images: Sequence[Tensor], targets: Targets, mixed: bool) -> Sample:
+    paths = [str(meta['img_path']) for meta in targets.metainfo if meta.get('img_path')]
+    sample = Sample(
+        file=listed(paths) or f'sample {index + 1} of the batch',
+        size=tuple(images[0].shape[-2:]) if images else (),
+        instances=targets.count,
+        mixed=mixed,
+    )
+    sample.flaws += [flaw for image in images for flaw in value_flaws(image, 'pixel values')]
+    sample.flaws += [flaw for element in targets.elements for flaw in _target_flaws(element)]
+    if targets.boxes is not None:
+        _check_boxes(sample, targets.boxes.detach().cpu().float(), targets.metainfo)
+    return sample
+
+
+def _target_flaws(element: BaseDataElement) -> Iterator[str]:
+    for name, value in element.items():
+        if isinstance(value, BaseDataElement):
+            yield from _target_flaws(value)
+        elif isinstance(value, Tensor) and name != 'bboxes':
+            yield from value_flaws(value, f'values in {name}')
+    if 'gt_sem_seg' in element:
+        masks = [mask for mask in element.gt_sem_seg.values() if isinstance(mask, Tensor)]
+        if any((mask == _IGNORED_LABEL).all() for mask in masks):
+            yield 'a mask with no labelled pixel'
+
+
+def _check_boxes(sample: Sample, boxes: Tensor, metainfo: list[dict[str, Any]]) -> None:
+    if boxes.dim() != 2:
+        return
+    broken = ~boxes.isfinite().all(1)
+    flat = (_sides(boxes) <= 0).any(1) & ~broken
+    for found, flaw in ((broken, 'non-finite box'), (flat, 'zero-size box')):
+        if count := int(found.sum()):
+            sample.flaws.append(f'a {flaw}' if count == 1 else f'{count} {flaw}es')
+    if sample.flaws and boxes.shape[1] == 4 and len(metainfo) == 1 and not sample.mixed:
+        bad_first = torch.argsort((broken | flat).int(), descending=True)[:_MOST_BOXES]
+        sample.boxes = _in_file_pixels(boxes[bad_first], metainfo[0]).tolist()
+        sample.bad_boxes = (broken | flat)[bad_first].nonzero()[:, 0].tolist()
+
+
+def _sides(boxes: Tensor) -> Tensor:
+    """Of corner, rotated (centre, size, angle) and quadrilateral boxes. Others aren't judged."""
+    if boxes.shape[1] == 4:
+        return boxes[:, 2:] - boxes[:, :2]
+    if boxes.shape[1] == 5:
+        return boxes[:, 2:4]
+    if boxes.shape[1] == 8 and len(boxes):
+        points = boxes.reshape(-1, 4, 2)
+        return points.amax(1) - points.amin(1)
+    return boxes.new_ones(len(boxes), 1)
+
+
+def _in_file_pixels(boxes: Tensor, metainfo: dict[str, Any]) -> Tensor:
+    """Undo the flip and the resize. A crop can't be undone, since samples don't record it."""
+    direction = metainfo.get('flip_direction') if metainfo.get('flip') else None
+    height, width = metainfo.get('img_shape', (0, 0))[:2]
+    if direction in ('horizontal', 'diagonal'):
+        boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+    if direction in ('vertical', 'diagonal'):
+        boxes[:, [1, 3]] = height - boxes[:, [3, 1]]
+    scale = torch.as_tensor(metainfo.get('scale_factor', 1.0), dtype=boxes.dtype).flatten()
+    return boxes / scale.repeat(4)[:4]

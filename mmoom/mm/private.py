@@ -1,0 +1,15 @@
+"""Every private mmengine name that the guarded step uses. A test fails when one moves."""
+
+from __future__ import annotations
+
+from mmengine.dataset import InfiniteSampler
+from mmengine.optim import OptimWrapper
+
+
+def set_iteration_count(wrapper: OptimWrapper, count: int) -> None:
+    """The count that decides when an accumulation window ends. `inner_count` reads it."""
+    wrapper._inner_count = count
+
+
+def rewind(sampler: InfiniteSampler) -> None:
+    sampler.indices = sampler._indices_of_rank()

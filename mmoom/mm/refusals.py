@@ -1,0 +1,46 @@
+"""Set-ups that the guarded step can't protect."""
+
+from __future__ import annotations
+
+import re
+
+from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.runner import Runner
+
+from mmoom.errors import TrainingStopped
+
+_SHARDING = re.compile('FullySharded|FSDP|DeepSpeed|Colossal|Apex', re.IGNORECASE)
+_ADVICE = 'Remove NaNSkipHook and AutoBatchHook from this config.'
+
+
+def refuse_other_runners(runner: object) -> None:
+    if not isinstance(runner, Runner):
+        strategy = getattr(runner, 'strategy', None)
+        with_strategy = f' (with {type(strategy).__name__})' if strategy is not None else ''
+        raise TrainingStopped(
+            f"mmoom's hooks work with mmengine's Runner, not {type(runner).__name__}"
+            f'{with_strategy}. Remove them from this config.'
+        )
+
+
+def refuse_unguardable(runner: Runner) -> None:
+    model, wrapper = runner.model, runner.optim_wrapper
+    for owner in (model, wrapper):
+        if any(_SHARDING.search(kind.__name__) for kind in type(owner).__mro__):
+            raise TrainingStopped(
+                f"{type(owner).__name__} keeps gradients and weights that mmoom can't roll back. {_ADVICE}"
+            )
+    if isinstance(wrapper, OptimWrapperDict):
+        raise TrainingStopped(
+            f'{type(model).__name__} trains with an OptimWrapperDict ({", ".join(wrapper.keys())}). '
+            f"Once its first optimizer has stepped, a batch can't be rolled back. {_ADVICE}"
+        )
+    if not isinstance(wrapper, OptimWrapper):
+        raise TrainingStopped(f'{type(wrapper).__name__} is not an OptimWrapper. {_ADVICE}')
+
+
+def bypassed_wrapper(model: object) -> TrainingStopped:
+    return TrainingStopped(
+        f'{type(model).__name__}.train_step changed the weights without optim_wrapper.update_params, '
+        f'backward or step, so mmoom cannot check the update. Use those. Or: {_ADVICE}'
+    )

@@ -1,0 +1,89 @@
+"""State that a forward pass reads and changes, captured so that the pass can be run again."""
+
+from __future__ import annotations
+
+import random
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator
+
+import numpy as np
+import torch
+from torch import nn
+from torch.jit import ScriptModule
+
+from mmoom.torch_private import all_modules
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device('cpu'))
+
+
+class RandomState:
+    """Python's, NumPy's, torch's and one accelerator's generators."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state()
+        self._torch = torch.get_rng_state()
+        backend = None if device.type == 'cpu' else getattr(torch, device.type, None)
+        self._backend: Any = backend if hasattr(backend, 'get_rng_state') else None
+        self._which = () if device.type == 'mps' else (device,)
+        self._accelerator = self._backend.get_rng_state(*self._which) if self._backend else None
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        if self._backend:
+            self._backend.set_rng_state(self._accelerator, *self._which)
+
+    @contextmanager
+    def revisited(self) -> Iterator[None]:
+        present = RandomState(self._device)
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        """Equal for two states if nothing was drawn between them."""
+        generators = [state for state in (self._torch, self._accelerator) if state is not None]
+        arrays = [self._numpy[1], *(state.numpy() for state in generators)]
+        return (self._python, self._numpy[2:], *(array.tobytes() for array in arrays))
+
+
+class Attributes:
+    """A shallow copy of the attributes of a module and of all modules inside it.
+
+    `edit(module, attributes)` may change each copy.
+    """
+
+    def __init__(
+        self, root: nn.Module, edit: Callable[[nn.Module, dict[str, Any]], None] | None = None
+    ) -> None:
+        self._copies = [(module, vars(module).copy()) for module in all_modules(root)]
+        if edit is not None:
+            for module, attributes in self._copies:
+                edit(module, attributes)
+
+    def restore(self) -> None:
+        for module, attributes in self._copies:
+            object.__setattr__(module, '__dict__', attributes.copy())
+
+    @contextmanager
+    def revisited(self) -> Iterator[None]:
+        present = [(module, vars(module)) for module, _ in self._copies]
+        self.restore()
+        try:
+            yield
+        finally:
+            for module, attributes in present:
+                object.__setattr__(module, '__dict__', attributes)
+
+
+def eager_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules whose calls can be watched: TorchScript ones take no hooks."""
+    named = model.named_modules()
+    return {name: module for name, module in named if not isinstance(module, ScriptModule)}

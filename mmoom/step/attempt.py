@@ -1,0 +1,251 @@
+"""Run one recipe, judge it with the other ranks, and let the update through only if it is sound."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from mmoom.finite.bce import BCEShield
+from mmoom.finite.check import is_sound, magnitude, read
+from mmoom.finite.evidence import is_caused_by_non_finite, locals_of
+from mmoom.finite.graph import flush_failed_backward, release_saved_tensors
+from mmoom.fit.oom import is_out_of_memory
+from mmoom.fit.recompute import UnfitBlock
+from mmoom.ranks.replicas import PeerFailed
+from mmoom.step.oom_advice import explain_out_of_memory
+from mmoom.step.outcome import Fault, Outcome, Recipe, Status, Until
+from mmoom.step.snapshot import BatchCopy, Buffers, Gradients
+from mmoom.step.trainer import Trainer
+from mmoom.step.work import Work
+from mmoom.torch_private import vetted_autocast
+from mmoom.trees import tensors_in
+
+
+class _PassIsOver(BaseException):
+    """Unwinds the framework's step. It is no Exception, so that models don't catch it."""
+
+
+class Attempt:
+    """It is the Gate of its passes. The caller rolls back unless the outcome is `done`."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        work: Work,
+        recipe: Recipe,
+        saved: tuple[Buffers, Gradients, BatchCopy],
+    ) -> None:
+        self._trainer = trainer
+        self._work = work
+        self._recipe = recipe
+        self._buffers, self._gradients, self._batch = saved
+        self._outcome = Outcome(recipe)
+        self._shield = BCEShield()
+        self._losses: list[tuple[Tensor, Mapping[str, Any], float]] = []
+        self._part = 0
+        self._settled = False
+
+    def run(self) -> Outcome:
+        reduces = self._work.closes_window and self._recipe.until is Until.UPDATE
+        with self._trainer.replicas.attempt(reduces):
+            fault = self._run_and_catch()
+            # Only now are the exception and its frames' tensors gone.
+            if not self._settled:
+                flush_failed_backward()
+                self._settle(fault)
+        self._losses.clear()
+        if self._outcome.status is Status.ERROR and not self._recipe.is_ours:
+            culprit = self._outcome.culprits[0]
+            raise self._trainer.journal.stop('error', f'rank {culprit.rank} failed: {culprit.text}')
+        return self._outcome
+
+    @property
+    def holds_gradients(self) -> bool:
+        return self._part > 0 and not self._outcome.updated
+
+    @property
+    def overflowed(self) -> bool:
+        return self._outcome.status is Status.OVERFLOW
+
+    def weigh(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
+        weight = self._recipe.parts[self._part].weight
+        self._losses.append((loss, terms, weight))
+        if self._recipe.until is Until.LOSS:
+            raise _PassIsOver
+        return loss if weight == 1 else loss * weight
+
+    @contextmanager
+    def update(self) -> Iterator[None]:
+        if self._outcome.updated:
+            raise self._trainer.journal.stop(
+                'unsupported',
+                f'{type(self._trainer.model).__name__} steps its optimizer more than once an '
+                "iteration, and a step can't be rolled back. Remove NaNSkipHook and AutoBatchHook.",
+            )
+        if self._is_last_part:
+            self._judge()
+        if not self._outcome.done:
+            raise _PassIsOver
+        self._outcome.updated = True
+        self._gradients.release()
+        with self._trainer.around_update():
+            yield
+
+    @property
+    def _is_last_part(self) -> bool:
+        return self._part == len(self._recipe.parts) - 1
+
+    def _run_and_catch(self) -> Fault | None:
+        try:
+            self._run_passes()
+        except PeerFailed as interruption:
+            self._release_graphs(interruption)
+        except Exception as error:
+            if self._settled:
+                self._explain_late(error)
+                raise
+            fault = self._classify(error)
+            self._release_graphs(error)
+            if fault.status is Status.ERROR and not self._recipe.is_ours:
+                with suppress(Exception):  # the others should hear of it, if they still can
+                    self._settle(fault)
+                raise
+            traceback.clear_frames(error.__traceback__)  # in case user code keeps the exception
+            return fault
+        return None
+
+    def _run_passes(self) -> None:
+        trainer, recipe = self._trainer, self._recipe
+        if self._batch.is_lost:
+            raise RuntimeError("The step changed its images in place, so it can't be run again.")
+        with ExitStack() as stack:
+            if trainer.checks_finite:
+                stack.enter_context(self._shield.raised())
+                self._watch_autocast(stack)
+            if recipe.blocks:
+                stack.enter_context(trainer.recomputer.applied(recipe.blocks))
+            stack.enter_context(recipe.context())
+            stack.enter_context(trainer.budget.enforced())
+            for self._part, part in enumerate(recipe.parts):  # noqa: B020
+                shared = self._is_last_part and recipe.until is Until.UPDATE
+                with nullcontext() if shared else trainer.replicas.alone():
+                    with part.context(), suppress(_PassIsOver):
+                        self._outcome.outputs = self._work.run(part, self)
+            if not self._settled:
+                self._judge()
+
+    def _watch_autocast(self, stack: ExitStack) -> None:
+        def allow() -> bool:
+            self._outcome.used_autocast = True
+            return not self._recipe.full_precision
+
+        if self._recipe.full_precision:  # the caller may have entered a region already
+            stack.enter_context(torch.autocast(self._trainer.device.type, enabled=False))
+        elif torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled():
+            allow()
+        stack.enter_context(vetted_autocast(allow))
+
+    def _judge(self) -> None:
+        measures = self._recipe.until is Until.LOSS
+        if measures:
+            self._outcome.loss = float(self._reported_loss())
+            release_saved_tensors(tensors_in(self._losses))
+        self._settle(self._inspect() if self._trainer.checks_finite and not measures else None)
+
+    def _settle(self, fault: Fault | None) -> None:
+        self._settled = True
+        outcome, recipe, trainer = self._outcome, self._recipe, self._trainer
+        outcome.status = Status(trainer.replicas.settle(fault.status if fault else Status.HEALTHY))
+        if outcome.status:
+            faults, autocasts = zip(*trainer.peers.gather((fault, outcome.used_autocast)))
+            outcome.faults, outcome.used_autocast = list(filter(None, faults)), any(autocasts)
+        tolerated = Status.OVERFLOW if recipe.accepts_overflow else Status.HEALTHY
+        outcome.done = outcome.status <= tolerated and recipe.until is Until.UPDATE
+
+    @torch.no_grad()
+    def _reported_loss(self) -> Tensor:
+        total = torch.zeros((), device=self._trainer.device)
+        for loss, terms, weight in self._losses:
+            total += terms.get('loss', loss).sum().to(total) * weight
+        return total
+
+    @torch.no_grad()
+    def _inspect(self) -> Fault | None:
+        trainer, rank = self._trainer, self._trainer.peers.rank
+        gradients = [p.grad for p in trainer.parameters() if p.grad is not None]
+        forward = [*(loss.sum() for loss, _, _ in self._losses), *self._shield.witnesses]
+        loss, buffer_size, gradient_size, *forward_values = read(
+            [
+                self._reported_loss(),
+                magnitude(self._buffers.present_values(trainer.unchecked_buffers), trainer.device),
+                magnitude(gradients, trainer.device),
+                *(value.to(trainer.device, torch.float32) for value in forward),
+            ]
+        )
+        self._outcome.loss = loss
+        if not all(map(math.isfinite, forward_values)):
+            return Fault(Status.NON_FINITE, rank, 'loss', names=self._non_finite_terms())
+        if not math.isfinite(buffer_size):
+            if names := self._buffers.spoiled(trainer.unchecked_buffers):
+                return Fault(Status.NON_FINITE, rank, 'buffers', names=names)
+        if math.isfinite(gradient_size) or all(map(is_sound, gradients)):
+            return None
+        return Fault(
+            Status.OVERFLOW if trainer.scales_gradients else Status.NON_FINITE, rank, 'gradients'
+        )
+
+    def _non_finite_terms(self) -> list[str]:
+        names = [
+            name
+            for _, terms, _ in self._losses
+            for name, value in terms.items()
+            if name != 'loss' and not all(tensor.isfinite().all() for tensor in tensors_in(value))
+        ]
+        return list(dict.fromkeys(names))
+
+    def _classify(self, error: Exception) -> Fault:
+        trainer, rank, text = (
+            self._trainer,
+            self._trainer.peers.rank,
+            f'{type(error).__name__}: {error}',
+        )
+        if isinstance(error, UnfitBlock):
+            return Fault(
+                Status.UNFIT_BLOCK,
+                rank,
+                text=str(error),
+                names=[error.name],
+                only_chunked=error.only_chunked,
+            )
+        status = Status.ERROR
+        if is_out_of_memory(error):
+            if trainer.catches_out_of_memory:
+                status = Status.OUT_OF_MEMORY
+        elif trainer.checks_finite:
+            with trainer.journal.optional('look for non-finite values behind an error'):
+                if is_caused_by_non_finite(error):
+                    status = Status.NON_FINITE
+        return Fault(status, rank, text=text, part=self._part)
+
+    def _release_graphs(self, error: BaseException) -> None:
+        with self._trainer.journal.optional("free a failed step's graph"):
+            release_saved_tensors(tensors_in([self._losses, *locals_of(error)]))
+        self._losses.clear()
+
+    def _explain_late(self, error: Exception) -> None:
+        trainer = self._trainer
+        if self._outcome.updated and trainer.catches_out_of_memory and is_out_of_memory(error):
+            message = (
+                "Memory ran out in the optimizer's step or after it. The weights may be half "
+                'updated, so the step is not retried and nothing is saved.'
+            )
+            with trainer.journal.optional('explain the error'):
+                message += '\n' + explain_out_of_memory(
+                    str(error), trainer.model, trainer.optimizer, {}
+                )
+            raise trainer.journal.stop('oom', message, error=str(error)) from error

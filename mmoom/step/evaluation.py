@@ -1,0 +1,138 @@
+"""The policy for running out of memory in evaluation: split, then use the CPU. Drop nothing."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from abc import ABC, abstractmethod
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import nn
+
+from mmoom.fit.book import Load, PlanBook
+from mmoom.fit.budget import budget_for
+from mmoom.fit.elsewhere import moved_to
+from mmoom.fit.oom import collect_garbage, is_out_of_memory
+from mmoom.states import device_of
+from mmoom.step.journal import Journal
+from mmoom.step.oom_advice import explain_out_of_memory
+from mmoom.step.plans import plans_for
+from mmoom.step.samples import as_event
+from mmoom.step.snapshot import BatchCopy
+from mmoom.step.work import Batch, Part
+
+
+class Inference(ABC):
+    """One batch, and how its framework predicts on it."""
+
+    batch: Batch
+
+    @abstractmethod
+    def run(self, part: Part) -> Any: ...
+
+    @abstractmethod
+    def join(self, outputs: Sequence[Any], parts: Sequence[Part]) -> Any: ...
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop whatever the passes so far have left."""
+
+
+class Evaluator:
+    """Ranks don't wait for each other here, since prediction holds no collectives."""
+
+    def __init__(self, model: nn.Module | None, journal: Journal, limit: int | None = None) -> None:
+        """Without a model, nothing can move to the CPU."""
+        self._model = model
+        self._journal = journal
+        holder = nn.Module() if model is None else model
+        self._device = device_of(holder)
+        self._budget = budget_for(
+            self._device, limit, lambda: [*holder.parameters(), *holder.buffers()]
+        )
+        self._has_a_way_out = model is not None and (self._device.type != 'cpu' or bool(limit))
+        self._book: PlanBook | None = None
+        self._error = ''
+        self._has_used_cpu = False
+
+    def __call__(self, work: Inference) -> Any:
+        batch = work.batch
+        copy = BatchCopy(batch.data, with_large=False)
+        plans = plans_for([], batch.size)
+        known = first = 0
+        if self._book is not None:
+            load = Load.of(batch.loads())
+            known = min(self._book.needed(load), len(plans) - 1)
+            first = 0 if self._book.is_due(load) else known
+
+        def run(parts: Sequence[Part]) -> list[Any] | None:
+            outputs = self._within_memory(lambda: [work.run(part) for part in parts], copy)
+            work.forget()
+            return outputs
+
+        for level in range(first, len(plans)):
+            parts = plans[level].split(batch.size)
+            if level == len(plans) - 1:
+                outputs = [self._alone(work, part, run) for part in parts]
+                break
+            if (found := run(parts)) is not None:
+                outputs = found
+                break
+
+        if level or self._book is not None:
+            self._book = self._book or PlanBook()
+            self._book.record(Load.of(batch.loads()), level)
+        if level > known:
+            self._journal.record(
+                'oom',
+                'split',
+                f'{self._journal.phase} batch {self._journal.iteration} ran out of memory, and was '
+                f'split into {len(parts)} parts. Every sample is still evaluated.',
+                plan=plans[level].as_event(),
+                exact=not plans[level].early,
+                error=self._error[-1000:],
+            )
+        return work.join(outputs, parts) if len(parts) > 1 else outputs[0]
+
+    def _within_memory(self, run: Callable[[], list[Any]], copy: BatchCopy) -> list[Any] | None:
+        try:
+            with self._budget.enforced():
+                return run()
+        except Exception as error:
+            if not is_out_of_memory(error) or copy.is_lost:
+                raise
+            self._error = traceback.format_exc()
+        copy.restore()
+        return None
+
+    def _alone(
+        self, work: Inference, part: Part, run: Callable[[Sequence[Part]], list[Any] | None]
+    ) -> Any:
+        outputs = run([part])
+        if outputs is None and not self._has_used_cpu:
+            collect_garbage()
+            outputs = run([part])
+        if outputs is not None:
+            return outputs[0]
+
+        samples, explanation = [], ''
+        with self._journal.optional('explain the error'):
+            everything = work.batch.samples()
+            samples = [everything[index] for index in part.samples or range(len(everything))]
+            if not self._has_used_cpu:
+                model = nn.Module() if self._model is None else self._model
+                explanation = '\n' + explain_out_of_memory(self._error, model, None, {})
+        names = ', '.join(sample.name_and_size for sample in samples) or 'A sample'
+        details: dict[str, Any] = dict(samples=as_event(samples), error=self._error[-1000:])
+        if self._model is None or not self._has_a_way_out:
+            cause = self._error.strip().splitlines()[-1]
+            message = f"{names} doesn't fit in memory even alone: {cause}{explanation}"
+            raise self._journal.stop('oom', message, **details)
+
+        where = 'the CPU' if self._device.type != 'cpu' else 'the CPU outside memory_limit'
+        message = f"{names} doesn't fit in memory even alone, so it runs on {where}.{explanation}"
+        level = logging.DEBUG if self._has_used_cpu else logging.WARNING
+        self._journal.record('oom', 'cpu', message, level, exact=False, **details)
+        self._has_used_cpu = True
+        with moved_to(self._model, torch.device('cpu')):
+            return work.run(part)

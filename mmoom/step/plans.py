@@ -1,0 +1,65 @@
+"""The rescues that a batch can have, from the lightest to the last resort."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Sequence
+
+from mmoom.fit.ladder import Blocks
+from mmoom.fit.parts import divide
+from mmoom.step.work import Part
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`early` splits before the preprocessor, for when padding or its copies are the trouble."""
+
+    blocks: Blocks = field(default_factory=dict)
+    parts: int = 1
+    early: bool = False
+
+    @property
+    def is_bit_exact(self) -> bool:
+        return self.parts == 1 and all(chunks == 1 for chunks in self.blocks.values())
+
+    def split(self, size: int, kept: Sequence[int] | None = None) -> list[Part]:
+        """`kept` leaves out the other samples of the batch."""
+        if self.parts == 1:
+            return [Part(kept)]
+        samples = range(size) if kept is None else kept
+        return [
+            Part([samples[row] for row in rows], share=len(rows) / len(samples))
+            if self.early
+            else Part(kept, rows, share=len(rows) / len(samples))
+            for rows in divide(range(len(samples)), self.parts)
+        ]
+
+    def as_event(self) -> dict[str, Any]:
+        return dict(recompute=self.blocks, parts=self.parts)
+
+    def describe(self) -> str:
+        names = list(self.blocks)
+        shown = ', '.join(names[:3]) + (f' and {len(names) - 3} more' if len(names) > 3 else '')
+        if self.parts > 1:
+            return f'split into {self.parts} parts' + (
+                f', with {shown} recomputed' if names else ''
+            )
+        if not names:
+            return 'the stock step'
+        if self.is_bit_exact:
+            return f'{shown} recomputed in backward, which gives the same weights'
+        return (
+            f'{shown} recomputed in backward, a few images at a time, which gives the same '
+            'weights up to rounding'
+        )
+
+
+def plans_for(ladder: Sequence[Blocks], size: int) -> list[Plan]:
+    """A plan's index is its level. The fewest parts come first, as they change the least."""
+    plans = [Plan(), *map(Plan, ladder)]
+    if size > 1:
+        counts = sorted({base << power for base in (2, 3) for power in range(size.bit_length())})
+        deepest = plans[-1].blocks
+        plans += [Plan(deepest, parts) for parts in counts if parts < size]
+        plans += [Plan(deepest, size), Plan(deepest, size, early=True)]
+    return plans

@@ -1,0 +1,56 @@
+"""What the log and the events say about a batch's samples."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Sequence
+
+from torch import Tensor
+
+_MOST_NAMED = 32
+# No sensor or normalisation gives this, and its square is near the end of float32.
+_ABSURD = 1e15
+
+
+@dataclass
+class Sample:
+    """docs/events.md describes the fields."""
+
+    file: str
+    size: tuple[int, ...] = ()
+    instances: int = 0
+    flaws: list[str] = field(default_factory=list)
+    mixed: bool = False
+    rank: int = 0
+    boxes: list[list[float]] = field(default_factory=list)
+    bad_boxes: list[int] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f'{self.file} (mixed with other images)' if self.mixed else self.file
+
+    @property
+    def name_and_size(self) -> str:
+        facts = ['x'.join(map(str, self.size))] if self.size else []
+        facts += [f'{self.instances} boxes'] if self.instances else []
+        return f'{self.name} ({", ".join(facts)})' if facts else self.name
+
+
+def as_event(samples: Sequence[Sample]) -> list[dict[str, Any]]:
+    flawed_first = sorted(samples, key=lambda sample: not sample.flaws)
+    return [asdict(sample) for sample in flawed_first[:_MOST_NAMED]]
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f' and {len(names) - _MOST_NAMED} more' if len(names) > _MOST_NAMED else ''
+    return ', '.join(names[:_MOST_NAMED]) + more
+
+
+def value_flaws(tensor: Tensor, noun: str) -> list[str]:
+    if not tensor.is_floating_point() or tensor.is_sparse or not tensor.numel():
+        return []
+    counts = {'NaN': int(tensor.isnan().sum()), 'infinite': int(tensor.isinf().sum())}
+    flaws = [f'{count:,} {kind} {noun}' for kind, count in counts.items() if count]
+    if not flaws and (largest := float(tensor.abs().max())) > _ABSURD:
+        flaws.append(f'{noun} as large as {largest:.1e}')
+    return flaws

@@ -1,0 +1,158 @@
+"""What a step may change before its update: buffers, gradients and the batch itself."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mmoom.finite.check import alike, is_sound
+from mmoom.torch_private import all_modules, buffers_of, copies, flatten, version
+
+# Targets are smaller than this, and images larger.
+_SMALL_TENSOR = 2**15
+
+
+class Buffers:
+    """Kept by module and name, since some losses rebind their buffers instead of changing them."""
+
+    @torch.no_grad()
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        groups: dict[object, list[tuple[nn.Module, str, Tensor, torch.Size]]] = defaultdict(list)
+        for module in all_modules(model):
+            for name, buffer in buffers_of(module).items():
+                if type(buffer) is Tensor and not buffer.is_sparse:
+                    groups[buffer.device, buffer.dtype].append((module, name, buffer, buffer.shape))
+        self._groups = [
+            (group, flatten([entry[2] for entry in group])) for group in groups.values()
+        ]
+
+    @torch.no_grad()
+    def present_values(self, ignored: set[tuple[int, str]]) -> list[Tensor]:
+        found = (
+            buffers_of(module).get(name)
+            for group, saved in self._groups
+            if saved.is_floating_point()
+            for module, name, _, _ in group
+            if not ignored or (id(module), name) not in ignored
+        )
+        return [flatten(group) for group in alike(b for b in found if b is not None)]
+
+    def spoiled(self, ignored: set[tuple[int, str]]) -> list[str]:
+        """Those that became non-finite. Those that already were, such as masks, join `ignored`."""
+        prefixes = {id(module): name for name, module in self._model.named_modules()}
+        names = []
+        for module, name, _, before in self._entries():
+            now = buffers_of(module).get(name)
+            if now is not None and now.is_floating_point() and not is_sound(now):
+                if is_sound(before):
+                    names.append(f'{prefixes.get(id(module), "")}.{name}'.lstrip('.'))
+                else:
+                    ignored.add((id(module), name))
+        return names
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for module, name, buffer, before in self._entries():
+            buffers_of(module)[name] = buffer
+            if buffer.shape != before.shape:
+                buffer.data = before.clone()
+            elif 0 not in buffer.stride():  # an expanded tensor can't have been written to
+                buffer.copy_(before)
+
+    def _entries(self) -> list[tuple[nn.Module, str, Tensor, Tensor]]:
+        return [
+            (module, name, buffer, values.view(shape))
+            for group, saved in self._groups
+            for (module, name, buffer, shape), values in zip(
+                group, saved.split([entry[3].numel() for entry in group])
+            )
+        ]
+
+
+class Gradients:
+    """Only a window in progress is copied. Otherwise they are None, or on torch 1.13 zero."""
+
+    @torch.no_grad()
+    def __init__(self, parameters: Sequence[Tensor], accumulating: bool) -> None:
+        self._before = [(parameter, parameter.grad) for parameter in parameters]
+        self._present = [gradient for _, gradient in self._before if gradient is not None]
+        self._values = copies(self._present) if accumulating else None
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for parameter, gradient in self._before:
+            parameter.grad = gradient
+        for index, gradient in enumerate(self._present):
+            if self._values is None:
+                gradient.zero_()
+            else:
+                gradient.copy_(self._values[index])
+
+    def release(self) -> None:
+        self._before, self._present, self._values = [], [], None
+
+
+class BatchCopy:
+    """YOLO losses, batch resizes and CutMix change their batch in place.
+
+    Copying images at every step would be slow, so large tensors are copied only on request.
+    """
+
+    def __init__(self, batch: Any, with_large: bool) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._tensors: list[tuple[Tensor, Tensor | None]] = []
+        pending, seen = [batch], set()
+        while pending:
+            item = pending.pop()
+            if isinstance(item, (str, int, float)) or id(item) in seen:
+                continue
+            seen.add(id(item))
+            if isinstance(item, Tensor):
+                small = item.numel() <= _SMALL_TENSOR
+                copy = (
+                    item.detach().to(item.device if small else 'cpu', copy=True)
+                    if small or with_large
+                    else None
+                )
+                self._tensors.append((item, copy))
+            elif isinstance(item, (dict, list, set)):
+                self._containers.append(
+                    (item, list(item.items() if isinstance(item, dict) else item))
+                )
+                pending.extend(item.values() if isinstance(item, dict) else item)
+            elif isinstance(item, tuple):
+                pending.extend(item)
+            elif hasattr(item, 'to') and hasattr(item, '__dict__'):  # data samples and boxes
+                pending.append(vars(item))
+        self._versions = [version(tensor) for tensor, _ in self._tensors]
+        self._restored_large = False
+
+    @property
+    def large_was_changed(self) -> bool:
+        changed = any(tensor.numel() > _SMALL_TENSOR for tensor, _ in self._changed())
+        return changed or self._restored_large
+
+    @property
+    def is_lost(self) -> bool:
+        return any(copy is None for _, copy in self._changed())
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        self._restored_large = self.large_was_changed
+        for container, contents in self._containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for index, (tensor, copy) in enumerate(self._tensors):
+            # Small ones always, since a write through NumPy or `.data` leaves no mark.
+            wanted = tensor.numel() <= _SMALL_TENSOR or version(tensor) != self._versions[index]
+            if copy is not None and wanted and 0 not in tensor.stride():
+                tensor.data.copy_(copy)
+                self._versions[index] = version(tensor)
+
+    def _changed(self) -> list[tuple[Tensor, Tensor | None]]:
+        pairs = zip(self._tensors, self._versions)
+        return [entry for entry, before in pairs if version(entry[0]) != before]

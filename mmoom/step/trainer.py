@@ -1,0 +1,66 @@
+"""What the parts of the guarded step share for the length of a run."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Callable, ContextManager, Iterator
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mmoom.errors import TrainingStopped
+from mmoom.fit.budget import Budget
+from mmoom.fit.recompute import Recomputer
+from mmoom.ranks.replicas import Replicas
+from mmoom.states import device_of
+from mmoom.step.journal import Journal
+from mmoom.trees import tensors_in
+
+
+@dataclass
+class Trainer:
+    """`model` is outside any DDP wrapper. `save` writes a checkpoint, and returns its path."""
+
+    model: nn.Module
+    optimizer: Optimizer
+    journal: Journal
+    replicas: Replicas = field(default_factory=Replicas)
+    scaler: Any = None
+    save: Callable[[], str] | None = None
+
+    def __post_init__(self) -> None:
+        self.device = device_of(self.model)
+        self.peers = self.replicas.peers
+        self.recomputer = Recomputer(self.model)
+
+        # The policies set these.
+        self.checks_finite = False
+        self.catches_out_of_memory = False
+        self.budget = Budget()
+        self.around_update: Callable[[], ContextManager[None]] = nullcontext
+
+        # One step leaves these for the next.
+        self.window_has_gradients = False
+        self.window_overflowed = False
+        self.changes_images: bool | None = None
+        self.unchecked_buffers: set[tuple[int, str]] = set()
+
+    @property
+    def scales_gradients(self) -> bool:
+        return self.scaler is not None and self.scaler.is_enabled()
+
+    def parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group['params']]
+
+    def resident_tensors(self) -> Iterator[Tensor]:
+        yield from self.model.parameters()
+        yield from self.model.buffers()
+        yield from tensors_in(list(self.optimizer.state.values()))
+
+    def stop(self, kind: str, message: str, **details: Any) -> TrainingStopped:
+        """Save the weights, which the caller knows to be sound. All ranks call it together."""
+        if self.save is not None:
+            with self.journal.optional('save the last good weights'):
+                message += f'\nThe last good weights are in {self.save()}.'
+        return self.journal.stop(kind, message, **details)

@@ -1,0 +1,82 @@
+"""One step, which either commits whole or leaves no trace."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mmoom.states import Attributes, RandomState
+from mmoom.step.attempt import Attempt
+from mmoom.step.outcome import Outcome, Recipe
+from mmoom.step.samples import Sample
+from mmoom.step.snapshot import BatchCopy, Buffers, Gradients
+from mmoom.step.trainer import Trainer
+from mmoom.step.work import Work
+
+
+class Transaction:
+    def __init__(self, trainer: Trainer, work: Work) -> None:
+        self.work = work
+        self._trainer = trainer
+        self._buffers = Buffers(trainer.model)
+        self._gradients = Gradients(trainer.parameters(), trainer.window_has_gradients)
+        # The first step shows whether this model writes into its images.
+        self._batch = BatchCopy(work.batch.data, with_large=trainer.changes_images is not False)
+        self._chance_before = self._chance()
+        self._chance_after: list[RandomState | Attributes] = []
+
+    def attempt(self, recipe: Recipe) -> Outcome:
+        """Afterwards the step is either done, or as it was at the start."""
+        trainer = self._trainer
+        saved = (self._buffers, self._gradients, self._batch)
+        outcome = Attempt(trainer, self.work, recipe, saved).run()
+        trainer.changes_images = trainer.changes_images or self._batch.large_was_changed
+        if outcome.done:
+            trainer.window_has_gradients = not outcome.updated
+            trainer.window_overflowed = bool(outcome.status) and not outcome.updated
+        else:
+            self._roll_back()
+        return outcome
+
+    def samples(self) -> list[Sample]:
+        found = []
+        with self._trainer.journal.optional("describe a batch's samples"):
+            found = self.work.batch.samples()
+        for sample in found:
+            sample.rank = self._trainer.peers.rank
+        return found
+
+    def move_chance_on(self) -> None:
+        """Let the random draws of the failed attempt stay drawn."""
+        for state in self._chance_after:
+            state.restore()
+
+    def abandon(self) -> Any:
+        """Go on without this batch. Earlier ones still make their update on schedule."""
+        trainer = self._trainer
+        # A step with no gradients would trip GradScaler, or apply momentum and decay.
+        if self.work.closes_window and trainer.window_has_gradients:
+            self._gradients.release()
+            trainer.replicas.reduce_kept_gradients()
+            with trainer.budget.enforced(), trainer.around_update():
+                self.work.update(trainer.window_overflowed)
+            trainer.window_has_gradients = trainer.window_overflowed = False
+        return self.work.skip()
+
+    def _chance(self) -> list[RandomState | Attributes]:
+        states: list[RandomState | Attributes] = [RandomState(self._trainer.device)]
+        if self.work.preprocessor is not None:  # a random resize chooses its next size early
+            states.append(Attributes(self.work.preprocessor))
+        return states
+
+    def _roll_back(self) -> None:
+        self._chance_after = self._chance_after or self._chance()
+        self.work.forget()
+        self._gradients.restore()
+        self._buffers.restore()
+        self._batch.restore()
+        for state in self._chance_before:
+            state.restore()
+        torch.clear_autocast_cache()  # its casts belong to the abandoned graph
+        self._trainer.replicas.rolled_back()

@@ -1,0 +1,98 @@
+"""What a framework provides, and is given, so that its step can be guarded."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Callable, ContextManager, Mapping, Protocol, Sequence
+
+from torch import Tensor, nn
+
+from mmoom.step.samples import Sample
+
+
+@dataclass(frozen=True)
+class Part:
+    """One forward and backward pass. None stands for all the samples.
+
+    source: the samples to preprocess together.
+    rows: those of the preprocessed samples to run.
+    weight: multiplies the loss. share: the part's fraction of the samples.
+    """
+
+    source: Sequence[int] | None = None
+    rows: Sequence[int] | None = None
+    weight: float = 1.0
+    share: float = 1.0
+    context: Callable[[], ContextManager[Any]] = nullcontext
+
+    @property
+    def samples(self) -> Sequence[int] | None:
+        if self.source is None or self.rows is None:
+            return self.source or self.rows
+        return [self.source[row] for row in self.rows]
+
+
+class Gate(Protocol):
+    """Either method may unwind the pass with a BaseException."""
+
+    @property
+    def holds_gradients(self) -> bool:
+        """Earlier parts' gradients are waiting, so they must not be zeroed."""
+
+    @property
+    def overflowed(self) -> bool:
+        """The gradients are non-finite, and left for the GradScaler to drop."""
+
+    def weigh(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
+        """Call it before backward, and run backward on what it returns."""
+
+    def update(self) -> ContextManager[None]:
+        """Surround clipping and the optimizer's step with it."""
+
+
+class Batch(ABC):
+    """A batch as the loader gave it.
+
+    size: how many parts it can be split into, so 1 if its layout isn't understood.
+    """
+
+    data: Any
+    size: int
+
+    @abstractmethod
+    def loads(self) -> list[tuple[int, int]]:
+        """Each sample's pixels and instances."""
+
+    @abstractmethod
+    def samples(self) -> list[Sample]:
+        """Names and flaws. It may be slow."""
+
+
+class Work(ABC):
+    """One batch, and how its framework trains on it.
+
+    closes_window: the optimizer steps after this batch.
+    preprocessor: a module whose attributes move on with each batch.
+    """
+
+    batch: Batch
+    closes_window: bool
+    preprocessor: nn.Module | None = None
+
+    @abstractmethod
+    def run(self, part: Part, gate: Gate) -> Any:
+        """Forward, backward and, if the window closes, the update. Return the step's outputs."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """The passes so far were rolled back."""
+
+    @abstractmethod
+    def update(self, overflowed: bool) -> None:
+        """Apply and clear the gradients that earlier batches left."""
+
+    @abstractmethod
+    def skip(self) -> Any:
+        """Count the batch as passed, and return outputs for it."""

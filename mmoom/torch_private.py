@@ -1,0 +1,144 @@
+"""Every private torch name that the guarded step uses. A test fails when one moves."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import Any, Callable, ContextManager, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
+
+from mmoom.patching import patched
+
+__all__ = ['BatchNorm']
+
+BUFFERS = '_buffers'
+_IS_TORCH_1 = torch.__version__.startswith('1.')
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sends each operator through `dispatch`, and mends what modes break on torch 1.13."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._mends = ExitStack()
+
+    def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self.dispatch(func, args, kwargs or {})
+        if func is torch.ops.aten.detach.default and not isinstance(result, Tensor):
+            return torch.tensor(result, dtype=args[0].dtype)  # a saved scalar came back as a number
+        return result
+
+    def __enter__(self) -> Any:
+        if _IS_TORCH_1:
+            self._mends.enter_context(patched(Tensor, '__new__', _new_outside_modes))
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._mends.close()
+
+
+@staticmethod  # type: ignore[misc]
+def _new_outside_modes(kind: type, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.Tensor([...])` fails if a mode has seen its result."""
+    guard = torch._C._DisableTorchDispatch()
+    try:
+        return torch._C._TensorBase.__new__(kind, *args, **kwargs)
+    finally:
+        del guard
+
+
+def version(tensor: Tensor) -> int:
+    """A count that rises with each in-place change."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors))
+
+
+def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_mul(list(tensors), 1) if tensors else []
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """One new vector with all the values. They must share a device and a dtype."""
+    if len(tensors) == 1:  # torch would return a view
+        return tensors[0].flatten().clone()
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """`root.modules()` in another order, several times sooner since it builds no names."""
+    found, seen = [root], {id(root)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def storage_of(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if _HAS_UNTYPED_STORAGE else tensor._storage()
+
+
+_HAS_UNTYPED_STORAGE = hasattr(Tensor, 'untyped_storage')
+
+
+def storage_id(storage: Any) -> int:
+    """Unique for as long as the storage, or a weak reference to it, lives."""
+    return storage._cdata
+
+
+def saved_slots(node: Any) -> Iterator[Any]:
+    """An autograd node's saved tensors, as objects that have `register_hooks`."""
+    for name in _saved_names(type(node)):
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:  # backward has freed them
+            continue
+        yield from slots if isinstance(slots, tuple) else (slots,)
+
+
+@functools.lru_cache(maxsize=None)
+def _saved_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith('_raw_saved_')]
+
+
+def wrapped_bce(around: Callable[..., Tensor]) -> ContextManager[None]:
+    """Send every spelling of binary cross-entropy through `around(kernel, input, target, ...)`."""
+    kernel = torch._C._nn.binary_cross_entropy  # type: ignore[attr-defined]
+    return patched(torch._C._nn, 'binary_cross_entropy', functools.partial(around, kernel))
+
+
+def vetted_autocast(allow: Callable[[], bool]) -> ContextManager[None]:
+    """Ask `allow` whenever code enters an enabled autocast region, however it was made."""
+    enter = torch.autocast.__enter__
+
+    def vetted_enter(self: Any) -> Any:
+        with patched(self, '_enabled', self._enabled and allow()):
+            return enter(self)
+
+    return patched(torch.autocast, '__enter__', vetted_enter)
+
+
+def stop_workers(loader: DataLoader[Any]) -> None:
+    """Make a loader with persistent workers start new ones for its next iterator."""
+    loader._iterator = None

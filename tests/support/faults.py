@@ -1,0 +1,129 @@
+"""Hooks that inject faults from outside, and that make reference runs."""
+
+from contextlib import ExitStack
+
+import torch
+from mmengine.hooks import Hook
+
+from mmoom.fit.meter import TensorMeter
+from mmoom.patching import patched
+
+
+def inner(runner):
+    return getattr(runner.model, 'module', runner.model)
+
+
+def fail_allocation(*_):
+    """A real error from the allocator."""
+    torch.empty(2**50, dtype=torch.uint8)
+
+
+class AroundStep(Hook):
+    """Wraps the whole of each step, mmoom's part included. List it after mmoom's hooks."""
+
+    priority = 'LOWEST'
+
+    def __init__(self, phase='train'):
+        self.phase = phase
+
+    def around(self, runner, step, *args, **kwargs):
+        raise NotImplementedError
+
+    def _wrap(self, runner, phase):
+        if phase != self.phase:
+            return
+        model = runner.model if phase == 'train' else inner(runner)
+        step, patch = getattr(model, f'{phase}_step'), ExitStack()
+
+        def wrapper(*args, **kwargs):
+            patch.close()
+            return self.around(runner, step, *args, **kwargs)
+
+        patch.enter_context(patched(model, f'{phase}_step', wrapper))
+
+    def before_train_iter(self, runner, **_):
+        self._wrap(runner, 'train')
+
+    def before_val_iter(self, runner, **_):
+        self._wrap(runner, 'val')
+
+    def before_test_iter(self, runner, **_):
+        self._wrap(runner, 'test')
+
+
+class Omit(AroundStep):
+    """The reference for a skip: these iterations (from 0) never reach the model."""
+
+    def __init__(self, iterations):
+        super().__init__()
+        self.iterations = set(iterations)
+        self.has_gradients = False
+
+    def around(self, runner, step, data, optim_wrapper):
+        if runner.iter not in self.iterations:
+            outputs = step(data, optim_wrapper=optim_wrapper)
+            self.has_gradients = not optim_wrapper.should_update()
+            return outputs
+        optim_wrapper._inner_count += 1
+        if optim_wrapper.should_update() and self.has_gradients:
+            self.average(runner)
+            optim_wrapper.step()
+            optim_wrapper.zero_grad()
+            self.has_gradients = False
+        return {}
+
+    def average(self, runner):
+        for parameter in runner.model.parameters() if runner.world_size > 1 else ():
+            if parameter.grad is not None:
+                torch.distributed.all_reduce(parameter.grad.div_(runner.world_size))
+
+
+class Cap(AroundStep):
+    """Counts the live bytes that steps allocate, and fails an allocation past `limit`."""
+
+    def __init__(self, limit=float('inf'), phase='train'):
+        super().__init__(phase)
+        self.meter = TensorMeter(limit)
+
+    def around(self, runner, step, *args, **kwargs):
+        with self.meter:
+            return step(*args, **kwargs)
+
+
+class Inject(Hook):
+    """Applies `change` to a module's output, or to that output's gradient, in chosen iterations.
+
+    times: how often in each iteration, so that 1 makes a fault that passes.
+    """
+
+    def __init__(
+        self, module, iterations, change, *, backward=False, times=float('inf'), rank=None
+    ):
+        self.module, self.iterations, self.change = module, iterations, change
+        self.backward, self.times, self.rank = backward, times, rank
+        self.left = self.fired = 0
+
+    def before_train(self, runner):
+        inner(runner).get_submodule(self.module).register_forward_hook(self._on_output)
+
+    def before_train_iter(self, runner, **_):
+        is_due = runner.iter in self.iterations and self.rank in (None, runner.rank)
+        self.left = self.times if is_due else 0
+
+    def _on_output(self, module, args, output):
+        if not self.backward:
+            return self._apply(output)
+        if self.left and output.requires_grad:
+            output.register_hook(self._apply)
+        return None
+
+    def _apply(self, value):
+        if not self.left:
+            return None
+        self.left -= 1
+        self.fired += 1
+        return self.change(value)
+
+
+def to_nan(value):
+    return value * float('nan')
