@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 import sysconfig
 import time
+import types
+from collections import defaultdict, deque
 from contextlib import suppress
 from typing import Any, Iterable, Mapping, NamedTuple
 
@@ -16,9 +18,12 @@ from mmoom.leaks.references import SAMPLE, attributes, is_a, is_scalar
 SECONDS = 2.0
 _MAX_OBJECTS = 200_000
 _MAX_GRAPH_NODES = 50_000
+# torch 2.13 frees nodes that Python has looked at by recursion, and a chain of 45,000 overflows
+# the stack. No model's single step is this deep by its shortest paths.
+_MAX_GRAPH_DEPTH = 1000
 _SMALLEST_BYTES = 16 * 2**10
 # Installed libraries have millions of objects, so only their plain globals are looked at.
-_LIBRARY_GLOBALS = (list, dict, set, torch.Tensor)
+_LIBRARY_GLOBALS = frozenset(map(id, (list, dict, set, deque, defaultdict, torch.Tensor)))
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ('stdlib', 'purelib', 'platlib')})
 
 
@@ -58,12 +63,13 @@ def take_census(
         for key, value in found.items()
         if not str(key).startswith('__')
     )
+    walk.passed_over = (Census, type, types.FunctionType)
     walk.visit(
         (f'{name}.{key}', value)
         for name, found in modules.items()
         if name in installed
         for key, value in found.items()
-        if type(value) in _LIBRARY_GLOBALS and not str(key).startswith('__')
+        if id(type(value)) in _LIBRARY_GLOBALS and not str(key).startswith('__')
     )
     return walk.census()
 
@@ -77,7 +83,7 @@ def _is_installed(module_globals: dict[str, Any]) -> bool:
 
 class _Node:
     __slots__ = (
-        *('value', 'parent', 'step', 'weight', 'sampled', 'path'),
+        *('value', 'parent', 'step', 'weight', 'sampled', 'path', 'self_bounding'),
         *('length', 'host', 'device', 'graph', 'endless_graph', 'complete'),
     )
 
@@ -86,7 +92,7 @@ class _Node:
         self.path: str | None = None
         self.length = 0
         self.host = self.device = self.graph = 0.0
-        self.sampled = self.endless_graph = self.complete = False
+        self.sampled = self.self_bounding = self.endless_graph = self.complete = False
 
 
 class _Walk:
@@ -94,6 +100,7 @@ class _Walk:
 
     def __init__(self, bounded_types: tuple[type, ...], deadline: float) -> None:
         self._bounded_types, self._deadline = bounded_types, deadline
+        self.passed_over: tuple[type, ...] = (Census,)
         self._nodes: list[_Node] = []
         self._next = 0
         # A frame leads to its module's globals, which would get a misleading path.
@@ -133,16 +140,20 @@ class _Walk:
             path = (parent.path or '' if parent else '') + node.step
             if path not in entries:
                 node.path = path
-                entries[path] = self._entry(node, entries)
+                entries[path] = self._entry(node)
         return Census(entries)
 
-    def _entry(self, node: _Node, entries: dict[str, Entry]) -> Entry:
-        above = node.parent.path if node.parent else None
-        owner = node.parent.value if node.parent else None
-        bounded = (
-            (above is not None and entries[above].bounded)
+    def _entry(self, node: _Node) -> Entry:
+        parent = node.parent
+        above, owner = (parent.path, parent.value) if parent else (None, None)
+        node.self_bounding = (
+            (parent is not None and parent.self_bounding)
             or is_a(node.value, self._bounded_types)
-            or references.is_bounded(node.value, node.step, owner)
+            or references.is_self_bounding(node.value)
+        )
+        # A stated bound is a guess from names, so it doesn't excuse what the items hold.
+        bounded = node.self_bounding or references.is_within_stated_bound(
+            node.value, node.step, owner
         )
         kind = type(node.value).__name__
         sizes = node.host, node.device, node.graph
@@ -155,7 +166,7 @@ class _Walk:
                 if parent is not None:
                     parent.host += size * weight
                 return
-        if id(value) not in self._seen and type(value) is not Census:
+        if id(value) not in self._seen and not is_a(value, self.passed_over):
             self._seen.add(id(value))
             self._nodes.append(_Node(value, parent, step, weight))
 
@@ -191,12 +202,15 @@ class _Walk:
 
     def _count_graph(self, node: _Node) -> None:
         """Nodes, not bytes: reading a saved tensor can start a recomputation."""
-        seen, pending, count = self._graph_nodes, [node.value.grad_fn], 0
-        while pending and (not count or len(seen) < _MAX_GRAPH_NODES):
-            function = pending.pop()
-            if function is not None and function not in seen:
-                seen.add(function)
-                count += 1
-                pending.extend(earlier for earlier, _ in function.next_functions)
+        seen, level, count = self._graph_nodes, {node.value.grad_fn}, 0
+        for _ in range(_MAX_GRAPH_DEPTH):
+            level = level - seen
+            seen |= level
+            count += len(level)
+            if not level or len(seen) > _MAX_GRAPH_NODES:
+                node.endless_graph = bool(level) and count > _MAX_GRAPH_NODES // 2
+                break
+            level = {earlier for one in level for earlier, _ in one.next_functions if earlier}
+        else:
+            node.endless_graph = True
         node.graph = count * node.weight
-        node.endless_graph = bool(pending) and count > _MAX_GRAPH_NODES // 2

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-from collections import Counter
 from contextlib import contextmanager
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 
@@ -25,6 +24,7 @@ _LEAST_RATE = 4 * 2**10
 _UNNAMED_SPAN, _UNNAMED_RISE = 500, 128 * MIB
 # Workers can't be searched, but this pace is too much for warm-up.
 _FAST_WORKER_RATE = MIB / 4
+_LONGEST_REST = 512  # blocks
 
 
 class _Gauge(NamedTuple):
@@ -44,21 +44,32 @@ _GAUGES = {
 
 class _Suspicion(NamedTuple):
     gauge: str
-    iteration: int
+    rate: float
     closed: int  # how many blocks its series had
     census: Census | None
     census_iteration: int
 
 
+class _Dismissal(NamedTuple):
+    rate: float = 0.0
+    rest: int = 2  # blocks to wait before growth like it is suspected again
+    closed: int = -2
+
+
 class Detector:
-    """Call `add` every iteration, and `review` after every BLOCK of them."""
+    """Call `add` every iteration, and `review` after every BLOCK of them.
+
+    `ranks` is how many processes train together, and so may leak into one machine's memory.
+    """
 
     def __init__(
         self,
         gauges: Gauges,
         roots: Callable[[], Mapping[str, Any]],
         bounded_types: tuple[type, ...] = (),
+        ranks: int = 1,
     ) -> None:
+        self._ranks = ranks
         self._gauges, self._roots, self._bounded_types = gauges, roots, bounded_types
         self._trends = {name: Trend(OCCASIONS) for name in (*_GAUGES, 'host')}
         self._count = 0
@@ -67,8 +78,7 @@ class Detector:
         self._suspicions: dict[Floors, _Suspicion] = {}
         self._judged: dict[Floors, int] = {}
         self._reported: dict[str, float] = {}
-        self._dismissed: dict[str, tuple[float, int]] = {}
-        self._dismissals: Counter[str] = Counter()
+        self._dismissed: dict[Floors, _Dismissal] = {}
         self._latest_census: tuple[int, Census] | None = None
         self._garbage: tuple[str, float] | None = None  # a gauge, and the level to collect at
 
@@ -76,13 +86,14 @@ class Detector:
         self._count += 1
         self._reading = reading
         if self._count <= _WARM_UP:
-            self._worker_pids = self._gauges.workers.pids
             return
         for name, trend in self._trends.items():
             if name in reading:
                 trend.add(reading[name], occasions)
 
     def review(self, iteration: int) -> list[Finding]:
+        if self._count == _WARM_UP:
+            gc.collect()  # Start-up's garbage would otherwise make the floor drop at some point.
         self._follow_workers()
         self._keep_collecting()
         findings = []
@@ -95,7 +106,7 @@ class Detector:
                     findings += self._follow_up(floors, iteration)
                 elif gauge.exact or floors.at_record:
                     growth = floors.growth(floors.to_suspect, gauge.least_rise)
-                    if growth and self._is_news(name, growth, iteration):
+                    if growth and self._is_news(name, floors, growth):
                         self._suspect(name, floors, growth, iteration)
         return findings
 
@@ -114,14 +125,15 @@ class Detector:
         if self._gauges.workers.pids != self._worker_pids:
             self._worker_pids = self._gauges.workers.pids
             for floors in self._trends['workers'].series():
-                self._suspicions.pop(floors, None)
-                self._judged.pop(floors, None)
+                for notes in (self._suspicions, self._judged, self._dismissed):
+                    notes.pop(floors, None)
             self._trends['workers'] = Trend(OCCASIONS)
 
-    def _is_news(self, name: str, growth: Growth, iteration: int) -> bool:
-        memory = _GAUGES[name].memory
-        dismissed, until = self._dismissed.get(memory, (0.0, 0))
-        known = max(self._reported.get(memory, 0.0), dismissed if iteration < until else 0.0)
+    def _is_news(self, name: str, floors: Floors, growth: Growth) -> bool:
+        known = self._reported.get(_GAUGES[name].memory, 0.0)
+        dismissal = self._dismissed.get(floors, _Dismissal())
+        if floors.closed < dismissal.closed + dismissal.rest:
+            known = max(known, dismissal.rate)
         return growth.rate >= max(_LEAST_RATE, 2 * known)
 
     def _suspect(self, name: str, floors: Floors, growth: Growth, iteration: int) -> None:
@@ -133,7 +145,7 @@ class Detector:
                 with self._unwatched():
                     gc.collect()  # so that garbage found later is known to be new
                     census = self._census(iteration)
-        self._suspicions[floors] = _Suspicion(name, iteration, floors.closed, census, taken)
+        self._suspicions[floors] = _Suspicion(name, growth.rate, floors.closed, census, taken)
 
     def _follow_up(self, floors: Floors, iteration: int) -> list[Finding]:
         suspicion = self._suspicions[floors]
@@ -144,17 +156,16 @@ class Detector:
         if blocks < floors.to_confirm and not urgent:
             return []
         del self._suspicions[floors]
-        if growth is None or not self._is_news(name, growth, iteration):
+        if growth is not None and not self._is_news(name, floors, growth):
             return []
-        memory = _GAUGES[name].memory
-        finding = self._explain(suspicion, growth, iteration, urgent)
-        if finding is None:
-            # Each search that comes to nothing doubles the wait for the next.
-            self._dismissals[memory] += 1
-            wait = 2 * BLOCK << min(self._dismissals[memory], 10)
-            self._dismissed[memory] = growth.rate, iteration + wait
+        finding = growth and self._explain(suspicion, growth, iteration, urgent)
+        if not growth or not finding:
+            if suspicion.census is not None:
+                # Each search that comes to nothing doubles the wait for the next.
+                rest = min(2 * self._dismissed.get(floors, _Dismissal()).rest, _LONGEST_REST)
+                self._dismissed[floors] = _Dismissal(suspicion.rate, rest, floors.closed)
             return []
-        self._reported[memory] = growth.rate
+        self._reported[_GAUGES[name].memory] = growth.rate
         finding.occasions = self._trends[name].occasions_behind(growth)
         if finding.cause != 'garbage':
             finding.runs_out_at = self._forecast(finding, iteration)
@@ -205,8 +216,8 @@ class Detector:
         rate = finding.rate
         # The ranks on one machine usually all leak, and into the same memory.
         together = self._growth_of('host') if finding.gauge != 'device' else None
-        if together is not None and together.rate > 1.7 * rate:
-            rate = together.rate
+        if together is not None:
+            rate *= max(1, min(self._ranks, round(together.rate / rate)))
         return iteration + int(max(0, finding.room.free) / rate)
 
     def _census(self, iteration: int) -> Census:

@@ -11,10 +11,10 @@ from mmoom.leaks.cuda import CudaMemory
 from mmoom.leaks.limits import HostLimits, Room, shared_memory_room
 from mmoom.leaks.process import Workers, footprint, heap_bytes
 
-# Gauges that ask about other processes are read once in this many iterations.
+# Gauges that ask the kernel or the driver are read once in this many iterations.
 _SLOW_STRIDE = 5
 # malloc walks its free lists to answer, which takes long on a fragmented heap.
-_HEAP_SECONDS = 200e-6
+_HEAP_SECONDS = 300e-6
 
 
 class Gauges:
@@ -45,10 +45,11 @@ class Gauges:
             self._heap_is_slow = time.perf_counter() - started > _HEAP_SECONDS
             if heap:
                 latest['heap'] = heap
-        process = footprint()
-        latest.update(resident=process.private, shared=process.shared)
-        if process.peak > self._host_peak:
-            self._host_peak, self._host_swing = process.peak, process.below_peak
+        if everything or 'heap' not in latest:
+            process = footprint()
+            latest.update(resident=process.private, shared=process.shared)
+            if process.peak > self._host_peak:
+                self._host_peak, self._host_swing = process.peak, process.below_peak
         if everything:
             latest['workers'] = self.workers.private_bytes()
             room = self._limits.tightest(process)

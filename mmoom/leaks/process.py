@@ -6,7 +6,7 @@ import ctypes
 import multiprocessing
 import re
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -52,10 +52,22 @@ class _MallocInfo(ctypes.Structure):
     )
 
 
-try:
-    _mallinfo2 = ctypes.CFUNCTYPE(_MallocInfo)(('mallinfo2', ctypes.CDLL(None)))
-except (AttributeError, OSError, TypeError):
-    _mallinfo2 = None
+def _from_libc(name: str, result: Any, *arguments: Any) -> Any:
+    try:
+        # PYFUNCTYPE keeps the GIL, which a busy thread could take milliseconds to give back.
+        return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.CDLL(None)))
+    except (AttributeError, OSError, TypeError):
+        return None
+
+
+_mallinfo2 = _from_libc('mallinfo2', _MallocInfo)
+_malloc_trim = _from_libc('malloc_trim', ctypes.c_int, ctypes.c_size_t)
+
+
+def release_free_heap() -> None:
+    """Call before workers are forked: a leak that fills inherited free pages doesn't show."""
+    if _malloc_trim is not None:
+        _malloc_trim(0)
 
 
 def heap_bytes() -> int | None:

@@ -14,7 +14,7 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from itertools import islice
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterator
 
 import numpy as np
 import torch
@@ -110,21 +110,24 @@ def own_bytes(value: Any) -> int:
     return 64 + 16 * (length(value) or 0)
 
 
-def is_bounded(value: Any, name: str, owner: Any) -> bool:
-    """Whether a container says that it will stop growing, itself or through its owner."""
-    if is_a(value, deque) and deque.maxlen.__get__(value) is not None:  # type: ignore[attr-defined]
-        return True
+def is_self_bounding(value: Any) -> bool:
+    """Whether it drops old items by itself."""
+    if is_a(value, deque):
+        return vars(deque)['maxlen'].__get__(value) is not None
     if type(value).__name__ == '_lru_cache_wrapper':
         return type(value).cache_info(value).maxsize is not None
+    return False
+
+
+def is_within_stated_bound(value: Any, name: str, owner: Any) -> bool:
+    """For `results_cache`, the owner may have `max_cached_images`, `cache_size` or `maxlen`."""
     count = length(value)
-    return count is not None and any(count <= bound for bound in _stated_bounds(name, owner))
-
-
-def _stated_bounds(name: str, owner: Any) -> Iterable[int]:
-    """For `results_cache`, attributes such as `max_cached_images`, `cache_size` or `maxlen`."""
-    words = re.findall(r'[a-z]{4,}', name.lower())
+    if count is None:
+        return False
+    noun = re.findall(r'[a-z]{4,}', name.lower())[-1:]
     for key, bound in attributes(owner).items():
-        if type(bound) is int and type(key) is str:
-            related = _BOUND_WORD.search(key) and any(word in key for word in words)
+        if type(bound) is int and type(key) is str and count <= bound:
+            related = noun and noun[0] in key and _BOUND_WORD.search(key)
             if related or _PLAIN_BOUND.fullmatch(key):
-                yield bound
+                return True
+    return False

@@ -29,7 +29,8 @@ def steady_growth(floors: Sequence[tuple[int, float]], least_rise: float) -> Gro
     if lump * len(rises) < least_rise:
         return None
     stalls = [rise < lump / 3 for rise in rises]
-    if stalls[-1] or sum(stalls) > len(rises) // 6:
+    # Noise may hide one rise, but memory that was given back was no leak.
+    if stalls[-1] or sum(stalls) > len(rises) // 6 or min(rises) < -lump / 2:
         return None
     half = len(rises) // 2
     if median(rises[-half:]) < 0.6 * median(rises[:half]):

@@ -51,12 +51,13 @@ class LeakWatch:
         self._save_checkpoint, self._checkpoint_bytes = save_checkpoint, checkpoint_bytes
         self._last_iteration, self._stop_on_leak = last_iteration, stop_on_leak
         self._gauges = Gauges(device)
-        self._detector = Detector(self._gauges, roots, bounded_types)
+        self._detector = Detector(self._gauges, roots, bounded_types, peers.size)
         self._lookalikes = Lookalikes(self._gauges, last_iteration)
         self._occasions: list[str] = []
         self._skips = journal.actions['skip']
         self._steps = 0
         self._rescued_at_free: int | None = None
+        self._host_holder: str | None = None
 
     def before_step(self) -> dict[str, int]:
         """Sample memory, and act on it when that is due. Returns bytes by gauge."""
@@ -86,7 +87,7 @@ class LeakWatch:
         if self._journal.actions['skip'] != self._skips:
             self._skips = self._journal.actions['skip']
             occasions.append('skipped batch')
-        reading = self._gauges.read()
+        reading = self._gauges.read(everything=bool(occasions))
         self._detector.add(reading, occasions)
         self._lookalikes.add(reading)
         self._journal.plot('memory', **reading)
@@ -98,6 +99,9 @@ class LeakWatch:
         with self._journal.optional('look for a leak'):
             findings += self._detector.review(iteration)
             findings += self._lookalikes.review(iteration)
+        for finding in findings:
+            if finding.holder and finding.gauge != 'device':
+                self._host_holder = finding.holder
         with self._journal.optional('check how much host memory is left'):
             shortage = self._shortage(iteration)
         reports = [self._notice(finding) for finding in findings]
@@ -172,7 +176,7 @@ class LeakWatch:
             message=self._signed(message),
             gauge='host',
             rate=round(growth.rate),
-            holder=None,
+            holder=self._host_holder,
             runs_out_at=runs_out_at,
             cause='shortage',
             free=room.free,

@@ -83,3 +83,8 @@ def cap_data(mib, at=5):
             resource.setrlimit(resource.RLIMIT_DATA, (footprint().data + mib * MIB, hard))
 
     return Call(before_train_iter=cap)
+
+
+class Cycle:
+    def __init__(self):
+        self.itself, self.tensor = self, block()

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -97,3 +99,26 @@ def test_a_failed_save_leaves_the_earlier_file_and_the_schedule(tmp_path):
         run.runner.train()
     assert [path.read_text() for path in tmp_path.glob('rescue*')] == ['earlier']
     assert run.runner.optim_wrapper.optimizer.param_groups[0]['lr'] == steps[-1][2]
+
+
+SHARDED_RANK = """
+import datetime, sys, torch
+from tests.mm.test_rescue import build, rescue_at
+folder, rank = sys.argv[1], int(sys.argv[2])
+torch.set_num_threads(1)
+torch.distributed.init_process_group(
+    'gloo', f'file://{folder}/group', datetime.timedelta(seconds=60), 2, rank
+)
+optimizer = dict(type='ZeroRedundancyOptimizer', optimizer_type='SGD', lr=1e-3, momentum=0.9)
+hooks = [rescue_at(2)]
+build('toy', hooks, work_dir=folder, world_size=2, optim=dict(optimizer=optimizer)).runner.train()
+"""
+
+
+@pytest.mark.slow
+def test_two_ranks_save_a_sharded_optimizers_whole_state(tmp_path):
+    command = [sys.executable, '-c', SHARDED_RANK, str(tmp_path)]
+    ranks = [subprocess.Popen([*command, rank], cwd=Path(__file__).parents[2]) for rank in '01']
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    optimizer = torch.load(tmp_path / 'rescue.pth')['optimizer']
+    assert sorted(optimizer['state']) == optimizer['param_groups'][0]['params']

@@ -1,0 +1,219 @@
+import gc
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from mmengine.hooks import Hook
+from mmengine.runner import BaseLoop
+
+from mmoom import MemoryLeakHook, TrainingStopped
+from mmoom.leaks.process import heap_bytes
+from mmoom.mm.journal import journal_of
+from tests.leaks import faults
+from tests.leaks.faults import MIB, block
+from tests.support.runs import ALL_HOOKS, Call, assert_same
+
+HOOK = dict(type='MemoryLeakHook')
+QUIET = dict(default_hooks=dict(checkpoint=None, logger=dict(type='LoggerHook', interval=50)))
+pytestmark = pytest.mark.skipif(heap_bytes() is None, reason='the sizes here need the heap gauge')
+
+
+@pytest.fixture
+def train(train):
+    """Ends a run's workers: left to the garbage collector, each holds it up for five seconds."""
+    runs = []
+    yield lambda *args, **kwargs: runs.append(train(*args, **kwargs)) or runs[-1]
+    for run in runs:
+        for loop in vars(run.runner).values():
+            if isinstance(loop, BaseLoop):
+                loop.dataloader = loop.dataloader_iterator = None
+
+
+def only_report(run):
+    [event] = run.events('leak')
+    assert event['message'] in run.log
+    return event
+
+
+@pytest.mark.parametrize('model', ['toy', pytest.param('retinanet', marks=pytest.mark.slow)])
+@pytest.mark.parametrize('leak', ['list', 'sum', 'cache', 'workers'])
+def test_half_a_mebibyte_an_iteration_is_traced_within_100(train, model, leak):
+    part = 'model.backbone' if model == 'toy' else 'model.neck'
+    cache = dict(dataset=dict(transforms=[faults.CachingTransform()]))
+    hooks, arguments, holder, words = {
+        'list': ([faults.list_on_a_module()], {}, f'{part}.feature_history', '(a list) grows'),
+        'sum': ([faults.running_sum()], {}, f'{part}.total', '`.detach()` or `.item()`'),
+        'cache': ([], cache, 'dataset.transforms[0].cache', '(a dict) grows'),
+        'workers': ([], dict(cache, workers=2), None, 'in the dataloader workers'),
+    }[leak]
+    size = None if model == 'toy' else 32
+    event = only_report(train(model, [HOOK, *hooks], iters=100, size=size, **QUIET, **arguments))
+    assert (event['holder'], event['per']) == (holder, ['iteration'])
+    assert words in event['message']
+    # The sum's graph also keeps the activations that led to it.
+    assert 0.4 * MIB < event['rate'] < (1.5 if leak == 'sum' else 0.65) * MIB
+
+
+class Hoarder(Hook):
+    def __init__(self, stage):
+        self.kept = []
+        setattr(self, stage, lambda *_, **__: self.kept.append(block(4)))
+
+
+@pytest.mark.parametrize(
+    ('stage', 'loop', 'per'),
+    [
+        ('after_train_epoch', dict(iters=30, epochs=6), 'epoch'),
+        ('after_val_epoch', dict(iters=180, val_interval=30, val=dict(length=2)), 'validation'),
+    ],
+)
+def test_a_leak_that_comes_with_an_occasion_is_put_down_to_it(train, stage, loop, per):
+    event = only_report(train('toy', [HOOK, Hoarder(stage)], **loop, **QUIET))
+    assert (event['holder'], event['per']) == ('Hoarder.kept', [per])
+    assert f'MiB with each {per}' in event['message']
+
+
+def test_a_leak_that_comes_with_skipped_batches_is_put_down_to_them(train):
+    def skip_now_and_then(runner):
+        if runner.iter in (14, 31, 39, 70, 82, 105, 118):
+            journal_of(runner).record('non_finite', 'skip', 'Skipped.')
+            vars(runner.model).setdefault('bad_batches', []).append(block(4))
+
+    hooks = [HOOK, Call(after_train_iter=skip_now_and_then)]
+    event = only_report(train('toy', hooks, iters=130, **QUIET))
+    assert (event['holder'], event['per']) == ('model.bad_batches', ['skipped batch'])
+
+
+def test_garbage_cycles_are_reported_and_from_then_on_collected(train, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()  # as for cycles that live long enough to reach the oldest generation
+    hooks = [HOOK, Call(after_train_iter=lambda _: faults.Cycle())]
+    run = train('toy', hooks, iters=400, **QUIET)
+    assert 'reference cycles (of Cycle objects)' in only_report(run)['message']
+    heap = [event['heap'] for event in run.events('memory')]
+    assert max(heap) - heap[20] < 90 * MIB
+
+
+def test_batches_kept_from_workers_are_found_in_shared_memory(train):
+    class Keeper(Hook):
+        def __init__(self):
+            self.kept = []
+
+        def before_train_iter(self, runner, batch_idx, data_batch=None):
+            self.kept.append(data_batch.pop('extra')[0])
+            self.kept[-1].sum()
+
+    extra = dict(transforms=[lambda packed: dict(packed, extra=block())])
+    event = only_report(
+        train('toy', [HOOK, Keeper()], iters=100, batch=1, workers=1, dataset=extra, **QUIET)
+    )
+    assert (event['gauge'], event['holder']) == ('shared', 'Keeper.kept')
+
+
+@pytest.mark.parametrize(
+    'queue',
+    [lambda: faults.bounded_queue(150), lambda: faults.list_on_a_module(keep=64)],
+    ids=['deque', 'list'],
+)
+def test_a_queue_that_fills_and_stops_is_no_alarm(train, queue):
+    run = train('toy', [HOOK, queue()], iters=350, **QUIET)
+    assert run.events('memory')[-1]['heap'] - run.events('memory')[10]['heap'] > 20 * MIB
+    assert run.events('leak') == []
+
+
+def test_a_leak_is_named_beside_a_bigger_queue_that_is_filling(train):
+    cache = dict(transforms=[faults.CachingTransform(0.2)])
+    run = train('toy', [HOOK, faults.bounded_queue(150)], iters=100, dataset=cache, **QUIET)
+    event = only_report(run)
+    assert event['holder'] == 'dataset.transforms[0].cache'
+    assert event['rate'] == pytest.approx(0.4 * MIB, rel=0.1)
+
+
+def test_ema_accumulation_adam_and_validation_are_no_alarm(train):
+    optim = dict(optimizer=dict(type='AdamW', lr=1e-3), accumulative_counts=4)
+    hooks = [HOOK, dict(type='EMAHook')]
+    run = train('toy', hooks, iters=25, epochs=8, optim=optim, val={'length': 16}, workers=2)
+    assert len(run.events('memory')) == 200
+    assert run.events('leak') == []
+
+
+@pytest.mark.slow
+def test_multi_scale_yolox_is_no_alarm(train):
+    run = train('yolox', [HOOK], iters=35, epochs=3, val=dict(length=2), **QUIET)
+    assert len(run.events('memory')) == 105
+    assert run.events('leak') == []
+
+
+def test_watching_and_searching_change_neither_weights_nor_random_state(train):
+    def outcome(hooks):
+        run = train('toy', [*hooks, faults.running_sum()], iters=95, **QUIET)
+        return run, (torch.rand(1).item(), np.random.rand(), random.random())
+
+    (watched, watched_draws), (stock, stock_draws) = outcome([HOOK]), outcome([])
+    assert only_report(watched)['holder']
+    assert_same(watched.weights, stock.weights)
+    assert watched_draws == stock_draws
+
+
+def test_a_leak_is_named_beside_the_other_hooks_while_they_skip_batches(train):
+    bad = dict(faults={41: 'nan', 120: 'nan'})
+    run = train('toy', [*ALL_HOOKS, faults.list_on_a_module()], iters=100, dataset=bad, **QUIET)
+    assert len(run.events('non_finite', 'skip')) == 2
+    event = only_report(run)
+    assert (event['holder'], event['per']) == ('model.backbone.feature_history', ['iteration'])
+
+
+def test_stop_on_leak_ends_the_run_with_the_holders_name(train):
+    with pytest.raises(TrainingStopped, match=r'model\.backbone\.feature_history'):
+        train('toy', [dict(HOOK, stop_on_leak=True), faults.list_on_a_module()], iters=100, **QUIET)
+
+
+def test_a_failing_search_does_not_end_the_run(train):
+    with mock.patch('mmoom.leaks.detector.take_census', side_effect=MemoryError):
+        run = train('toy', [HOOK, faults.list_on_a_module()], iters=70, **QUIET)
+    assert run.runner.iter == 70
+    assert run.log.count('could not look for a leak') == 1
+
+
+def test_gauges_reach_the_visualizer_at_the_loggers_interval(train):
+    visualizer = dict(type='Visualizer', vis_backends=[dict(type='LocalVisBackend')])
+    logger = dict(checkpoint=None, logger=dict(type='LoggerHook', interval=2))
+    run = train('toy', [HOOK], visualizer=visualizer, default_hooks=logger, cfg=dict(seed=0))
+    lines = (Path(run.runner.log_dir) / 'vis_data' / 'scalars.json').read_text().splitlines()
+    plotted = {row['step']: row['memory/heap'] for row in map(json.loads, lines) if 'lr' not in row}
+    assert plotted == {e['iter']: e['heap'] / MIB for e in run.events('memory')[1::2]}
+
+
+def test_a_capped_run_dies_near_the_forecast_and_resumes_from_its_checkpoint(train, tmp_path):
+    script = (
+        'from tests.leaks import faults; from tests.support import runs; import sys, torch\n'
+        'torch.set_num_threads(1)\n'
+        "hooks = [dict(type='MemoryLeakHook'), faults.list_on_a_module(1), faults.cap_data(250)]\n"
+        "runs.train('toy', hooks, iters=50, epochs=6, work_dir=sys.argv[1])"
+    )
+    folder = tmp_path / 'capped'
+    died = subprocess.run(
+        [sys.executable, '-c', script, folder], capture_output=True, cwd=Path(__file__).parents[2]
+    )
+    assert died.returncode != 0
+    [file] = folder.glob('*/mmoom/events*')
+    events = [json.loads(line) for line in file.read_text().splitlines()]
+    report, warning, saved = [event for event in events if event['kind'] == 'leak']
+    assert report['runs_out_at'] == pytest.approx(events[-1]['iter'], rel=0.2)
+    assert (warning['cause'], warning['holder']) == ('shortage', report['holder'])
+
+    starts = []
+    note = Call(before_train_iter=lambda runner: starts.append(runner.iter))
+    train('toy', [note], iters=50, epochs=6, work_dir=folder, resume=True, **QUIET)
+    assert starts == list(range((saved['iter'] - 1) // 50 * 50, 300))
+
+
+def test_a_wrong_argument_names_the_fix():
+    with pytest.raises(TypeError, match='must be True or False'):
+        MemoryLeakHook(stop_on_leak='no')
