@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from functools import partial
-from statistics import median
+from statistics import mean, median
 from typing import Any, Callable
 
 import torch
@@ -70,14 +70,17 @@ def cost(folder: str) -> dict:
     tick = Call(before_train_iter=lambda _: clock.append(time.thread_time()))
     logs = dict(checkpoint=None, logger=dict(type='LoggerHook', interval=50))
     run = build(
-        'rtmdet', [tick, hook], work_dir=folder, iters=300, log_level='ERROR', default_hooks=logs
+        'rtmdet', [tick, hook], work_dir=folder, iters=1200, log_level='ERROR', default_hooks=logs
     )
     run.runner.train()
+    each = [(before + after) * 1e3 for before, after in zip(spent[::2], spent[1::2])]
     started = time.thread_time()
     take_census(roots_of(run.runner))
     return dict(
         search_ms=round((time.thread_time() - started) * 1e3),
-        hook_ms=round(sum(spent) / 300 * 1e3, 3),
+        warm_up_collection_ms=round(each[9]),
+        early_hook_ms=round(mean(each[10:255]), 2),
+        later_hook_ms=round(mean(each[1024:]), 2),
         step_ms=round(median(b - a for a, b in zip(clock, clock[1:])) * 1e3),
     )
 
