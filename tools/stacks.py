@@ -32,6 +32,7 @@ _CONDA_COMMON = (
     'psutil matplotlib-base pip numpy<2 setuptools<80'
 )
 _TEST_TOOLS = 'pytest pytest-xdist pytest-timeout hypothesis'
+_LINTERS = 'ruff==0.17.8 mypy==2.5.0 types-psutil'
 _TORCH_AND_MMENGINE = 'torch==2.13.0 mmengine==0.10.7 psutil setuptools<80 wheel'
 # mmengine asks for OpenCV's desktop build, which can't be imported without libGL.
 _HEADLESS_OPENCV = '--force-reinstall --no-deps opencv-python-headless==4.10.0.84'
@@ -56,7 +57,7 @@ LATEST = Stack(
     'latest',
     'about two minutes',
     '',
-    (f'{_TORCH_AND_MMENGINE} {_TEST_TOOLS}', _HEADLESS_OPENCV),
+    (f'{_TORCH_AND_MMENGINE} {_TEST_TOOLS} {_LINTERS}', _HEADLESS_OPENCV),
 )
 SOURCE = Stack(
     'source',
@@ -114,6 +115,11 @@ def environ() -> dict[str, str]:
     """The caller's environment, less what would mix their packages into a stack."""
     kept = {name: value for name, value in os.environ.items() if name != 'PYTHONPATH'}
     return {**kept, 'PYTHONNOUSERSITE': '1'}
+
+
+def one_thread_environ() -> dict[str, str]:
+    """For processes that run side by side, a core each."""
+    return {**environ(), **{f'{pool}_NUM_THREADS': '1' for pool in ('OMP', 'MKL', 'OPENBLAS')}}
 
 
 def _create_command(stack: Stack, prefix: Path) -> list[str]:
