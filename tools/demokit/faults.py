@@ -1,0 +1,59 @@
+"""The demo's three faults. They are ordinary transforms and hooks, which mmoom knows nothing of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from mmcv.transforms import BaseTransform
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS, TRANSFORMS
+from mmengine.runner import Runner
+
+from mmoom.fit.meter import TensorMeter
+from mmoom.trees import tensors_in
+from mmoom.units import parse_bytes
+
+
+@TRANSFORMS.register_module()
+class SpoilImage(BaseTransform):
+    """Puts a NaN into one pixel of one sample, as a faulty augmentation would."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        if results['sample_idx'] == self.index:
+            results['img'] = results['img'].astype(np.float32)
+            results['img'][0, 0] = np.nan
+        return results
+
+
+@HOOKS.register_module()
+class KeepBatchesHook(Hook):
+    """Keeps every batch's images, as a forgotten debugging hook would."""
+
+    def __init__(self) -> None:
+        self.images: list[Any] = []
+
+    def after_train_iter(self, runner: Runner, data_batch: Any, **_: Any) -> None:
+        self.images.append(data_batch['inputs'])
+
+
+@HOOKS.register_module()
+class MemoryCapHook(Hook):
+    """AutoBatchHook's `memory_limit` without the hook: a step that needs more fails."""
+
+    def __init__(self, limit: str) -> None:
+        self._meter = TensorMeter(parse_bytes(limit))
+
+    def before_train(self, runner: Runner) -> None:
+        model, step = runner.model, runner.model.train_step
+
+        def capped_step(data: Any, optim_wrapper: Any) -> Any:
+            optimizer_state = tensors_in(list(optim_wrapper.optimizer.state.values()))
+            self._meter.adopt([*model.parameters(), *model.buffers(), *optimizer_state])
+            with self._meter:
+                return step(data, optim_wrapper)
+
+        model.train_step = capped_step
