@@ -1,0 +1,109 @@
+"""mmoom as a user gets it: installed by pip beside a torch and mmdet that they already have."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+from typing import NamedTuple
+
+import mmengine
+import pytest
+import torch
+
+from tests.end_to_end.launch import BCCD, ROOT
+from tests.end_to_end.scenarios import FaultySet
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group('data_limit')]
+
+# Without an index pip can't fetch another torch, so it fails if it wants one.
+OFFLINE = ('--no-index', '--no-build-isolation', '--no-cache-dir')
+
+
+class Install(NamedTuple):
+    python: Path
+    site_packages: Path
+
+    def check_it_was_imported(self, run):
+        origins = json.loads((run.work_dir / 'origins.json').read_text())
+        assert origins.pop('torch') == torch.__file__
+        assert 'mmoom.hooks.nan_skip' in origins
+        assert all(self.site_packages in Path(file).parents for file in origins.values())
+
+
+def call(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def committed_copy(folder):
+    """The working tree, uncommitted changes included, as a repository of its own."""
+    leave_out = shutil.ignore_patterns('.git', '.stacks', '.*_cache', 'work_dirs', '__pycache__')
+    shutil.copytree(ROOT, folder / 'working', ignore=leave_out)
+    author = ('-c', 'user.name=test', '-c', 'user.email=test@example.invalid')
+    for arguments in ('init', 'add .', 'commit --no-gpg-sign -m copy'):
+        call('git', *author, *arguments.split(), cwd=folder / 'working')
+    # A clone lacks what git ignores, such as an egg-info whose file list would hide an omission.
+    call('git', 'clone', 'working', 'source', cwd=folder)
+    return folder / 'source'
+
+
+def declare_mmengine(folder):
+    """conda-forge records its mmengine as mmengine-lite, so pip would want to fetch a second."""
+    record = folder / f'mmengine-{mmengine.__version__}.dist-info'
+    record.mkdir(parents=True)
+    fields = f'Metadata-Version: 2.1\nName: mmengine\nVersion: {mmengine.__version__}\n'
+    (record / 'METADATA').write_text(fields)
+    return folder
+
+
+@pytest.fixture(scope='module', params=['wheel', 'git'])
+def install(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    source = committed_copy(folder)
+    venv.create(folder / 'env', symlinks=True)
+    python = folder / 'env' / 'bin' / 'python'
+    (site_packages,) = (folder / 'env' / 'lib').glob('*/site-packages')
+    # This lends the stack's packages but not its .pth files, so not its editable mmoom.
+    lent = sysconfig.get_path('purelib'), str(declare_mmengine(folder / 'records'))
+    (site_packages / 'stack.pth').write_text('\n'.join(lent))
+    assert subprocess.run(
+        [python, '-c', 'import mmoom'], cwd=folder, capture_output=True
+    ).returncode
+
+    requirement = f'git+{source.as_uri()}'
+    if request.param == 'wheel':
+        call(sys.executable, '-m', 'pip', 'wheel', '--no-deps', *OFFLINE, source, cwd=folder)
+        (requirement,) = folder.glob('mmoom-*-py3-none-any.whl')
+    call(python, '-m', 'pip', 'install', *OFFLINE, requirement, cwd=folder)
+    shutil.rmtree(source)
+    return Install(python, site_packages)
+
+
+def test_pip_adds_the_whole_package_and_nothing_else(install):
+    added = {path.name.split('-')[0] for path in install.site_packages.iterdir()}
+    assert added == {'mmoom', 'stack.pth'}
+
+    def files(package):
+        paths = (path for path in package.rglob('*') if path.is_file() and path.suffix != '.pyc')
+        return {path.relative_to(package).as_posix() for path in paths}
+
+    assert files(install.site_packages / 'mmoom') == files(ROOT / 'mmoom') >= {'py.typed'}
+
+
+def test_it_trains_through_faulty_labels_and_its_command_reports_them(install, tmp_path):
+    data = FaultySet.bccd() if BCCD.is_dir() else FaultySet.drawn(tmp_path / 'shapes')
+    run = data.check_retinanet_trains_through_it(tmp_path / 'run', install.python)
+    install.check_it_was_imported(run)
+
+    call(install.python.with_name('mmoom'), 'report', run.work_dir, cwd=tmp_path)
+    page = (run.work_dir / 'mmoom_report.html').read_text(encoding='utf-8')
+    assert all(name in page for name in data.faulty)
+
+
+def test_it_finishes_under_the_data_limit(install, data_limit, tmp_path):
+    run = data_limit.check_rtmdet_finishes_with_the_same_weights(tmp_path / 'run', install.python)
+    install.check_it_was_imported(run)
