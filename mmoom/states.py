@@ -84,6 +84,18 @@ class Attributes:
 
 
 def eager_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules whose calls can be watched: TorchScript ones take no hooks."""
-    named = model.named_modules()
-    return {name: module for name, module in named if not isinstance(module, ScriptModule)}
+    """The modules whose calls can be watched and wrapped.
+
+    TorchScript ones take no hooks, and DataParallel's replicas would call the original's wrapper.
+    """
+    replicated = {
+        inner
+        for module in model.modules()
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+        for inner in module.modules()
+    }
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if not isinstance(module, ScriptModule) and module not in replicated
+    }

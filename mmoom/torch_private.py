@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
@@ -49,9 +49,16 @@ class OperatorMode(TorchDispatchMode):
 @staticmethod  # type: ignore[misc]
 def _new_outside_modes(kind: type, *args: Any, **kwargs: Any) -> Tensor:
     """`torch.Tensor([...])` fails if a mode has seen its result."""
-    guard = torch._C._DisableTorchDispatch()
-    try:
+    with outside_modes():
         return torch._C._TensorBase.__new__(kind, *args, **kwargs)
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    guard: Any = torch._C._DisableTorchDispatch()  # on old torch it acts while it exists
+    try:
+        with guard if hasattr(guard, '__enter__') else nullcontext():
+            yield
     finally:
         del guard
 

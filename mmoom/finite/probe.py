@@ -13,7 +13,7 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor, nn
 
-from mmoom.finite.graph import nodes_behind
+from mmoom.graphs import SAFE_DEPTH, nodes_behind
 from mmoom.states import eager_modules
 from mmoom.trees import tensors_in
 
@@ -87,7 +87,7 @@ class Probe:
             )
 
     def _watch_gradients(self, tensors: list[Tensor], call: _Call) -> None:
-        for node in nodes_behind(tensors, self._nodes):
+        for node in nodes_behind(tensors, self._nodes) if len(self._nodes) < SAFE_DEPTH else ():
             self._nodes.add(node)
             node.register_hook(functools.partial(self._check_gradient, node.name(), call))
 

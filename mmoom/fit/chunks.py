@@ -26,18 +26,36 @@ def run_in_chunks(forward: Callable[..., Any], args: Any, kwargs: Any, chunks: i
 
 @torch.no_grad()
 def is_separable(forward: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """Do the first two samples give the same result together as apart?"""
+    """Is the first sample's result blind to the second, and are both the same together as apart?"""
     args, kwargs = map_tensors(lambda tensor: tensor[:2], (args, kwargs))
     try:
         together = list(leaves(forward(*args, **kwargs)))
         apart = list(leaves(run_in_chunks(forward, args, kwargs, 2)))
+        # The shapes and so the kernels are the same, so even a faint influence shows.
+        other_args, other_kwargs = map_tensors(_with_another_second, (args, kwargs))
+        beside_another = tensors_in(forward(*other_args, **other_kwargs))
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return False
     finally:
         torch.clear_autocast_cache()  # weights cast under no_grad would get no gradient
-    return len(together) == len(apart) and all(map(_is_close, together, apart))
+    return (
+        len(together) == len(apart)
+        and all(map(_is_close, together, apart))
+        and all(map(_first_rows_are_equal, tensors_in(together), beside_another))
+    )
+
+
+def _with_another_second(tensor: Tensor) -> Tensor:
+    tensor = tensor.clone()
+    if tensor.is_floating_point():
+        tensor[1] = 8 * tensor[1].nan_to_num(0, 0, 0) + 1
+    return tensor
+
+
+def _first_rows_are_equal(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one[:1].nan_to_num(), other[:1].nan_to_num())
 
 
 def _is_close(one: Any, other: Any) -> bool:

@@ -54,8 +54,9 @@ def build_ladder(root: Call, batch_size: int, unfit: Unfit) -> list[Blocks]:
 
 def estimate_peak(root: Call, blocks: Blocks) -> float:
     """Backward meets each call holding what forward had saved up to that call's end."""
-    held: Storages = {}
-    total, peak = 0, 0.0
+    # The batch outlives every plan.
+    held = {key: size for call in root.children for key, size in call.inputs.items()}
+    batch, total, peak = set(held), sum(held.values()), 0.0
     pending: list[Call | Storages] = [root]
     while pending:
         step = pending.pop()
@@ -69,7 +70,8 @@ def estimate_peak(root: Call, blocks: Blocks) -> float:
             kept = step.inputs
             chunks = blocks[step.name]
             # Chunks' results, and their inputs' gradients, stand twice while they are joined.
-            edges = 2 * max(sum(step.outputs.values()), sum(kept.values())) if chunks > 1 else 0
+            inputs = sum(size for key, size in kept.items() if key not in batch)
+            edges = 2 * max(sum(step.outputs.values()), inputs) if chunks > 1 else 0
             transient = (step.interior + step.working) / chunks + edges
         else:
             kept, transient = step.saved, step.working
@@ -112,7 +114,7 @@ def _cut(call: Call, size: float, most_chunks: int, unfit: Unfit) -> Iterator[tu
     for child in call.children:
         can_chunk = child.separable and child.batched and child.name not in unfit.to_chunk
         wanted = max(1, math.ceil((child.interior + child.working) / size))
-        chunks = min(wanted, most_chunks if can_chunk else 1)
+        chunks = min(1 << (wanted - 1).bit_length(), most_chunks if can_chunk else 1)
         usable = child.repeatable and child.name != '' and child.name not in unfit.to_recompute
         if not usable or chunks < wanted:
             finer = list(_cut(child, size, most_chunks, unfit))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import Any, ContextManager
 
 import torch
@@ -15,10 +14,12 @@ _SLICES = 16
 
 
 def has_room(optimizer: Optimizer) -> bool:
-    """Try to allocate what foreach AdamW would: two temporaries, and at first two moments."""
+    """Try to allocate what a foreach step would: temporaries, and at first as much state."""
+    copies = 1 if isinstance(optimizer, torch.optim.SGD) else 2
     updated = [p for group in optimizer.param_groups for p in group['params'] if p.grad is not None]
     try:
-        _ = [torch.empty_like(p) for p in updated for _ in range(2 if p in optimizer.state else 4)]
+        wanted = [*updated, *(p for p in updated if p not in optimizer.state)] * copies
+        _ = [torch.empty_like(parameter) for parameter in wanted]
     except Exception as error:
         if is_out_of_memory(error):
             return False
@@ -27,12 +28,7 @@ def has_room(optimizer: Optimizer) -> bool:
 
 
 def sliced(optimizer: Optimizer) -> ContextManager[None]:
-    """A foreach step allocates temporaries for a whole group, so present smaller groups.
-
-    The update is the same for torch's own optimizers, which keep their state by parameter.
-    """
-    if not steps_by_group(optimizer):
-        return nullcontext()
+    """A foreach step allocates temporaries for a whole group, so present smaller groups."""
     most = sum(p.numel() for group in optimizer.param_groups for p in group['params']) / _SLICES
     groups: list[dict[str, Any]] = []
     for group in optimizer.param_groups:
@@ -47,4 +43,5 @@ def sliced(optimizer: Optimizer) -> ContextManager[None]:
 
 
 def steps_by_group(optimizer: Optimizer) -> bool:
+    """torch's own optimizers keep their state by parameter, so slices give the same update."""
     return type(optimizer).__module__.startswith('torch.optim.') and 'foreach' in optimizer.defaults

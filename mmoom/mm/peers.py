@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
+
 from mmengine.runner import Runner
 
-from mmoom.errors import TrainingStopped
+from mmoom.mm.refusals import refuse_other_runners
+from mmoom.ranks.group import DEFAULT_TIMEOUT, current_peers
 from mmoom.ranks.peers import Peers
-from mmoom.ranks.replicas import Replicas
 
 
 def peers_of(runner: Runner) -> Peers:
-    if runner.world_size > 1:
-        raise TrainingStopped('mmoom cannot guard several processes yet. Remove its hooks.')
-    return Peers()
-
-
-def replicas_of(runner: Runner) -> Replicas:
-    peers_of(runner)
-    return Replicas()
+    """Every rank must call it at the same point. Waits last as long as mmengine's own."""
+    refuse_other_runners(runner)
+    timeout = runner.cfg.get('env_cfg', {}).get('dist_cfg', {}).get('timeout', DEFAULT_TIMEOUT)
+    return current_peers(timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout))

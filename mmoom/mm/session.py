@@ -14,10 +14,11 @@ from mmoom.mm.batch import MMBatch
 from mmoom.mm.interception import Interception
 from mmoom.mm.journal import journal_of
 from mmoom.mm.loader import carry_names, mixes_images, take_metainfo
-from mmoom.mm.peers import replicas_of
+from mmoom.mm.peers import peers_of
 from mmoom.mm.refusals import bypassed_wrapper, refuse_unguardable
 from mmoom.mm.rescue import save_rescue_checkpoint
 from mmoom.mm.training import TrainStep
+from mmoom.ranks.ddp import replicas_for
 from mmoom.step.fitting import FitOptions
 from mmoom.step.guard import GuardedStep
 from mmoom.step.skipping import SkipOptions
@@ -35,7 +36,7 @@ class Session:
         self._reported: dict[str, int] = {}
         self._uses_wrapper = False
         with ExitStack() as cleanup:
-            replicas = replicas_of(runner)
+            replicas = replicas_for(runner.model, peers_of(runner))
             cleanup.callback(replicas.close)
             cleanup.callback(self._interception.disarm)
             trainer = Trainer(

@@ -30,15 +30,15 @@ class Replicas:
         """Take this rank's status (0 is healthy), and return the worst of all."""
         return status
 
-    def rolled_back(self) -> None:
-        """The gradients are again those from before the step."""
+    def approve(self) -> None:
+        """The attempt stands, and its update is about to be made."""
+
+    def rolling_back(self) -> ContextManager[None]:
+        """Surrounds putting the gradients and buffers back."""
+        return nullcontext()
 
     def reduce_kept_gradients(self) -> None:
         """Average a window's gradients, when the batch that would have done it was skipped."""
-
-    def needs_rehearsal(self) -> bool:
-        """Would a failure of the next attempt leave the ranks unable to go on?"""
-        return False
 
     def close(self) -> None:
         """Training is over."""

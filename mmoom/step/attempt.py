@@ -13,7 +13,7 @@ from torch import Tensor
 from mmoom.finite.bce import BCEShield
 from mmoom.finite.check import is_sound, magnitude, read
 from mmoom.finite.evidence import is_caused_by_non_finite, locals_of
-from mmoom.finite.graph import flush_failed_backward, release_saved_tensors
+from mmoom.graphs import flush_failed_backward, release_saved_tensors
 from mmoom.fit.oom import is_out_of_memory
 from mmoom.fit.recompute import UnfitBlock
 from mmoom.ranks.replicas import PeerFailed
@@ -166,6 +166,8 @@ class Attempt:
             outcome.faults, outcome.used_autocast = list(filter(None, faults)), any(autocasts)
         tolerated = Status.OVERFLOW if recipe.accepts_overflow else Status.HEALTHY
         outcome.done = outcome.status <= tolerated and recipe.until is Until.UPDATE
+        if outcome.done:
+            trainer.replicas.approve()
 
     @torch.no_grad()
     def _reported_loss(self) -> Tensor:

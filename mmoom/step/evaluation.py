@@ -41,16 +41,17 @@ class Inference(ABC):
 class Evaluator:
     """Ranks don't wait for each other here, since prediction holds no collectives."""
 
-    def __init__(self, model: nn.Module | None, journal: Journal, limit: int | None = None) -> None:
-        """Without a model, nothing can move to the CPU."""
+    def __init__(
+        self, model: nn.Module, journal: Journal, limit: int | None = None, may_move: bool = True
+    ) -> None:
+        """`may_move`: the batch follows the model to the CPU, as a data preprocessor makes it."""
         self._model = model
         self._journal = journal
-        holder = nn.Module() if model is None else model
-        self._device = device_of(holder)
+        self._device = device_of(model)
         self._budget = budget_for(
-            self._device, limit, lambda: [*holder.parameters(), *holder.buffers()]
+            self._device, limit, lambda: [*model.parameters(), *model.buffers()]
         )
-        self._has_a_way_out = model is not None and (self._device.type != 'cpu' or bool(limit))
+        self._has_a_way_out = may_move and (self._device.type != 'cpu' or bool(limit))
         self._book: PlanBook | None = None
         self._error = ''
         self._has_used_cpu = False
@@ -83,11 +84,12 @@ class Evaluator:
             self._book = self._book or PlanBook()
             self._book.record(Load.of(batch.loads()), level)
         if level > known:
+            padding = ', but padded on its own' if plans[level].early else ''
             self._journal.record(
                 'oom',
                 'split',
                 f'{self._journal.phase} batch {self._journal.iteration} ran out of memory, and was '
-                f'split into {len(parts)} parts. Every sample is still evaluated.',
+                f'split into {len(parts)} parts. Every sample is still evaluated{padding}.',
                 plan=plans[level].as_event(),
                 exact=not plans[level].early,
                 error=self._error[-1000:],
@@ -120,11 +122,10 @@ class Evaluator:
             everything = work.batch.samples()
             samples = [everything[index] for index in part.samples or range(len(everything))]
             if not self._has_used_cpu:
-                model = nn.Module() if self._model is None else self._model
-                explanation = '\n' + explain_out_of_memory(self._error, model, None, {})
+                explanation = '\n' + explain_out_of_memory(self._error, self._model, None, {})
         names = ', '.join(sample.name_and_size for sample in samples) or 'A sample'
         details: dict[str, Any] = dict(samples=as_event(samples), error=self._error[-1000:])
-        if self._model is None or not self._has_a_way_out:
+        if not self._has_a_way_out:
             cause = self._error.strip().splitlines()[-1]
             message = f"{names} doesn't fit in memory even alone: {cause}{explanation}"
             raise self._journal.stop('oom', message, **details)

@@ -65,18 +65,17 @@ class Fitter:
         self._ladder: list[Blocks] | None = None
         self._book = PlanBook()
         self._unfit = Unfit()
-        self._has_run_out = False
         self._optimizer_has_room: bool | None = None
 
     def attempt(self, step: Transaction, recipe: Recipe) -> Outcome:
         """The outcome is OUT_OF_MEMORY only if the whole batch is to be skipped."""
         failed = None
-        if not self._has_run_out:
+        if not self._trainer.has_run_out:
             outcome = self._attempt_stock(step, recipe)
             if outcome.status is not Status.OUT_OF_MEMORY:
                 self._tally.add(lost=False)
                 return outcome
-            self._has_run_out, failed = True, outcome
+            self._trainer.has_run_out, failed = True, outcome
         outcome = self._climb(step, recipe, None, failed)
         if outcome.status is not Status.OUT_OF_MEMORY:
             self._tally.add(lost=False)
@@ -98,7 +97,11 @@ class Fitter:
         modules = dict(self._trainer.model.named_modules())
         ladder = state['ladder']
         if ladder is not None and all(name in modules for blocks in ladder for name in blocks):
-            self._ladder, self._book, self._has_run_out = ladder, PlanBook(state['book']), True
+            self._ladder, self._book, self._trainer.has_run_out = (
+                ladder,
+                PlanBook(state['book']),
+                True,
+            )
 
     def _attempt_stock(self, step: Transaction, recipe: Recipe) -> Outcome:
         if not self._headroom.is_measuring:
@@ -196,7 +199,7 @@ class Fitter:
 
     def _leave_out_samples(self, step: Transaction, recipe: Recipe, failed: Outcome) -> Outcome:
         if self._exact_only:
-            raise self._news.stop('no exact plan fits, and exact_only forbids the others', failed)
+            raise self._news.stop('no exact plan fits (exact_only forbids the others)', failed)
         size = step.work.batch.size
         kept = list(range(size))
         if self._peers.size == 1 and size > 1:
@@ -220,7 +223,9 @@ class Fitter:
 
     def _make_room(self) -> ContextManager[None]:
         optimizer = self._trainer.optimizer
-        if self._optimizer_has_room is None:
-            self._optimizer_has_room = not steps_by_group(optimizer) or has_room(optimizer)
-        is_roomy = self._optimizer_has_room and not self._has_run_out
+        if not steps_by_group(optimizer):
+            return nullcontext()
+        if self._optimizer_has_room is None and not self._trainer.has_run_out:
+            self._optimizer_has_room = has_room(optimizer)
+        is_roomy = self._optimizer_has_room and not self._trainer.has_run_out
         return nullcontext() if is_roomy else sliced(optimizer)

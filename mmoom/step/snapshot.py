@@ -77,10 +77,17 @@ class Gradients:
     """Only a window in progress is copied. Otherwise they are None, or on torch 1.13 zero."""
 
     @torch.no_grad()
-    def __init__(self, parameters: Sequence[Tensor], accumulating: bool) -> None:
+    def __init__(self, parameters: Sequence[Tensor], accumulating: bool, on_host: bool) -> None:
         self._before = [(parameter, parameter.grad) for parameter in parameters]
         self._present = [gradient for _, gradient in self._before if gradient is not None]
-        self._values = copies(self._present) if accumulating else None
+        self._values: Sequence[Tensor] | None = None
+        if accumulating and on_host:
+            self._values = [gradient.to('cpu', copy=True) for gradient in self._present]
+        elif accumulating:
+            self._values = copies(self._present)
+
+    def move_to_host(self) -> None:
+        self._values = self._values and [value.cpu() for value in self._values]
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -41,6 +41,7 @@ class Trainer:
         self.around_update: Callable[[], ContextManager[None]] = nullcontext
 
         # One step leaves these for the next.
+        self.has_run_out = False
         self.window_has_gradients = False
         self.window_overflowed = False
         self.changes_images: bool | None = None
@@ -63,4 +64,6 @@ class Trainer:
         if self.save is not None:
             with self.journal.optional('save the last good weights'):
                 message += f'\nThe last good weights are in {self.save()}.'
-        return self.journal.stop(kind, message, **details)
+        error = self.journal.stop(kind, message, **details)
+        self.peers.highest(0)  # the launcher kills rank 0, mid-save, once another rank exits
+        return error

@@ -8,7 +8,7 @@ import torch
 
 from mmoom.states import Attributes, RandomState
 from mmoom.step.attempt import Attempt
-from mmoom.step.outcome import Outcome, Recipe
+from mmoom.step.outcome import Outcome, Recipe, Status
 from mmoom.step.samples import Sample
 from mmoom.step.snapshot import BatchCopy, Buffers, Gradients
 from mmoom.step.trainer import Trainer
@@ -20,7 +20,9 @@ class Transaction:
         self.work = work
         self._trainer = trainer
         self._buffers = Buffers(trainer.model)
-        self._gradients = Gradients(trainer.parameters(), trainer.window_has_gradients)
+        self._gradients = Gradients(
+            trainer.parameters(), trainer.window_has_gradients, on_host=trainer.has_run_out
+        )
         # The first step shows whether this model writes into its images.
         self._batch = BatchCopy(work.batch.data, with_large=trainer.changes_images is not False)
         self._chance_before = self._chance()
@@ -37,6 +39,8 @@ class Transaction:
             trainer.window_overflowed = bool(outcome.status) and not outcome.updated
         else:
             self._roll_back()
+        if outcome.status is Status.OUT_OF_MEMORY:  # our own copy must not cost the user a plan
+            self._gradients.move_to_host()
         return outcome
 
     def samples(self) -> list[Sample]:
@@ -73,10 +77,10 @@ class Transaction:
     def _roll_back(self) -> None:
         self._chance_after = self._chance_after or self._chance()
         self.work.forget()
-        self._gradients.restore()
-        self._buffers.restore()
+        with self._trainer.replicas.rolling_back():
+            self._gradients.restore()
+            self._buffers.restore()
         self._batch.restore()
         for state in self._chance_before:
             state.restore()
         torch.clear_autocast_cache()  # its casts belong to the abandoned graph
-        self._trainer.replicas.rolled_back()

@@ -11,15 +11,20 @@ from torch import Tensor
 from mmoom.torch_private import saved_slots
 
 
+# torch 2.13 frees nodes that Python has seen by recursion, and a chain of 45,000 ends the process.
+SAFE_DEPTH = 20_000
+
+
 def nodes_behind(tensors: Iterable[Tensor], known: Container[Any] = ()) -> list[Any]:
     """The nodes that backward would visit from these tensors, stopping at `known` ones."""
-    pending = [tensor.grad_fn for tensor in tensors]
+    layer = [tensor.grad_fn for tensor in tensors]
     found: dict[Any, None] = {}
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in found and node not in known:
-            found[node] = None
-            pending.extend(parent for parent, _ in node.next_functions)
+    for _ in range(SAFE_DEPTH):
+        new = {node: None for node in layer if not (node is None or node in found or node in known)}
+        if not new:
+            break
+        found.update(new)
+        layer = [parent for node in new for parent, _ in node.next_functions]
     return list(found)
 
 

@@ -1,0 +1,191 @@
+"""Attempts under DistributedDataParallel. docs/distributed.md has the argument for their safety.
+
+No rank may enter a collective that another will miss. So the ranks vote before each collective
+that the model makes, and a rank that fails still completes DDP's own all-reduces, with zeros.
+"""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, ContextManager, Iterator
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mmoom.errors import TrainingStopped
+from mmoom.patching import patched
+from mmoom.ranks import private
+from mmoom.ranks.group import GroupPeers
+from mmoom.ranks.peers import Peers
+from mmoom.ranks.reducer import Reducer
+from mmoom.ranks.replicas import PeerFailed, Replicas
+from mmoom.trees import map_tensors, tensors_in
+
+# DDP broadcasts its bucket layout in the forward after its first round, or a static graph's second.
+_ROUNDS_WITH_BROADCASTS = 3
+
+
+def replicas_for(model: nn.Module, peers: Peers) -> Replicas:
+    if not isinstance(peers, GroupPeers):
+        return Replicas()
+    if not isinstance(model, DistributedDataParallel) or not hasattr(model, 'reducer'):
+        raise TrainingStopped(
+            f'With several processes mmoom needs the model in one DistributedDataParallel, not in '
+            f'{type(model).__name__}.'
+        )
+    if hook := private.communication_hook(model):
+        raise TrainingStopped(f"mmoom can't roll back DDP's communication hook ({hook}).")
+    if dist.get_world_size(model.process_group) != peers.size:
+        raise TrainingStopped('mmoom needs DistributedDataParallel to span all the processes.')
+    return DDPReplicas(model, peers)
+
+
+class DDPReplicas(Replicas):
+    def __init__(self, ddp: DistributedDataParallel, peers: GroupPeers) -> None:
+        self.peers: GroupPeers = peers
+        self._ddp = ddp
+        self._reducer = Reducer(ddp)
+        # A static graph's first round can't be completed with zeros, nor be started again.
+        self._has_left_ddp = False
+        self._is_alone = False
+        self._begin(reduces=False)
+
+    @contextmanager
+    def attempt(self, reduces: bool) -> Iterator[None]:
+        self._begin(reduces)
+        with ExitStack() as stack:
+            for name in private.COLLECTIVES:
+                method = getattr(dist.ProcessGroup, name)
+                stack.enter_context(patched(dist.ProcessGroup, name, self._after_a_vote(method)))
+            forward = functools.partial(self._forward, self._ddp.forward)
+            stack.enter_context(patched(self._ddp, 'forward', forward))
+            yield
+
+    def alone(self) -> ContextManager[None]:
+        return patched(self, '_is_alone', True)
+
+    def settle(self, status: int) -> int:
+        self._is_open = False
+        heard = self._heard
+        # Post first: the others may be waiting at a vote, and not send their buckets until then.
+        result = self._post(status, is_last=True) if heard is None else lambda: heard or 0
+        if self._others_expect_a_round():
+            if status or heard:
+                self._reducer.finish_round()
+            self._made_a_round = True
+        worst = result()
+        if self._is_learning_graph():
+            self._made_a_round = self._reduces and self._learnt
+            self._has_left_ddp = bool(worst) and not self._made_a_round
+        if self._made_a_round:
+            self._reducer.note_round()
+        self._reducer.reset()
+        return worst
+
+    def approve(self) -> None:
+        if self._has_left_ddp and self._reduces:
+            self._reducer.average_without_ddp()
+
+    @contextmanager
+    def rolling_back(self) -> Iterator[None]:
+        finds_unused = self._reducer.finds_unused
+        if finds_unused and not self._made_a_round:  # only a round clears DDP's record of use
+            self._reducer.run_round()
+        yield
+        self._ddp.require_forward_param_sync = self._would_sync_buffers
+        if finds_unused:
+            self._reducer.mark_kept_as_used()
+
+    def reduce_kept_gradients(self) -> None:
+        self._has_left_ddp |= self._is_learning_graph()
+        if self._has_left_ddp:
+            self._reducer.average_without_ddp()
+        else:
+            self._reducer.run_round(only_kept=True)
+            self._reducer.note_round()
+
+    def close(self) -> None:
+        self._reducer.close()
+
+    def _begin(self, reduces: bool) -> None:
+        ddp = self._ddp
+        self._reduces = reduces
+        self._is_open = True
+        self._heard: int | None = None
+        self._has_entered = self._made_a_round = self._learnt = False
+        self._would_sync_buffers = ddp.require_forward_param_sync
+        may_rebuild = self._reducer.rounds < _ROUNDS_WITH_BROADCASTS
+        # These collectives are made in C++, where no vote can come between.
+        self._votes_on_entry = may_rebuild or bool(ddp.broadcast_buffers)
+        self._reducer.reset()
+
+    def _is_learning_graph(self) -> bool:
+        return self._ddp.static_graph and not self._reducer.rounds and not self._has_left_ddp
+
+    def _others_expect_a_round(self) -> bool:
+        if not self._reduces or self._has_left_ddp or self._is_learning_graph():
+            return False
+        return self._has_entered or not self._votes_on_entry
+
+    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        ddp = self._ddp
+        if not self._is_open:
+            return forward(*args, **kwargs)
+        if not self._is_alone and self._votes_on_entry:
+            self._vote()
+        if self._is_alone or self._has_left_ddp:
+            if not self._is_alone and ddp.will_sync_module_buffers():
+                private.broadcast_buffers(ddp)
+            if ddp.device_ids:
+                args, kwargs = map_tensors(lambda tensor: tensor.to(ddp.device), (args, kwargs))
+            return ddp.module(*args, **kwargs)
+
+        self._has_entered = True
+        outputs = forward(*args, **kwargs)
+        tensors = [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
+        self._reducer.reset(tensors)
+        if self._reduces and self._is_learning_graph():
+            self._vote_before_delayed_round(tensors)
+        return outputs
+
+    def _vote_before_delayed_round(self, outputs: list[Any]) -> None:
+        """A static graph's first round comes after backward, from a callback queued after ours."""
+
+        def vote_once() -> None:
+            if not self._learnt:
+                self._vote()
+                self._learnt = True
+
+        for output in outputs:
+            output.register_hook(lambda _: private.after_backward(vote_once))
+
+    def _after_a_vote(self, collective: Callable[..., Any]) -> Callable[..., Any]:
+        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._is_open and group is not self.peers.group:
+                self._vote()
+            return collective(group, *args, **kwargs)
+
+        return call
+
+    def _vote(self) -> None:
+        if self._heard is None and (worst := self._post(0, is_last=False)()):
+            self._heard = worst
+        if self._heard is not None:
+            raise PeerFailed
+
+    def _post(self, status: int, is_last: bool) -> Callable[[], int]:
+        ballot = self.peers.post(status, is_last, not is_last)
+
+        def result() -> int:
+            worst, someone_is_done, someone_goes_on = ballot()
+            if someone_is_done and someone_goes_on and not worst:
+                self._heard = 0
+                raise TrainingStopped(
+                    'The ranks made different numbers of collective calls in one step, such as a '
+                    'reduce_mean inside a branch that only some of them took.'
+                )
+            return worst
+
+        return result

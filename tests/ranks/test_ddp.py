@@ -1,0 +1,121 @@
+"""Real gloo processes. The checks that run on each rank are in support/distributed.py."""
+
+import pytest
+
+from tests.support import distributed as jobs
+from tests.support import zoo
+
+PLAIN, SYNCED, BRANCHY = {}, dict(synced=True), dict(branchy=True)
+SET_UPS = {
+    'default': dict(model=PLAIN),
+    'collectives': dict(model=SYNCED),
+    'accumulation': dict(model=SYNCED, counts=2),
+    'broadcast_buffers': dict(model=SYNCED, ddp=dict(broadcast_buffers=True), counts=2),
+    'find_unused': dict(model=BRANCHY, ddp=dict(find_unused_parameters=True), counts=2),
+    'static_graph': dict(model=SYNCED, ddp=dict(static_graph=True)),
+    'bucket_views': dict(model=PLAIN, ddp=dict(gradient_as_bucket_view=True), counts=2),
+}
+each_set_up = pytest.mark.parametrize('set_up', SET_UPS)
+two_and_three = pytest.mark.parametrize('size', [2, 3])
+
+
+@pytest.fixture
+def needs_mmdet():
+    zoo.shipped_config('mmdet', '')
+
+
+@each_set_up
+def test_a_healthy_run_is_bit_identical(on_ranks, set_up):
+    on_ranks(3, jobs.healthy, **SET_UPS[set_up])
+
+
+@each_set_up
+def test_a_nan_on_one_rank_is_skipped_by_all(on_ranks, set_up):
+    on_ranks(2, jobs.nan_on_one_rank, bad=(0, 3, 4), **SET_UPS[set_up])
+
+
+@each_set_up
+@pytest.mark.parametrize('at', [(0, 3), (1, 5)])
+@pytest.mark.parametrize(
+    ('module', 'backward'),
+    [('data_preprocessor', False), ('backbone.2.0', False), ('backbone.2.0', True)],
+)
+def test_out_of_memory_on_one_rank_is_retried_by_all(on_ranks, set_up, module, backward, at):
+    arguments = dict(module=module, backward=backward, at=at, **SET_UPS[set_up])
+    on_ranks(2, jobs.out_of_memory_on_one_rank, **arguments)
+
+
+@two_and_three
+def test_rtmdet_skips_a_nan_image_on_one_rank(on_ranks, needs_mmdet, size):
+    on_ranks(size, jobs.nan_on_one_rank, model='rtmdet', counts=2, bad=(3,))
+
+
+@two_and_three
+@pytest.mark.parametrize('backward', [False, True])
+def test_rtmdet_survives_out_of_memory_on_one_rank(on_ranks, needs_mmdet, size, backward):
+    place = dict(model='rtmdet', module='backbone.stage3')
+    on_ranks(size, jobs.out_of_memory_on_one_rank, backward=backward, at=(1, 3), **place)
+
+
+def test_that_failure_in_backward_comes_after_some_buckets_were_sent(on_ranks, needs_mmdet):
+    place = dict(model='rtmdet', module='backbone.stage3')
+    (before, in_all), _ = on_ranks(2, jobs.buckets_sent_before_a_failure, **place)
+    assert 0 < before < in_all
+
+
+@pytest.mark.parametrize('model', ['yolox', 'detr'])
+def test_batch_resizes_and_matchers_that_raise_leave_no_rank_behind(on_ranks, needs_mmdet, model):
+    on_ranks(2, jobs.nan_on_one_rank, model=model, bad=(1,))
+    on_ranks(2, jobs.out_of_memory_on_one_rank, model=model, module='neck', backward=False, at=(1,))
+
+
+@pytest.mark.parametrize(('share', 'splits'), [(0.75, False), (0.3, True)])
+def test_all_ranks_use_the_plan_of_the_one_that_is_short(on_ranks, share, splits):
+    first, second = on_ranks(2, jobs.one_rank_is_capped, model=SYNCED, share=share)
+    assert first == second and (first[-1]['parts'] > 1) == splits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ('size', 'set_up'), [(2, 'find_unused'), (2, 'static_graph'), (3, 'accumulation')]
+)
+def test_a_soak_with_random_faults_ends_with_identical_ranks(on_ranks, size, set_up):
+    assert not any(on_ranks(size, jobs.soak, **{'ddp': None, 'counts': 1, **SET_UPS[set_up]}))
+
+
+def test_a_sharded_optimizer_works_and_is_saved_by_all_ranks_together(on_ranks):
+    on_ranks(2, jobs.sharded_optimizer_stops_together)
+
+
+def test_validation_splits_on_one_rank_alone(on_ranks):
+    assert on_ranks(2, jobs.validation_on_one_full_rank)[0] == list(range(15))
+
+
+def test_a_leak_on_one_rank_is_in_rank_zeros_log(on_ranks):
+    log, holders = on_ranks(2, jobs.leak_on_one_rank)
+    assert 'head.history' in holders[0]
+    assert any('rank 1' in line and 'head.history' in line for line in log.lower().splitlines())
+
+
+@pytest.mark.parametrize('backward', [False, True])
+def test_an_ordinary_error_ends_every_rank_with_its_cause(on_ranks, backward):
+    first, second, third = on_ranks(3, jobs.ordinary_error, backward=backward)
+    assert second == "KeyError('boom')"
+    assert first == third == """TrainingStopped("rank 1 failed: KeyError: 'boom'")"""
+
+
+@pytest.mark.parametrize(
+    ('change', 'words'), [('with_hook', 'communication hook'), ('unwrapped', 'not in Networked')]
+)
+def test_what_cannot_be_kept_in_step_is_refused(on_ranks, change, words):
+    assert all(words in message for message in on_ranks(2, jobs.refusal, change=change))
+
+
+def test_uneven_collectives_are_an_error_and_not_a_hang(on_ranks):
+    messages = on_ranks(2, jobs.uneven_collectives, expect=2)
+    assert all('different numbers of collective calls' in message for message in messages)
+
+
+@pytest.mark.parametrize('job', [jobs.a_rank_is_stuck, jobs.a_rank_dies])
+def test_a_stuck_or_dead_rank_ends_the_others(on_ranks, job):
+    assert 'lost contact with another rank' in on_ranks(2, job, expect=1)[0]

@@ -1,0 +1,68 @@
+"""Real gloo processes on this machine, kept for a whole test module since starting them is slow."""
+
+import multiprocessing
+import os
+import queue
+import traceback
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+_PATIENCE = int(os.environ.get('PAT', 180))
+
+
+def _serve(rank, size, store, jobs, results):
+    import tests.conftest  # noqa: F401 (the same settings as in the parent)
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ['GLOO_SOCKET_IFNAME'] = os.environ.get('GLOO_SOCKET_IFNAME', 'lo')
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1024  # so that a small model has several buckets
+    timeout = timedelta(seconds=_PATIENCE)
+    dist.init_process_group('gloo', f'file://{store}', timeout, size, rank)
+    for function, arguments in iter(jobs.get, None):
+        try:
+            results.put((rank, True, function(**arguments)))
+        except BaseException:
+            results.put((rank, False, traceback.format_exc()))
+
+
+class Cluster:
+    def __init__(self, size, folder):
+        context = multiprocessing.get_context('spawn')
+        self.size, self.is_broken = size, False
+        self._results = context.Queue()
+        self._jobs = [context.Queue() for _ in range(size)]
+        self._processes = [
+            context.Process(target=_serve, args=(rank, size, folder / 'store', jobs, self._results))
+            for rank, jobs in enumerate(self._jobs)
+        ]
+        for process in self._processes:
+            process.start()
+
+    def run(self, function, expect=None, **arguments):
+        """Call `function` on every rank, and return the first `expect` results in rank order."""
+        for jobs in self._jobs:
+            jobs.put((function, arguments))
+        self.is_broken, results = True, {}
+        while len(results) < (expect or self.size):
+            try:
+                rank, succeeded, result = self._results.get(timeout=_PATIENCE)
+            except queue.Empty:
+                raise AssertionError(f'only ranks {list(results)} finished') from None
+            assert succeeded, f'rank {rank}: {result}'
+            results[rank] = result
+        self.is_broken = expect is not None
+        return [results[rank] for rank in sorted(results)]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+def assert_ranks_agree(module):
+    flat = torch.cat([parameter.detach().flatten() for parameter in module.parameters()])
+    everyones = [torch.empty_like(flat) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyones, flat)
+    assert all(torch.equal(flat, other) for other in everyones)
