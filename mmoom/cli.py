@@ -43,16 +43,43 @@ def _report(args: Namespace) -> str:
     return write_report(args.work_dir, args.output)
 
 
+def _declare_fit(parser: ArgumentParser) -> None:
+    parser.add_argument('config', metavar='CONFIG', help='the config that you train with')
+    parser.add_argument(
+        '--cfg-options',
+        metavar='KEY=VALUE',
+        nargs='+',
+        action='extend',
+        default=[],
+        help='changes to the config, as for train.py',
+    )
+    parser.add_argument(
+        '--memory-limit',
+        metavar='SIZE',
+        help="such as 6GiB; default: AutoBatchHook's memory_limit, or else the free memory",
+    )
+    parser.add_argument(
+        '--gpus', metavar='N', type=int, default=1, help='how many you will train on; default: 1'
+    )
+
+
+def _fit(args: Namespace) -> str:
+    from mmoom.sizing.command import fit
+
+    return fit(args.config, args.cfg_options, args.memory_limit, args.gpus)
+
+
 # name: (what it does, declares its arguments, runs it and returns what to print)
 _COMMANDS = {
     'explain': ('say what caused an error, and what to do', _declare_explain, _explain),
+    'fit': ('measure the largest batch that fits in memory', _declare_fit, _fit),
     'report': ("summarize a run's events, and write an HTML page", _declare_report, _report),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return the exit status: 0, or 2 for input that can't be used."""
-    parser = ArgumentParser('mmoom', description='Explain failures of training, and show runs.')
+    parser = ArgumentParser('mmoom', description='Explain failures, size batches and show runs.')
     parser.add_argument('--version', action='version', version=f'mmoom {__version__}')
     commands = parser.add_subparsers(dest='command', required=True)
     for name, (purpose, declare, run) in _COMMANDS.items():
