@@ -4,6 +4,16 @@ from mmoom.errors import TrainingStopped
 from mmoom.hooks.auto_batch import AutoBatchHook
 from mmoom.hooks.memory_leak import MemoryLeakHook
 from mmoom.hooks.nan_skip import NaNSkipHook
+from mmoom.plain.guard import Guard
+from mmoom.plain.inference import split_on_oom
 from mmoom.version import __version__
 
-__all__ = ['AutoBatchHook', 'MemoryLeakHook', 'NaNSkipHook', 'TrainingStopped', '__version__']
+__all__ = [
+    'AutoBatchHook',
+    'Guard',
+    'MemoryLeakHook',
+    'NaNSkipHook',
+    'TrainingStopped',
+    '__version__',
+    'split_on_oom',
+]

@@ -20,7 +20,7 @@ class EventFile:
     def __init__(self, folder: Path, rank: int) -> None:
         self.path = folder / f'events_rank{rank}.jsonl'
         self.rank = rank
-        self._line_may_be_cut = False
+        self._has_folder = self._line_may_be_cut = False
 
     def write(self, kind: str, phase: str, iteration: int, action: str, **details: Any) -> None:
         """Raises OSError when the disk, or the file's allowance, is full."""
@@ -36,7 +36,9 @@ class EventFile:
         )
         line = json.dumps(_strict(event), default=str).encode() + b'\n'
         allowance = MAX_FILE_BYTES - (0 if action == 'stop' else _RESERVE_BYTES)
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if not self._has_folder:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._has_folder = True
         with self.path.open('ab') as file:
             if file.tell() + len(line) > allowance:
                 raise OSError(f'{self.path} has reached its limit of {MAX_FILE_BYTES >> 20} MiB')

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from mmoom.torch_private import saved_slots
 
-
 # torch 2.13 frees nodes that Python has seen by recursion, and a chain of 45,000 ends the process.
 SAFE_DEPTH = 20_000
 

@@ -18,6 +18,18 @@ def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device('cpu'))
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What this thread is autocasting to on the device, if anything."""
+    if hasattr(torch, 'get_autocast_dtype'):
+        is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
+            device.type
+        )
+        return torch.get_autocast_dtype(device.type) if is_on else None
+    if device.type == 'cpu':
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
 class RandomState:
     """Python's, NumPy's, torch's and one accelerator's generators."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 from mmoom.patching import patched
 
 __all__ = ['BatchNorm']
+
+Function = TypeVar('Function', bound=Callable[..., Any])
 
 BUFFERS = '_buffers'
 _IS_TORCH_1 = torch.__version__.startswith('1.')
@@ -63,6 +65,11 @@ def outside_modes() -> Iterator[None]:
         del guard
 
 
+def never_compiled(function: Function) -> Function:
+    """Keep torch.compile from tracing our code where a compiled train_step calls back into it."""
+    return getattr(torch, '_disable_dynamo', lambda function: function)(function)
+
+
 def version(tensor: Tensor) -> int:
     """A count that rises with each in-place change."""
     return 0 if tensor.is_inference() else tensor._version
@@ -102,7 +109,7 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
-def storage_of(tensor: Tensor) -> Any:
+def storage_of(tensor: Any) -> Any:
     return tensor.untyped_storage() if _HAS_UNTYPED_STORAGE else tensor._storage()
 
 
@@ -116,7 +123,8 @@ def storage_id(storage: Any) -> int:
 
 def saved_slots(node: Any) -> Iterator[Any]:
     """An autograd node's saved tensors, as objects that have `register_hooks`."""
-    for name in _saved_names(type(node)):
+    kind: Any = type(node)
+    for name in _saved_names(kind):
         try:
             slots = getattr(node, name)
         except RuntimeError:  # backward has freed them
@@ -131,7 +139,7 @@ def _saved_names(node_type: type) -> list[str]:
 
 def wrapped_bce(around: Callable[..., Tensor]) -> ContextManager[None]:
     """Send every spelling of binary cross-entropy through `around(kernel, input, target, ...)`."""
-    kernel = torch._C._nn.binary_cross_entropy  # type: ignore[attr-defined]
+    kernel = torch._C._nn.binary_cross_entropy
     return patched(torch._C._nn, 'binary_cross_entropy', functools.partial(around, kernel))
 
 

@@ -40,7 +40,8 @@ class GuardHook(Hook):
         for hook in hooks:
             if options.setdefault(type(hook._options), hook._options) != hook._options:
                 raise TrainingStopped(
-                    f'{type(hook).__name__} is in the config twice, with different arguments. Keep one.'
+                    f'{type(hook).__name__} is in the config twice, with different arguments. '
+                    'Keep one.'
                 )
         self._session = Session(runner, options.get(SkipOptions), options.get(FitOptions))
         # `load_from` starts at iteration 0, and its counters belong to another run.

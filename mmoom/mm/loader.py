@@ -27,7 +27,7 @@ class _Parcel:
 
 
 class _CollateWithNames:
-    def __init__(self, collate: Callable[[Sequence[Any]], Any]) -> None:
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
         self.collate = collate
 
     def __call__(self, samples: Sequence[Any]) -> Any:

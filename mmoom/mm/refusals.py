@@ -28,12 +28,14 @@ def refuse_unguardable(runner: Runner) -> None:
     for owner in (model, wrapper):
         if any(_SHARDING.search(kind.__name__) for kind in type(owner).__mro__):
             raise TrainingStopped(
-                f"{type(owner).__name__} keeps gradients and weights that mmoom can't roll back. {_ADVICE}"
+                f"{type(owner).__name__} keeps gradients and weights that mmoom can't roll back. "
+                f'{_ADVICE}'
             )
     if isinstance(wrapper, OptimWrapperDict):
+        names = ', '.join(wrapper.keys())
         raise TrainingStopped(
-            f'{type(model).__name__} trains with an OptimWrapperDict ({", ".join(wrapper.keys())}). '
-            f"Once its first optimizer has stepped, a batch can't be rolled back. {_ADVICE}"
+            f'{type(model).__name__} trains with an OptimWrapperDict ({names}). Once its first '
+            f"optimizer has stepped, a batch can't be rolled back. {_ADVICE}"
         )
     if not isinstance(wrapper, OptimWrapper):
         raise TrainingStopped(f'{type(wrapper).__name__} is not an OptimWrapper. {_ADVICE}')
@@ -41,6 +43,6 @@ def refuse_unguardable(runner: Runner) -> None:
 
 def bypassed_wrapper(model: object) -> TrainingStopped:
     return TrainingStopped(
-        f'{type(model).__name__}.train_step changed the weights without optim_wrapper.update_params, '
-        f'backward or step, so mmoom cannot check the update. Use those. Or: {_ADVICE}'
+        f'{type(model).__name__}.train_step changed the weights behind its optim_wrapper, where '
+        "mmoom can't check the update. Call optim_wrapper.update_params(loss) instead."
     )

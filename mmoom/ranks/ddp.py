@@ -64,6 +64,7 @@ class DDPReplicas(Replicas):
             yield
 
     def alone(self) -> ContextManager[None]:
+        self._has_left_ddp |= self._is_learning_graph()  # it would count this pass's gradients
         return patched(self, '_is_alone', True)
 
     def settle(self, status: int) -> int:

@@ -27,6 +27,7 @@ class GroupPeers(Peers):
         """Every rank must construct it at the same point."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.group = dist.new_group(backend='gloo', timeout=timeout)
+        self._failure: str | None = None
 
     def highest(self, *values: int) -> tuple[int, ...]:
         return self.post(*values)()
@@ -52,14 +53,17 @@ class GroupPeers(Peers):
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
-        try:
-            with outside_modes():  # memory_limit must not refuse a ballot
-                yield
-        except RuntimeError as error:
-            raise TrainingStopped(
-                f'Rank {self.rank} lost contact with another rank, which has died or is stuck. '
-                f"The cause is in that rank's output. ({error})"
-            ) from error
+        if self._failure is None:
+            try:
+                with outside_modes():  # memory_limit must not refuse a ballot
+                    yield
+                return
+            except RuntimeError as error:
+                self._failure = str(error)  # so that nothing waits a second time
+        raise TrainingStopped(
+            f'Rank {self.rank} lost contact with another rank, which has died or is stuck. '
+            f"The cause is in that rank's output. ({self._failure})"
+        )
 
 
 _SHARED: dict[tuple[Any, timedelta], GroupPeers] = {}

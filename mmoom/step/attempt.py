@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import traceback
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Iterator, Mapping
@@ -11,18 +10,18 @@ import torch
 from torch import Tensor
 
 from mmoom.finite.bce import BCEShield
-from mmoom.finite.check import is_sound, magnitude, read
-from mmoom.finite.evidence import is_caused_by_non_finite, locals_of
-from mmoom.graphs import flush_failed_backward, release_saved_tensors
+from mmoom.finite.evidence import locals_of
 from mmoom.fit.oom import is_out_of_memory
-from mmoom.fit.recompute import UnfitBlock
+from mmoom.graphs import flush_failed_backward, release_saved_tensors
 from mmoom.ranks.replicas import PeerFailed
+from mmoom.states import autocast_dtype
 from mmoom.step.oom_advice import explain_out_of_memory
 from mmoom.step.outcome import Fault, Outcome, Recipe, Status, Until
-from mmoom.step.snapshot import BatchCopy, Buffers, Gradients
+from mmoom.step.snapshot import BatchCopy, Gradients
 from mmoom.step.trainer import Trainer
+from mmoom.step.verdict import Loss, classify_error, inspect_values, logged_loss
 from mmoom.step.work import Work
-from mmoom.torch_private import vetted_autocast
+from mmoom.torch_private import never_compiled, vetted_autocast
 from mmoom.trees import tensors_in
 
 
@@ -38,15 +37,17 @@ class Attempt:
         trainer: Trainer,
         work: Work,
         recipe: Recipe,
-        saved: tuple[Buffers, Gradients, BatchCopy],
+        gradients: Gradients,
+        batch: BatchCopy,
     ) -> None:
         self._trainer = trainer
         self._work = work
         self._recipe = recipe
-        self._buffers, self._gradients, self._batch = saved
+        self._gradients = gradients
+        self._batch = batch
         self._outcome = Outcome(recipe)
         self._shield = BCEShield()
-        self._losses: list[tuple[Tensor, Mapping[str, Any], float]] = []
+        self._losses: list[Loss] = []
         self._part = 0
         self._settled = False
 
@@ -72,9 +73,10 @@ class Attempt:
     def overflowed(self) -> bool:
         return self._outcome.status is Status.OVERFLOW
 
+    @never_compiled
     def weigh(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
         weight = self._recipe.parts[self._part].weight
-        self._losses.append((loss, terms, weight))
+        self._losses.append(Loss(loss, terms, weight))
         if self._recipe.until is Until.LOSS:
             raise _PassIsOver
         return loss if weight == 1 else loss * weight
@@ -109,7 +111,7 @@ class Attempt:
             if self._settled:
                 self._explain_late(error)
                 raise
-            fault = self._classify(error)
+            fault = classify_error(self._trainer, error, self._part)
             self._release_graphs(error)
             if fault.status is Status.ERROR and not self._recipe.is_ours:
                 with suppress(Exception):  # the others should hear of it, if they still can
@@ -124,6 +126,9 @@ class Attempt:
         if self._batch.is_lost:
             raise RuntimeError("The step changed its images in place, so it can't be run again.")
         with ExitStack() as stack:
+            if not recipe.is_stock and hasattr(getattr(torch, 'compiler', None), 'set_stance'):
+                # Compiled code would miss our wrappers, or be compiled again for each of them.
+                stack.enter_context(torch.compiler.set_stance('force_eager'))
             if trainer.checks_finite:
                 stack.enter_context(self._shield.raised())
                 self._watch_autocast(stack)
@@ -131,11 +136,12 @@ class Attempt:
                 stack.enter_context(trainer.recomputer.applied(recipe.blocks))
             stack.enter_context(recipe.context())
             stack.enter_context(trainer.budget.enforced())
-            for self._part, part in enumerate(recipe.parts):  # noqa: B020
-                shared = self._is_last_part and recipe.until is Until.UPDATE
-                with nullcontext() if shared else trainer.replicas.alone():
-                    with part.context(), suppress(_PassIsOver):
-                        self._outcome.outputs = self._work.run(part, self)
+            for index, part in enumerate(recipe.parts):
+                self._part = index
+                is_shared = self._is_last_part and recipe.until is Until.UPDATE
+                company = nullcontext() if is_shared else trainer.replicas.alone()
+                with company, part.context(), suppress(_PassIsOver):
+                    self._outcome.outputs = self._work.run(part, self)
             if not self._settled:
                 self._judge()
 
@@ -146,16 +152,21 @@ class Attempt:
 
         if self._recipe.full_precision:  # the caller may have entered a region already
             stack.enter_context(torch.autocast(self._trainer.device.type, enabled=False))
-        elif torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled():
+        elif autocast_dtype(self._trainer.device) is not None:
             allow()
         stack.enter_context(vetted_autocast(allow))
 
+    @never_compiled
     def _judge(self) -> None:
-        measures = self._recipe.until is Until.LOSS
-        if measures:
-            self._outcome.loss = float(self._reported_loss())
+        trainer, fault = self._trainer, None
+        if self._recipe.until is Until.LOSS:
+            self._outcome.loss = float(logged_loss(self._losses, trainer.device))
             release_saved_tensors(tensors_in(self._losses))
-        self._settle(self._inspect() if self._trainer.checks_finite and not measures else None)
+        elif trainer.checks_finite:
+            self._outcome.loss, fault = inspect_values(
+                trainer, self._losses, self._shield.witnesses
+            )
+        self._settle(fault)
 
     def _settle(self, fault: Fault | None) -> None:
         self._settled = True
@@ -168,71 +179,6 @@ class Attempt:
         outcome.done = outcome.status <= tolerated and recipe.until is Until.UPDATE
         if outcome.done:
             trainer.replicas.approve()
-
-    @torch.no_grad()
-    def _reported_loss(self) -> Tensor:
-        total = torch.zeros((), device=self._trainer.device)
-        for loss, terms, weight in self._losses:
-            total += terms.get('loss', loss).sum().to(total) * weight
-        return total
-
-    @torch.no_grad()
-    def _inspect(self) -> Fault | None:
-        trainer, rank = self._trainer, self._trainer.peers.rank
-        gradients = [p.grad for p in trainer.parameters() if p.grad is not None]
-        forward = [*(loss.sum() for loss, _, _ in self._losses), *self._shield.witnesses]
-        loss, buffer_size, gradient_size, *forward_values = read(
-            [
-                self._reported_loss(),
-                magnitude(self._buffers.present_values(trainer.unchecked_buffers), trainer.device),
-                magnitude(gradients, trainer.device),
-                *(value.to(trainer.device, torch.float32) for value in forward),
-            ]
-        )
-        self._outcome.loss = loss
-        if not all(map(math.isfinite, forward_values)):
-            return Fault(Status.NON_FINITE, rank, 'loss', names=self._non_finite_terms())
-        if not math.isfinite(buffer_size):
-            if names := self._buffers.spoiled(trainer.unchecked_buffers):
-                return Fault(Status.NON_FINITE, rank, 'buffers', names=names)
-        if math.isfinite(gradient_size) or all(map(is_sound, gradients)):
-            return None
-        return Fault(
-            Status.OVERFLOW if trainer.scales_gradients else Status.NON_FINITE, rank, 'gradients'
-        )
-
-    def _non_finite_terms(self) -> list[str]:
-        names = [
-            name
-            for _, terms, _ in self._losses
-            for name, value in terms.items()
-            if name != 'loss' and not all(tensor.isfinite().all() for tensor in tensors_in(value))
-        ]
-        return list(dict.fromkeys(names))
-
-    def _classify(self, error: Exception) -> Fault:
-        trainer, rank, text = (
-            self._trainer,
-            self._trainer.peers.rank,
-            f'{type(error).__name__}: {error}',
-        )
-        if isinstance(error, UnfitBlock):
-            return Fault(
-                Status.UNFIT_BLOCK,
-                rank,
-                text=str(error),
-                names=[error.name],
-                only_chunked=error.only_chunked,
-            )
-        status = Status.ERROR
-        if is_out_of_memory(error):
-            if trainer.catches_out_of_memory:
-                status = Status.OUT_OF_MEMORY
-        elif trainer.checks_finite:
-            with trainer.journal.optional('look for non-finite values behind an error'):
-                if is_caused_by_non_finite(error):
-                    status = Status.NON_FINITE
-        return Fault(status, rank, text=text, part=self._part)
 
     def _release_graphs(self, error: BaseException) -> None:
         with self._trainer.journal.optional("free a failed step's graph"):

@@ -57,7 +57,7 @@ class Blame:
             sentences.append(self.origin.sentence)
         if not self.flawed and len(self.suspects) < len(self.samples):
             sentences.append(f'Only {listed([s.name for s in self.suspects])} was affected there.')
-        if self.samples:
+        if any(sample.is_named for sample in self.samples):
             sentences.append(f'The batch: {listed([sample.name for sample in self.samples])}.')
         return ' '.join(sentences)
 

@@ -192,7 +192,7 @@ class Fitter:
 
     def _forget_ladder(self, outcome: Outcome) -> None:
         for fault in outcome.culprits:
-            unfit = self._unfit.to_chunk if fault.only_chunked else self._unfit.to_recompute
+            unfit = self._unfit.to_chunk if fault.where == 'chunks' else self._unfit.to_recompute
             unfit.update(fault.names)
             self._trainer.journal.say(f'{fault.text}, so plans leave it out.', logging.DEBUG)
         self._ladder, self._book = None, PlanBook()

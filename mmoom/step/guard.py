@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from mmoom.step.fitting import Fitter, FitOptions
+from mmoom.step.fitting import FitOptions, Fitter
 from mmoom.step.outcome import Recipe
-from mmoom.step.skipping import Skipper, SkipOptions
+from mmoom.step.skipping import SkipOptions, Skipper
 from mmoom.step.trainer import Trainer
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Work

@@ -94,7 +94,10 @@ class OutOfMemoryNews:
     def _what_splitting_changes(self) -> str:
         modules = self._trainer.model.modules()
         if any(isinstance(module, BatchNorm) and module.training for module in modules):
-            return 'That is not the same update: its scale is kept, but BatchNorm sees smaller batches.'
+            return (
+                'That is not the same update: its scale is kept, but BatchNorm sees smaller '
+                'batches.'
+            )
         return (
             'That may not be the same update: its scale is kept, but random draws differ, and the '
             'loss sees smaller batches.'

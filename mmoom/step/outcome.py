@@ -32,6 +32,10 @@ class Recipe:
         """The user didn't ask for this pass, so its errors must not reach them."""
         return self.full_precision or self.until is not Until.UPDATE
 
+    @property
+    def is_stock(self) -> bool:
+        return not (self.is_ours or self.blocks) and list(self.parts) == [Part()]
+
     def reweighted(self, factor: float) -> Recipe:
         return replace(self, parts=[replace(p, weight=p.weight * factor) for p in self.parts])
 
@@ -51,7 +55,7 @@ class Status(enum.IntEnum):
 class Fault:
     """One rank's trouble, as plain data: an exception would keep its frames' tensors alive.
 
-    where: for non-finite values, 'loss', 'gradients', 'buffers' or 'exception'.
+    where: 'loss', 'gradients', 'buffers' or 'exception'. For an unfit block, 'block' or 'chunks'.
     names: the loss terms, the buffers or the block.
     part: the index of the pass that failed.
     """
@@ -62,7 +66,6 @@ class Fault:
     text: str = ''
     names: Sequence[str] = ()
     part: int = 0
-    only_chunked: bool = False
 
 
 @dataclass

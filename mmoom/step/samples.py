@@ -26,6 +26,10 @@ class Sample:
     bad_boxes: list[int] = field(default_factory=list)
 
     @property
+    def is_named(self) -> bool:
+        return not self.file.endswith('the batch')  # as in 'sample 2 of the batch'
+
+    @property
     def name(self) -> str:
         return f'{self.file} (mixed with other images)' if self.mixed else self.file
 

@@ -73,7 +73,8 @@ class Skipper:
         if not self.tally.total:
             return
         recurring = {file: count for file, count in self._files.most_common(20) if count > 1}
-        message = f'{self.tally.total} non-finite batch{"es were" if self.tally.total > 1 else " was"} skipped in all.'
+        batches = 'batches were' if self.tally.total > 1 else 'batch was'
+        message = f'{self.tally.total} non-finite {batches} skipped in all.'
         if recurring:
             files = listed([f'{file} ({count} times)' for file, count in recurring.items()])
             message += f' These samples recur: {files}.'
@@ -101,13 +102,13 @@ class Skipper:
             retried = attempt(Recipe(full_precision=True, accepts_overflow=overflowed))
             if retried.done:
                 self.tally.add(lost=False)
-                message = f'iteration {at} was run again in fp32, and trained. In half precision {account}'
+                message = f'iteration {at} was run again in fp32, since in half precision {account}'
                 self._journal.record('non_finite', 'retry_fp32', message, **blame.details())
                 return retried
 
         self.tally.add(lost=True)
         self._had_flaws.append(bool(blame.flawed))
-        self._files.update(sample.file for sample in blame.suspects)
+        self._files.update(sample.file for sample in blame.suspects if sample.is_named)
         if len(self._files) > 2 * _MOST_FILES_COUNTED:
             self._files = Counter(dict(self._files.most_common(_MOST_FILES_COUNTED)))
         self._journal.record(
@@ -136,7 +137,7 @@ class Skipper:
 
     def _diagnosis(self) -> str:
         if sum(self._had_flaws) * 2 >= len(self._had_flaws):
-            files = listed([file for file, _ in self._files.most_common(5)])
+            files = listed([file for file, _ in self._files.most_common(5)]) or 'those above'
             return (
                 f'This looks like bad data: most of them held a flawed sample, such as {files}. '
                 'Mend or filter those samples, or the transform that spoils them.'

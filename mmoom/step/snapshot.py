@@ -1,76 +1,16 @@
-"""What a step may change before its update: buffers, gradients and the batch itself."""
+"""Copies of the gradients and of the batch, which a step changes before its update."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mmoom.finite.check import alike, is_sound
-from mmoom.torch_private import all_modules, buffers_of, copies, flatten, version
+from mmoom.torch_private import copies, version
 
 # Targets are smaller than this, and images larger.
 _SMALL_TENSOR = 2**15
-
-
-class Buffers:
-    """Kept by module and name, since some losses rebind their buffers instead of changing them."""
-
-    @torch.no_grad()
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        groups: dict[object, list[tuple[nn.Module, str, Tensor, torch.Size]]] = defaultdict(list)
-        for module in all_modules(model):
-            for name, buffer in buffers_of(module).items():
-                if type(buffer) is Tensor and not buffer.is_sparse:
-                    groups[buffer.device, buffer.dtype].append((module, name, buffer, buffer.shape))
-        self._groups = [
-            (group, flatten([entry[2] for entry in group])) for group in groups.values()
-        ]
-
-    @torch.no_grad()
-    def present_values(self, ignored: set[tuple[int, str]]) -> list[Tensor]:
-        found = (
-            buffers_of(module).get(name)
-            for group, saved in self._groups
-            if saved.is_floating_point()
-            for module, name, _, _ in group
-            if not ignored or (id(module), name) not in ignored
-        )
-        return [flatten(group) for group in alike(b for b in found if b is not None)]
-
-    def spoiled(self, ignored: set[tuple[int, str]]) -> list[str]:
-        """Those that became non-finite. Those that already were, such as masks, join `ignored`."""
-        prefixes = {id(module): name for name, module in self._model.named_modules()}
-        names = []
-        for module, name, _, before in self._entries():
-            now = buffers_of(module).get(name)
-            if now is not None and now.is_floating_point() and not is_sound(now):
-                if is_sound(before):
-                    names.append(f'{prefixes.get(id(module), "")}.{name}'.lstrip('.'))
-                else:
-                    ignored.add((id(module), name))
-        return names
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for module, name, buffer, before in self._entries():
-            buffers_of(module)[name] = buffer
-            if buffer.shape != before.shape:
-                buffer.data = before.clone()
-            elif 0 not in buffer.stride():  # an expanded tensor can't have been written to
-                buffer.copy_(before)
-
-    def _entries(self) -> list[tuple[nn.Module, str, Tensor, Tensor]]:
-        return [
-            (module, name, buffer, values.view(shape))
-            for group, saved in self._groups
-            for (module, name, buffer, shape), values in zip(
-                group, saved.split([entry[3].numel() for entry in group])
-            )
-        ]
 
 
 class Gradients:

@@ -14,6 +14,7 @@ from mmoom.fit.budget import Budget
 from mmoom.fit.recompute import Recomputer
 from mmoom.ranks.replicas import Replicas
 from mmoom.states import device_of
+from mmoom.step.buffers import Buffers
 from mmoom.step.journal import Journal
 from mmoom.trees import tensors_in
 
@@ -32,6 +33,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.device = device_of(self.model)
         self.peers = self.replicas.peers
+        self.buffers = Buffers(self.model)
         self.recomputer = Recomputer(self.model)
 
         # The policies set these.
@@ -45,7 +47,6 @@ class Trainer:
         self.window_has_gradients = False
         self.window_overflowed = False
         self.changes_images: bool | None = None
-        self.unchecked_buffers: set[tuple[int, str]] = set()
 
     @property
     def scales_gradients(self) -> bool:

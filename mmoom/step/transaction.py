@@ -10,7 +10,7 @@ from mmoom.states import Attributes, RandomState
 from mmoom.step.attempt import Attempt
 from mmoom.step.outcome import Outcome, Recipe, Status
 from mmoom.step.samples import Sample
-from mmoom.step.snapshot import BatchCopy, Buffers, Gradients
+from mmoom.step.snapshot import BatchCopy, Gradients
 from mmoom.step.trainer import Trainer
 from mmoom.step.work import Work
 
@@ -19,7 +19,7 @@ class Transaction:
     def __init__(self, trainer: Trainer, work: Work) -> None:
         self.work = work
         self._trainer = trainer
-        self._buffers = Buffers(trainer.model)
+        trainer.buffers.save()
         self._gradients = Gradients(
             trainer.parameters(), trainer.window_has_gradients, on_host=trainer.has_run_out
         )
@@ -31,8 +31,7 @@ class Transaction:
     def attempt(self, recipe: Recipe) -> Outcome:
         """Afterwards the step is either done, or as it was at the start."""
         trainer = self._trainer
-        saved = (self._buffers, self._gradients, self._batch)
-        outcome = Attempt(trainer, self.work, recipe, saved).run()
+        outcome = Attempt(trainer, self.work, recipe, self._gradients, self._batch).run()
         trainer.changes_images = trainer.changes_images or self._batch.large_was_changed
         if outcome.done:
             trainer.window_has_gradients = not outcome.updated
@@ -79,7 +78,7 @@ class Transaction:
         self.work.forget()
         with self._trainer.replicas.rolling_back():
             self._gradients.restore()
-            self._buffers.restore()
+            self._trainer.buffers.restore()
         self._batch.restore()
         for state in self._chance_before:
             state.restore()

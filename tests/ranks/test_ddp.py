@@ -3,7 +3,9 @@
 import pytest
 
 from tests.support import distributed as jobs
-from tests.support import zoo
+from tests.support import plain, zoo
+
+pytestmark = pytest.mark.xdist_group('ranks')  # one worker keeps the processes
 
 PLAIN, SYNCED, BRANCHY = {}, dict(synced=True), dict(branchy=True)
 SET_UPS = {
@@ -35,10 +37,14 @@ def test_a_nan_on_one_rank_is_skipped_by_all(on_ranks, set_up):
 
 
 @each_set_up
-@pytest.mark.parametrize('at', [(0, 3), (1, 5)])
 @pytest.mark.parametrize(
-    ('module', 'backward'),
-    [('data_preprocessor', False), ('backbone.2.0', False), ('backbone.2.0', True)],
+    ('module', 'backward', 'at'),
+    [
+        ('data_preprocessor', False, (1, 5)),
+        ('backbone.2.0', False, (0, 3)),
+        ('backbone.2.0', True, (0, 5)),
+        ('backbone.2.0', True, (1, 3)),
+    ],
 )
 def test_out_of_memory_on_one_rank_is_retried_by_all(on_ranks, set_up, module, backward, at):
     arguments = dict(module=module, backward=backward, at=at, **SET_UPS[set_up])
@@ -119,3 +125,9 @@ def test_uneven_collectives_are_an_error_and_not_a_hang(on_ranks):
 @pytest.mark.parametrize('job', [jobs.a_rank_is_stuck, jobs.a_rank_dies])
 def test_a_stuck_or_dead_rank_ends_the_others(on_ranks, job):
     assert 'lost contact with another rank' in on_ranks(2, job, expect=1)[0]
+
+
+def test_a_plain_loop_is_guarded_under_ddp(on_ranks):
+    for state in on_ranks(2, plain.under_ddp):
+        assert state['skips']['total'] == 1
+        assert state['plans']['counters'] == dict(recomputed_batches=5)

@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-_PATIENCE = int(os.environ.get('PAT', 180))
+_PATIENCE = 300
 
 
 def _serve(rank, size, store, jobs, results):

@@ -133,6 +133,25 @@ MODELS = {
 }
 
 
+# For benchmarks: the shipped width.
+FULL_WIDTH = {
+    'rtmdet_tiny': (
+        'mmdet',
+        'rtmdet/rtmdet_tiny_8xb32-300e_coco.py',
+        {'backbone.init_cfg': None},
+    ),
+    'faster_rcnn_r50': ('mmdet', MODELS['faster_rcnn'][1], {'backbone.init_cfg': None}),
+    'retinanet_r50': ('mmdet', MODELS['retinanet'][1], {'backbone.init_cfg': None}),
+    'detr_r50': ('mmdet', MODELS['detr'][1], {'backbone.init_cfg': None}),
+    'yolov7_l': ('mmyolo', MODELS['yolov7'][1], {}),
+    'oriented_rcnn_swin_t': (
+        'mmrotate',
+        MODELS['oriented_rcnn'][1],
+        {'backbone.init_cfg': None, 'backbone.convert_weights': False},
+    ),
+}
+
+
 def shipped_config(toolbox, name):
     """The path of a config that a toolbox ships. Skips the test if the toolbox is missing."""
     spec = importlib.util.find_spec(toolbox)
@@ -143,13 +162,13 @@ def shipped_config(toolbox, name):
 
 @functools.lru_cache(maxsize=None)
 def _shipped_model(name):
-    toolbox, config, _ = MODELS[name]
+    toolbox, config, _ = {**MODELS, **FULL_WIDTH}[name]
     return Config.fromfile(shipped_config(toolbox, config)).model
 
 
 def narrowed(name, changes=None):
     """Return (toolbox, model config). `changes` has dotted keys, like --cfg-options."""
-    toolbox, _, narrowing = MODELS[name]
+    toolbox, _, narrowing = {**MODELS, **FULL_WIDTH}[name]
     config = Config(copy.deepcopy(_shipped_model(name)))
     config.merge_from_dict(copy.deepcopy(narrowing))
     config.merge_from_dict(changes or {})

@@ -1,0 +1,140 @@
+"""What the three hooks cost on a healthy step, alone and under DDP.
+
+    python -m benchmarks.cost [--pairs N] [narrowed] [full] [scaling] [ddp]
+
+Two Runners with the same seed, one with the hooks, take the same batches in turn. Each row is
+the median of the pairs' time ratios, with its 95% bootstrap interval. Use an idle machine.
+"""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+import numpy as np
+import torch
+from mmengine.runner import Runner
+
+from mmoom.patching import patched
+from tests.support import distributed, runs
+from tests.support.cluster import Cluster
+
+WARM_UP = 12
+DDP_OPTIONS = {
+    'default': {},
+    'find_unused_parameters': dict(find_unused_parameters=True),
+    'static_graph': dict(static_graph=True),
+    'broadcast_buffers': dict(broadcast_buffers=True),
+    'gradient_as_bucket_view': dict(gradient_as_bucket_view=True),
+}
+
+
+def started(runner: Runner) -> Runner:
+    """Do all that `train` does before its first iteration."""
+    loop = runner.train_loop
+
+    def begin() -> None:
+        runner.call_hook('before_train')
+        runner.call_hook('before_train_epoch')
+        runner.model.train()
+
+    with patched(loop, 'run', begin):
+        runner.train()
+    return runner
+
+
+def timed_pairs(build: Callable[..., runs.Run], pairs: int, skip: int = WARM_UP) -> np.ndarray:
+    """Seconds for (stock, guarded) steps, with every hook of the iteration."""
+    settings = dict(iters=skip + pairs, log_level='ERROR')
+    both = [started(build(hooks, **settings).runner) for hooks in ([], runs.ALL_HOOKS)]
+    times = np.zeros((skip + pairs, 2))
+    for index, row in enumerate(times):
+        for side in (0, 1) if index % 2 else (1, 0):
+            loop = both[side].train_loop
+            batch = next(loop.dataloader_iterator)
+            type(both[side].message_hub).get_instance(both[side].message_hub.instance_name)
+            if both[side].distributed:
+                torch.distributed.barrier()
+            start = time.perf_counter()
+            loop.run_iter(batch)
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            row[side] = time.perf_counter() - start
+    return times[skip:]
+
+
+def row_for(name: str, times: np.ndarray) -> str:
+    ratios = times[:, 1] / times[:, 0]
+    medians = np.median(np.random.default_rng(0).choice(ratios, (2000, len(ratios))), axis=1)
+    low, high = np.quantile(medians, [0.025, 0.975])
+    added = np.median(times[:, 1] - times[:, 0])
+    return (
+        f'| {name} | {np.median(times[:, 0]) * 1e3:.0f} ms | {added * 1e3:.1f} ms | '
+        f'{np.median(ratios):.3f} ({low:.3f} to {high:.3f}) |'
+    )
+
+
+def alone(model: Any, pairs: int, **settings: Any) -> np.ndarray:
+    with tempfile.TemporaryDirectory() as folder:
+        return timed_pairs(
+            lambda hooks, **more: runs.build(model, hooks, work_dir=folder, **settings, **more),
+            pairs,
+        )
+
+
+def on_each_rank(folder: Path, model: Any, ddp: dict[str, Any], pairs: int) -> np.ndarray:
+    options = dict(bucket_cap_mb=25, **ddp)
+    return timed_pairs(
+        lambda hooks, **more: distributed.build(
+            folder, model, hooks, options, batch=8, size=192, **more
+        ),
+        pairs,
+    )
+
+
+def narrowed(pairs: int) -> Iterator[str]:
+    for name in ('retinanet', 'faster_rcnn', 'rtmdet', 'yolox', 'detr'):
+        yield row_for(f'{name}, narrowed, 8 x 192 px', alone(name, pairs, batch=8, size=192))
+
+
+def full(pairs: int) -> Iterator[str]:
+    for name, size in (('rtmdet_tiny', 640), ('faster_rcnn_r50', 320)):
+        yield row_for(f'{name}, 2 x {size} px', alone(name, pairs // 3, batch=2, size=size))
+
+
+def scaling(pairs: int) -> Iterator[str]:
+    for depth in (8, 80):
+        yield row_for(f'{depth} blocks', alone('toy', pairs, size=64, changes=dict(depth=depth)))
+    times = alone('toy', 10 * pairs, size=64, changes=dict(depth=8))
+    yield row_for(f'8 blocks, iterations {9 * pairs} to {10 * pairs}', times[-pairs:])
+
+
+def ddp(pairs: int) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        cluster = Cluster(2, Path(folder))
+        try:
+            for name, options in DDP_OPTIONS.items():
+                arguments = dict(folder=Path(folder), model='rtmdet', ddp=options, pairs=pairs)
+                yield row_for(f'rtmdet, 2 ranks, {name}', cluster.run(on_each_rank, **arguments)[0])
+        finally:
+            cluster.close()
+
+
+def main() -> None:
+    groups = {group.__name__: group for group in (narrowed, full, scaling, ddp)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('groups', nargs='*', help=f'any of {", ".join(groups)}; all by default')
+    parser.add_argument('--pairs', type=int, default=60)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    print('| Model | Stock step | Added | Ratio |\n|---|---|---|---|')
+    for name in args.groups or groups:
+        for row in groups[name](args.pairs):
+            print(row, flush=True)
+
+
+if __name__ == '__main__':
+    main()

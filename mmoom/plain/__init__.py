@@ -1,0 +1,1 @@
+"""The guarded step for hand-written PyTorch loops."""

@@ -1,0 +1,89 @@
+"""This rank's view of an attempt: are its values sound, and what kind of error ended it?"""
+
+from __future__ import annotations
+
+import math
+import traceback
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from mmoom.finite.check import is_sound, magnitude, read
+from mmoom.finite.evidence import is_caused_by_non_finite
+from mmoom.fit.oom import is_out_of_memory
+from mmoom.fit.recompute import UnfitBlock
+from mmoom.step.outcome import Fault, Status
+from mmoom.step.trainer import Trainer
+from mmoom.trees import tensors_in
+
+
+class Loss(NamedTuple):
+    """What one pass gave to backward, the named values that it logs, and its part's weight."""
+
+    total: Tensor
+    terms: Mapping[str, Any]
+    weight: float
+
+
+@torch.no_grad()
+def logged_loss(losses: Sequence[Loss], device: torch.device) -> Tensor:
+    """The batch's loss as the log shows it, so not divided for accumulation."""
+    result = torch.zeros((), device=device)
+    for total, terms, weight in losses:
+        result += terms.get('loss', total).sum().to(result) * weight
+    return result
+
+
+@torch.no_grad()
+def inspect_values(
+    trainer: Trainer, losses: Sequence[Loss], witnesses: Sequence[Tensor]
+) -> tuple[float, Fault | None]:
+    """Return the logged loss, and the fault if there is one. A healthy step waits once."""
+    device, rank = trainer.device, trainer.peers.rank
+    gradients = [p.grad for p in trainer.parameters() if p.grad is not None]
+    forward = [*(loss.total.sum() for loss in losses), *witnesses]
+    loss, buffer_size, gradient_size, *forward_values = read(
+        [
+            logged_loss(losses, device),
+            magnitude(trainer.buffers.present_values(), device),
+            magnitude(gradients, device),
+            *(value.to(device, torch.float32) for value in forward),
+        ]
+    )
+    if not all(map(math.isfinite, forward_values)):
+        return loss, Fault(Status.NON_FINITE, rank, 'loss', names=_non_finite_terms(losses))
+    if not math.isfinite(buffer_size) and (names := trainer.buffers.spoiled()):
+        return loss, Fault(Status.NON_FINITE, rank, 'buffers', names=names)
+    if math.isfinite(gradient_size) or all(map(is_sound, gradients)):
+        return loss, None
+    status = Status.OVERFLOW if trainer.scales_gradients else Status.NON_FINITE
+    return loss, Fault(status, rank, 'gradients')
+
+
+def classify_error(trainer: Trainer, error: Exception, part: int) -> Fault:
+    rank = trainer.peers.rank
+    if isinstance(error, UnfitBlock):
+        where = 'chunks' if error.only_chunked else 'block'
+        return Fault(Status.UNFIT_BLOCK, rank, where, str(error), [error.name])
+    status = Status.ERROR
+    if is_out_of_memory(error):
+        if trainer.catches_out_of_memory:
+            status = Status.OUT_OF_MEMORY
+    elif trainer.checks_finite:
+        with trainer.journal.optional('look for non-finite values behind an error'):
+            if is_caused_by_non_finite(error):
+                status = Status.NON_FINITE
+    # A bare assert has no message, so its line stands in.
+    message = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+    return Fault(status, rank, 'exception', f'{type(error).__name__}: {message}', part=part)
+
+
+def _non_finite_terms(losses: Sequence[Loss]) -> list[str]:
+    names = [
+        name
+        for loss in losses
+        for name, value in loss.terms.items()
+        if name != 'loss' and not all(tensor.isfinite().all() for tensor in tensors_in(value))
+    ]
+    return list(dict.fromkeys(names))

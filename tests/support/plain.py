@@ -1,0 +1,84 @@
+"""A plain PyTorch loop, written by hand and with mmoom.Guard."""
+
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mmoom import Guard
+from tests.support.runs import assert_same
+
+
+def make_model(frozen=False):
+    torch.manual_seed(0)
+    blocks = [
+        nn.Sequential(nn.Conv2d(8 if index else 3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.SiLU())
+        for index in range(4)
+    ]
+    model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    return model.train(not frozen)
+
+
+def batches(count, bad=(), size=8, seed=0):
+    rng = torch.Generator().manual_seed(seed)
+    data = [
+        (torch.randn(8, 3, size, size, generator=rng), torch.randint(3, (8,), generator=rng))
+        for _ in range(count)
+    ]
+    for index in bad:
+        data[index][0][1, 0, 0, 0] = float('nan')
+    return data
+
+
+def _set_up(frozen, wrap, scaler):
+    inner = make_model(frozen)
+    model = wrap(inner) if wrap else inner
+
+    def compute_loss(images, labels):
+        with torch.autocast('cpu', torch.float16) if scaler else nullcontext():
+            return F.cross_entropy(model(images), labels)
+
+    return inner, model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), compute_loss
+
+
+def guarded(data, frozen=False, wrap=None, scaler=None, **options):
+    inner, model, optimizer, compute_loss = _set_up(frozen, wrap, scaler)
+    guard = Guard(model, optimizer, scaler=scaler, clip_grad_norm=0.5, **options)
+    for images, labels in data:
+        guard.step(compute_loss, images, labels)
+    return inner.state_dict(), guard
+
+
+def by_hand(data, omit=(), frozen=False, wrap=None, scaler=None, accumulate=1):
+    inner, model, optimizer, compute_loss = _set_up(frozen, wrap, scaler)
+    for index, (images, labels) in enumerate(data):
+        if index not in omit:
+            loss = compute_loss(images, labels) / accumulate
+            (scaler.scale(loss) if scaler else loss).backward()
+        if (index + 1) % accumulate == 0 and inner[-1].bias.grad is not None:
+            if scaler:
+                scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            if scaler:
+                scaler.step(optimizer)
+                scaler.update()
+            else:
+                optimizer.step()
+            optimizer.zero_grad(set_to_none=True)
+    return inner.state_dict()
+
+
+def under_ddp(folder):
+    """One rank has a NaN at the end of a window, and the other too little memory."""
+    rank = dist.get_rank()
+    settings = dict(
+        wrap=lambda m: DistributedDataParallel(m, broadcast_buffers=False), accumulate=2
+    )
+    data = batches(6, {3} if rank else (), size=64, seed=rank)
+    weights, guard = guarded(data, memory_limit=None if rank else '11MiB', **settings)
+    # By hand, each batch is averaged at once, which rounds differently.
+    assert_same(weights, by_hand(batches(6, size=64, seed=rank), omit={3}, **settings), atol=1e-6)
+    return guard.state_dict()

@@ -1,0 +1,45 @@
+import json
+import logging
+import math
+
+import pytest
+
+from mmoom import events
+from mmoom.events import EventFile, read_events
+from mmoom.step.journal import Journal
+
+
+def test_events_are_strict_json_and_a_cut_line_is_passed_over(tmp_path):
+    file = EventFile(tmp_path, rank=2)
+    file.write('loss', 'train', 1, 'sample', loss=math.nan, file='a\udc80"\n.jpg')
+    with file.path.open('a') as cut:
+        cut.write('{"version": 1, "kind": "lo')
+    json.loads(file.path.read_text().splitlines()[0], parse_constant=pytest.fail)
+    (event,) = read_events(file.path)
+    assert (event['loss'], event['rank'], event['file']) == (None, 2, 'a\udc80"\n.jpg')
+
+
+def test_a_newer_format_is_refused_with_the_fix(tmp_path):
+    (tmp_path / 'events.jsonl').write_text('{"version": 2}\n')
+    with pytest.raises(ValueError, match='Upgrade mmoom'):
+        list(read_events(tmp_path / 'events.jsonl'))
+
+
+def test_a_full_file_stops_growing_but_still_takes_the_reason_for_a_stop(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(events, 'MAX_FILE_BYTES', 2**20 + 2000)
+    journal = Journal(logging.getLogger('test'), tmp_path)
+    for _ in range(100):
+        journal.record('oom', 'split', 'a message')
+    journal.stop('oom', 'the reason')
+    written = list(read_events(tmp_path / 'events_rank0.jsonl'))
+    assert 5 < len(written) < 20 and written[-1]['message'] == 'the reason'
+    assert caplog.text.count('could not write an event') == 1
+
+
+def test_curves_thin_out(tmp_path):
+    journal = Journal(logging.getLogger('test'), tmp_path)
+    for journal.iteration in range(1, 2**16):
+        journal.plot('loss', loss=1.0)
+    assert len(list(read_events(tmp_path / 'events_rank0.jsonl'))) == 255 + 8 * 128
