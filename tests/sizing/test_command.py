@@ -58,9 +58,9 @@ def assert_fits_and_is_close(path, answer, limit):
 )
 def test_a_detector_trains_at_the_answer_and_not_far_above(tmp_path, fit, model, limit):
     # yolov5_collate stacks its images, so they must have one size.
-    sizes = {} if model == 'yolov7' else {6: 96}
-    dataset = dict(length=12, size=64, sizes=sizes, crowds={7: 30})
-    path = write_config(tmp_path, model, batch=12, dataset=dataset)
+    length, sizes = (12, {}) if model == 'yolov7' else (24, {13: 96})
+    dataset = dict(length=length, size=64, sizes=sizes, crowds={length * 7 // 12: 30})
+    path = write_config(tmp_path, model, batch=length, dataset=dataset)
     answer = fit(path, '--memory-limit', limit)
     assert 2 < largest_in(answer) < 10
     assert ('grows with the batch' in answer) == (model == 'yolov7')
