@@ -10,7 +10,7 @@ mmpretrain = pytest.importorskip('mmpretrain')
 
 MODEL = dict(
     type='ImageClassifier',
-    data_preprocessor=dict(mean=[128.0] * 3, std=[64.0] * 3),
+    data_preprocessor=dict(num_classes=3, mean=[128.0] * 3, std=[64.0] * 3),
     backbone=dict(type='ResNet', depth=18, stem_channels=8, base_channels=8, norm_eval=True),
     neck=dict(type='GlobalAveragePooling'),
     head=dict(
