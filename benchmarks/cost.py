@@ -19,6 +19,7 @@ import torch
 from mmengine.runner import Runner
 
 from mmoom.patching import patched
+from mmoom.ranks.group import current_peers
 from tests.support import distributed, runs
 from tests.support.cluster import Cluster
 
@@ -95,6 +96,15 @@ def on_each_rank(folder: Path, model: Any, ddp: dict[str, Any], pairs: int) -> n
     )
 
 
+def seconds_per_vote(folder: Path) -> float:
+    peers, times = current_peers(), []
+    for _ in range(2000):
+        start = time.perf_counter()
+        peers.highest(0)
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
 def narrowed(pairs: int) -> Iterator[str]:
     for name in ('retinanet', 'faster_rcnn', 'rtmdet', 'yolox', 'detr'):
         yield row_for(f'{name}, narrowed, 8 x 192 px', alone(name, pairs, batch=8, size=192))
@@ -119,6 +129,8 @@ def ddp(pairs: int) -> Iterator[str]:
             for name, options in DDP_OPTIONS.items():
                 arguments = dict(folder=Path(folder), model='rtmdet', ddp=options, pairs=pairs)
                 yield row_for(f'rtmdet, 2 ranks, {name}', cluster.run(on_each_rank, **arguments)[0])
+            vote = cluster.run(seconds_per_vote, folder=Path(folder))[0]
+            yield f'| One vote of 2 ranks | | {vote * 1e3:.2f} ms | |'
         finally:
             cluster.close()
 

@@ -41,7 +41,12 @@ STABLE = Stack(
     'stable',
     'about a minute',
     f'{_CONDA_COMMON} mmcv=2.1.0=cpu* mmdet=3.3.0',
-    ('--no-deps mmsegmentation==1.2.2 ftfy wcwidth regex', _TEST_TOOLS),
+    (
+        '--no-deps mmsegmentation==1.2.2 ftfy wcwidth regex',
+        '--no-deps mmpretrain==1.2.0 einops importlib_metadata zipp model-index==0.1.11 mat4py '
+        'ordered-set markdown rich markdown-it-py mdurl pygments',
+        _TEST_TOOLS,
+    ),
 )
 LEGACY = Stack(
     'legacy',

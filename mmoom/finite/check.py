@@ -56,7 +56,7 @@ def spoiled_weights(model: nn.Module, device: torch.device) -> list[str]:
 
 
 def read(scalars: Sequence[Tensor]) -> list[float]:
-    """The one place where a healthy step waits for the device."""
+    """The only way in which a healthy step waits for the device."""
     return torch.stack(list(scalars)).tolist()
 
 

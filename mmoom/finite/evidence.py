@@ -40,7 +40,7 @@ def is_caused_by_non_finite(error: Exception) -> bool:
 
 
 def locals_of(error: BaseException, frames: int | None = None) -> Iterator[Any]:
-    """What the innermost frames' variables hold, innermost first. The catching frame is left out."""
+    """What the frames' variables hold, innermost first. The catching frame is left out."""
     walked = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
     for frame in walked[::-1][:frames]:
         for value in list(frame.f_locals.values()):

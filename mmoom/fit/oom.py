@@ -47,5 +47,6 @@ def collect_garbage() -> int:
         if issubclass(type(item), Tensor)
     )
     del gc.garbage[kept:]
-    gc.collect()
+    if found:
+        gc.collect()
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, ContextManager, Dict, Iterator, List, Sequence
 
@@ -24,10 +25,13 @@ def divide(samples: Sequence[int], parts: int) -> list[list[int]]:
     return [list(samples[start:end]) for start, end in zip(starts, starts[1:])]
 
 
-def grows_with_the_batch(loss_of_one: float, loss_of_it_twice: float) -> bool | None:
-    """A summed loss doubles and a mean stays. None where this sample can't tell."""
-    ratio = loss_of_it_twice / loss_of_one if loss_of_one else float('nan')
-    return ratio > 1.5 if 0 < ratio < 4 else None
+def growth(loss: float, loss_of_them_twice: float) -> int | None:
+    """The power of the batch size that a loss grows with, or None if these samples can't tell.
+
+    It is 0 for a mean and 1 for a sum, and one more while a normaliser is clamped from below.
+    """
+    ratio = loss_of_them_twice / loss if loss else math.nan
+    return min(max(round(math.log2(ratio)), 0), 2) if 0 < ratio < math.inf else None
 
 
 @contextmanager

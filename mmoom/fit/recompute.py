@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from mmoom.fit.chunks import is_separable, run_in_chunks
 from mmoom.fit.oom import is_out_of_memory
 from mmoom.patching import patched, wrapped_forwards
-from mmoom.states import Attributes, RandomState, device_of
+from mmoom.states import Attributes, RandomState, autocast_dtype, device_of
 from mmoom.torch_private import BUFFERS, version
 from mmoom.trees import map_tensors, tensors_in
 
@@ -104,7 +104,7 @@ class _Frame:
         self._forward = forward
         self._arguments = map_tensors(_detached, arguments)
         self._versions = [version(tensor) for tensor in tensors_in(self._arguments)]
-        self._surroundings = [
+        self._surroundings: list[Any] = [
             Attributes(module, _copy_buffers).revisited(),
             RandomState(device).revisited(),
             torch.enable_grad(),
@@ -139,7 +139,7 @@ class _Frame:
         saved: list[Tensor] = []
         hooks = torch.autograd.graph.saved_tensors_hooks(
             lambda tensor: saved.append(tensor.detach() if tensor.requires_grad else tensor),
-            lambda _: None,
+            torch.as_tensor,  # never called, since that graph is thrown away
         )
         try:
             with ExitStack() as stack:
@@ -174,17 +174,7 @@ def _copy_buffers(module: nn.Module, attributes: dict[str, Any]) -> None:
 
 def _current_autocast(device: torch.device) -> list[torch.autocast]:
     """Backward runs outside the autocast region of forward, and maybe in another thread."""
-    if hasattr(torch, 'get_autocast_dtype'):
-        if not torch.amp.is_autocast_available(device.type):
-            return []
-        enabled, dtype = (
-            torch.is_autocast_enabled(device.type),
-            torch.get_autocast_dtype(device.type),
-        )
-    elif device.type == 'cpu':
-        enabled, dtype = torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
-    elif device.type == 'cuda':
-        enabled, dtype = torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
-    else:
-        return []
-    return [torch.autocast(device.type, dtype=dtype if enabled else None, enabled=enabled)]
+    dtype = autocast_dtype(device)
+    if dtype is None and device.type not in ('cpu', 'cuda'):
+        return []  # autocast may not know the device
+    return [torch.autocast(device.type, dtype=dtype, enabled=dtype is not None)]

@@ -68,9 +68,17 @@ class TrainStep(Work):
             is_weighed = self.used_wrapper = True
             backward(gate.weigh(loss, terms), **kwargs)
 
+        def after_backward() -> None:
+            if is_weighed:
+                return
+            self._require(part.weight == 1)
+            if isinstance(terms.get('loss'), Tensor):  # some wrappers skip backward on a NaN
+                gate.witness(terms['loss'], terms)
+
         def gated_step(**kwargs: Any) -> None:
-            self.used_wrapper = True
-            self._require(is_weighed or part.weight == 1)
+            nonlocal is_weighed
+            after_backward()
+            is_weighed = self.used_wrapper = True
             with gate.update(), self._logging_norm(not gate.overflowed):
                 step(**kwargs)
 
@@ -89,7 +97,7 @@ class TrainStep(Work):
             preprocessor = self.preprocessor if self._splits_late else None
             data = stack.enter_context(self.batch.serving(part, preprocessor))
             outputs = self._train_step(data, optim_wrapper=wrapper)
-        self._require(is_weighed or part.weight == 1)
+        after_backward()
         return self._joined(outputs) if len(self._logged) > 1 else outputs
 
     def forget(self) -> None:

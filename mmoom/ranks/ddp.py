@@ -7,6 +7,7 @@ that the model makes, and a rank that fails still completes DDP's own all-reduce
 from __future__ import annotations
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, ContextManager, Iterator
 
@@ -69,14 +70,20 @@ class DDPReplicas(Replicas):
 
     def settle(self, status: int) -> int:
         self._is_open = False
-        heard = self._heard
-        # Post first: the others may be waiting at a vote, and not send their buckets until then.
-        result = self._post(status, is_last=True) if heard is None else lambda: heard or 0
-        if self._others_expect_a_round():
-            if status or heard:
+        self._made_a_round = self._others_expect_a_round()
+        if self._heard is not None:
+            worst = self._heard
+            if self._made_a_round:
                 self._reducer.finish_round()
-            self._made_a_round = True
-        worst = result()
+        elif status and self._made_a_round:
+            self.peers.require_contact()
+            # Some ranks may be waiting for this one's vote, and others for its buckets.
+            with ThreadPoolExecutor(1) as thread:
+                vote = thread.submit(self._agree, status, is_last=True)
+                self._reducer.finish_round()
+            worst = vote.result()
+        else:
+            worst = self._agree(status, is_last=True)
         if self._is_learning_graph():
             self._made_a_round = self._reduces and self._learnt
             self._has_left_ddp = bool(worst) and not self._made_a_round
@@ -171,22 +178,16 @@ class DDPReplicas(Replicas):
         return call
 
     def _vote(self) -> None:
-        if self._heard is None and (worst := self._post(0, is_last=False)()):
+        if self._heard is None and (worst := self._agree(0, is_last=False)):
             self._heard = worst
         if self._heard is not None:
             raise PeerFailed
 
-    def _post(self, status: int, is_last: bool) -> Callable[[], int]:
-        ballot = self.peers.post(status, is_last, not is_last)
-
-        def result() -> int:
-            worst, someone_is_done, someone_goes_on = ballot()
-            if someone_is_done and someone_goes_on and not worst:
-                self._heard = 0
-                raise TrainingStopped(
-                    'The ranks made different numbers of collective calls in one step, such as a '
-                    'reduce_mean inside a branch that only some of them took.'
-                )
-            return worst
-
-        return result
+    def _agree(self, status: int, is_last: bool) -> int:
+        worst, someone_is_done, someone_goes_on = self.peers.highest(status, is_last, not is_last)
+        if someone_is_done and someone_goes_on and not worst:
+            raise self.peers.give_up(
+                'The ranks made different numbers of collective calls in one step, such as a '
+                'reduce_mean inside a branch that only some of them took.'
+            )
+        return worst

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import torch
 import torch.distributed as dist
@@ -22,28 +22,33 @@ DEFAULT_TIMEOUT = timedelta(minutes=30)
 _BALLOT = 8
 
 
+def partners(rank: int, size: int) -> list[tuple[int, int]]:
+    """Whom to tell and whom to hear in each round. What a rank knows doubles with each.
+
+    gloo's own all-reduce goes round a ring twice, which at 1,024 ranks is 2,046 hops, not 10.
+    """
+    distances = [1 << power for power in range((size - 1).bit_length())]
+    return [((rank + distance) % size, (rank - distance) % size) for distance in distances]
+
+
 class GroupPeers(Peers):
     def __init__(self, timeout: timedelta = DEFAULT_TIMEOUT) -> None:
         """Every rank must construct it at the same point."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.group = dist.new_group(backend='gloo', timeout=timeout)
+        self.group: Any = dist.new_group(backend='gloo', timeout=timeout)
+        self._timeout = timeout
         self._failure: str | None = None
 
     def highest(self, *values: int) -> tuple[int, ...]:
-        return self.post(*values)()
-
-    def post(self, *values: int) -> Callable[[], tuple[int, ...]]:
-        """Send this rank's side of `highest` now. The result waits for the others'."""
         with self._talking():
             ballot = torch.tensor([*values] + [0] * (_BALLOT - len(values)), dtype=torch.int64)
-            work = dist.all_reduce(ballot, dist.ReduceOp.MAX, self.group, async_op=True)
-
-        def result() -> tuple[int, ...]:
-            with self._talking():
-                work.wait()
-                return tuple(ballot.tolist()[: len(values)])
-
-        return result
+            heard = torch.empty_like(ballot)
+            for tag, (to, source) in enumerate(partners(self.rank, self.size)):
+                receiving = self.group.recv([heard], source, tag)
+                for work in (self.group.send([ballot], to, tag), receiving):
+                    work.wait(self._timeout)
+                torch.maximum(ballot, heard, out=ballot)
+            return tuple(ballot.tolist()[: len(values)])
 
     def gather(self, item: Item) -> list[Item]:
         items: list[Any] = [None] * self.size
@@ -51,19 +56,26 @@ class GroupPeers(Peers):
             dist.all_gather_object(items, item, self.group)
         return items
 
+    def give_up(self, reason: str) -> TrainingStopped:
+        """The ranks are out of step for good, so nothing is to wait for them again."""
+        self._failure = reason
+        return TrainingStopped(reason)
+
+    def require_contact(self) -> None:
+        if self._failure is not None:
+            raise TrainingStopped(self._failure)
+
     @contextmanager
     def _talking(self) -> Iterator[None]:
-        if self._failure is None:
-            try:
-                with outside_modes():  # memory_limit must not refuse a ballot
-                    yield
-                return
-            except RuntimeError as error:
-                self._failure = str(error)  # so that nothing waits a second time
-        raise TrainingStopped(
-            f'Rank {self.rank} lost contact with another rank, which has died or is stuck. '
-            f"The cause is in that rank's output. ({self._failure})"
-        )
+        self.require_contact()
+        try:
+            with outside_modes():  # memory_limit must not refuse a ballot
+                yield
+        except RuntimeError as error:
+            raise self.give_up(
+                f'Rank {self.rank} lost contact with another rank, which has died or is stuck. '
+                f"The cause is in that rank's output. ({error})"
+            ) from error
 
 
 _SHARED: dict[tuple[Any, timedelta], GroupPeers] = {}

@@ -14,7 +14,7 @@ class Peers:
     size = 1
 
     def highest(self, *values: int) -> tuple[int, ...]:
-        """Each value's maximum over the ranks. It costs one small all-reduce."""
+        """Each value's maximum over the ranks. It costs one small vote."""
         return values
 
     def gather(self, item: Item) -> list[Item]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mmoom.fit.budget import Budget, budget_for
 from mmoom.fit.oom import is_out_of_memory
-from mmoom.fit.parts import grows_with_the_batch, lone_values_allowed
+from mmoom.fit.parts import growth, lone_values_allowed
 from mmoom.graphs import flush_failed_backward
 from mmoom.patching import patched
 from mmoom.states import device_of
@@ -63,7 +63,7 @@ class Trials:
             for times in (1, 2):
                 with self._fresh_preprocessor():
                     self._step(self._collate([copy.deepcopy(sample) for _ in range(times)]))
-        return len(losses) == 2 and bool(grows_with_the_batch(*(float(x.sum()) for x in losses)))
+        return len(losses) == 2 and bool(growth(*(float(x.sum()) for x in losses)))
 
     def _run(self, batches: Iterator[list[Any]], budget: Budget, accumulates: bool) -> None:
         with budget.enforced():

@@ -19,7 +19,7 @@ from mmoom.step.oom_advice import explain_out_of_memory
 from mmoom.step.outcome import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.snapshot import BatchCopy, Gradients
 from mmoom.step.trainer import Trainer
-from mmoom.step.verdict import Loss, classify_error, inspect_values, logged_loss
+from mmoom.step.verdict import Loss, classify_error, inspect_backward, inspect_forward, logged_loss
 from mmoom.step.work import Work
 from mmoom.torch_private import never_compiled, vetted_autocast
 from mmoom.trees import tensors_in
@@ -49,6 +49,7 @@ class Attempt:
         self._shield = BCEShield()
         self._losses: list[Loss] = []
         self._part = 0
+        self._fault: Fault | None = None
         self._settled = False
 
     def run(self) -> Outcome:
@@ -75,11 +76,19 @@ class Attempt:
 
     @never_compiled
     def weigh(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
-        weight = self._recipe.parts[self._part].weight
-        self._losses.append(Loss(loss, terms, weight))
-        if self._recipe.until is Until.LOSS:
+        self.witness(loss, terms)
+        # Backward on NaN can crash: deformable convolutions make addresses of their offsets.
+        if self._fault or self._recipe.until is Until.LOSS:
             raise _PassIsOver
+        weight = self._losses[-1].weight
         return loss if weight == 1 else loss * weight
+
+    def witness(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
+        self._losses.append(Loss(loss, terms, self._recipe.parts[self._part].weight))
+        if self._trainer.checks_finite and self._recipe.until is not Until.LOSS:
+            self._outcome.loss, self._fault = inspect_forward(
+                self._trainer, self._losses, self._shield.witnesses
+            )
 
     @contextmanager
     def update(self) -> Iterator[None]:
@@ -142,6 +151,8 @@ class Attempt:
                 company = nullcontext() if is_shared else trainer.replicas.alone()
                 with company, part.context(), suppress(_PassIsOver):
                     self._outcome.outputs = self._work.run(part, self)
+                if self._fault:
+                    break
             if not self._settled:
                 self._judge()
 
@@ -158,14 +169,14 @@ class Attempt:
 
     @never_compiled
     def _judge(self) -> None:
-        trainer, fault = self._trainer, None
+        trainer, fault = self._trainer, self._fault
         if self._recipe.until is Until.LOSS:
             self._outcome.loss = float(logged_loss(self._losses, trainer.device))
-            release_saved_tensors(tensors_in(self._losses))
+        if fault or self._recipe.until is Until.LOSS:  # no backward has freed the graph
+            with trainer.journal.optional("free a failed step's graph"):
+                release_saved_tensors(tensors_in(self._losses))
         elif trainer.checks_finite:
-            self._outcome.loss, fault = inspect_values(
-                trainer, self._losses, self._shield.witnesses
-            )
+            fault = inspect_backward(trainer)
         self._settle(fault)
 
     def _settle(self, fault: Fault | None) -> None:

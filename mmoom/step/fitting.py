@@ -131,7 +131,7 @@ class Fitter:
 
         while True:
             level = levels.pop(0)
-            outcome, failed = failed or self._run(step, recipe, plans[level], size, kept), None
+            outcome, failed = failed or self._run(step, recipe, plans[level], kept), None
             if outcome.status not in _NEEDS_ANOTHER_PLAN:
                 break
             if outcome.status is Status.UNFIT_BLOCK:
@@ -171,10 +171,10 @@ class Fitter:
         return plans_for(self._ladder or [], 1 if self._exact_only else size)
 
     def _run(
-        self, step: Transaction, recipe: Recipe, plan: Plan, size: int, kept: Sequence[int] | None
+        self, step: Transaction, recipe: Recipe, plan: Plan, kept: Sequence[int] | None
     ) -> Outcome:
         recipe = replace(recipe, blocks=plan.blocks, parts=plan.split(step.work.batch.size, kept))
-        weighed = self._measurer.weigh(step, recipe, size) if plan.parts > 1 else recipe
+        weighed = self._measurer.weigh(step, recipe) if plan.parts > 1 else recipe
         if kept is not None and isinstance(weighed, Recipe):
             weighed = self._measurer.allowing_lone_values(weighed)
         return step.attempt(weighed) if isinstance(weighed, Recipe) else weighed

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import functools
+import statistics
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Iterator, Sequence
 
 import torch
 
-from mmoom.fit.parts import Factors, Normalisers, grows_with_the_batch, lone_values_allowed
+from mmoom.fit.parts import Factors, Normalisers, growth, lone_values_allowed
 from mmoom.fit.profile import Call, Profiler
 from mmoom.step.outcome import Outcome, Recipe, Status, Until
 from mmoom.step.trainer import Trainer
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Part
 
-_SAMPLES_TO_ASK = 3
+# A loss's growth can change as the model learns, so it is measured again, ever more rarely.
+_LONGEST_WAIT = 64
+_NO_FIT = (Status.OUT_OF_MEMORY, Status.UNFIT_BLOCK)
 
 
 class Measurer:
     """Every rank runs the same passes, since a forward pass may hold collectives."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.loss_is_summed: bool | None = None
         self._trainer = trainer
+        self._growth = 0
+        self._wait, self._waited = 0, 0
 
     def profile(self, step: Transaction, size: int) -> tuple[Call, int] | None:
         """A profile of the lightest samples, and how many they were. None if even one won't fit."""
@@ -35,12 +39,16 @@ class Measurer:
                 return profiler.root, count
         return None
 
-    def weigh(self, step: Transaction, recipe: Recipe, size: int) -> Recipe | Outcome:
+    def weigh(self, step: Transaction, recipe: Recipe) -> Recipe | Outcome:
         """Make a split recipe's parts add up to the batch, or say how that ran out of memory."""
-        for sample in _lightest(step)[: min(size, _SAMPLES_TO_ASK)]:
-            if self.loss_is_summed is None and (failed := self._ask(step, recipe, sample)):
+        if self._waited >= self._wait:
+            failed = self._measure_growth(step, recipe, list(recipe.parts[0].samples or ()))
+            if failed and failed.status is Status.OUT_OF_MEMORY:
+                failed = self._measure_growth(step, recipe, _lightest(step)[:1])
+            if failed:
                 return failed
-        parts = [replace(p, weight=1 if self.loss_is_summed else p.share) for p in recipe.parts]
+        self._waited += 1
+        parts = [replace(part, weight=part.share ** (1 - self._growth)) for part in recipe.parts]
 
         normalisers = Normalisers(self._trainer.model)
         if normalisers.losses:
@@ -50,7 +58,7 @@ class Measurer:
                 for part, its_factors in zip(parts, factors)
             ]
             outcome = step.attempt(self._forward_only(recipe, counting))
-            if outcome.status in (Status.OUT_OF_MEMORY, Status.UNFIT_BLOCK):
+            if outcome.status in _NO_FIT:
                 return outcome
             parts = [
                 replace(part, context=functools.partial(normalisers.shared, factors, part.share))
@@ -67,15 +75,19 @@ class Measurer:
         )
         return step.attempt(alone).status is not Status.OUT_OF_MEMORY
 
-    def _ask(self, step: Transaction, recipe: Recipe, sample: int) -> Outcome | None:
+    def _measure_growth(
+        self, step: Transaction, recipe: Recipe, samples: list[int]
+    ) -> Outcome | None:
         losses = []
-        for times in (1, 2):
-            outcome = step.attempt(self._forward_only(recipe, [Part([sample] * times)]))
-            if outcome.status in (Status.OUT_OF_MEMORY, Status.UNFIT_BLOCK):
+        for times in (2, 1):
+            outcome = step.attempt(self._forward_only(recipe, [Part(samples * times)]))
+            if outcome.status in _NO_FIT:
                 return outcome
             losses.append(outcome.loss or 0.0)
-        answers = self._trainer.peers.gather(grows_with_the_batch(*losses))
-        self.loss_is_summed = next((answer for answer in answers if answer is not None), None)
+        answers = self._trainer.peers.gather(growth(losses[1], losses[0]))
+        if known := [answer for answer in answers if answer is not None]:
+            self._growth = statistics.median_low(known)
+            self._wait, self._waited = min(2 * self._wait or 1, _LONGEST_WAIT), 0
         return None
 
     def _rehearsal(self, parts: Sequence[Part]) -> Recipe:

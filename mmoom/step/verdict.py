@@ -36,29 +36,34 @@ def logged_loss(losses: Sequence[Loss], device: torch.device) -> Tensor:
 
 
 @torch.no_grad()
-def inspect_values(
+def inspect_forward(
     trainer: Trainer, losses: Sequence[Loss], witnesses: Sequence[Tensor]
 ) -> tuple[float, Fault | None]:
-    """Return the logged loss, and the fault if there is one. A healthy step waits once."""
+    """Return the logged loss, and the fault if there is one. It waits for the device once."""
+    values = [*(loss.total.sum() for loss in losses), *witnesses]
+    values = [value.to(trainer.device, torch.float32) for value in values]
+    loss, *checked = read([logged_loss(losses, trainer.device), *values])
+    if all(map(math.isfinite, checked)):
+        return loss, None
+    return loss, Fault(
+        Status.NON_FINITE, trainer.peers.rank, 'loss', names=_non_finite_terms(losses)
+    )
+
+
+@torch.no_grad()
+def inspect_backward(trainer: Trainer) -> Fault | None:
+    """Check the buffers and the gradients. On a healthy step it waits for the device once."""
     device, rank = trainer.device, trainer.peers.rank
     gradients = [p.grad for p in trainer.parameters() if p.grad is not None]
-    forward = [*(loss.total.sum() for loss in losses), *witnesses]
-    loss, buffer_size, gradient_size, *forward_values = read(
-        [
-            logged_loss(losses, device),
-            magnitude(trainer.buffers.present_values(), device),
-            magnitude(gradients, device),
-            *(value.to(device, torch.float32) for value in forward),
-        ]
+    buffer_size, gradient_size = read(
+        [magnitude(trainer.buffers.present_values(), device), magnitude(gradients, device)]
     )
-    if not all(map(math.isfinite, forward_values)):
-        return loss, Fault(Status.NON_FINITE, rank, 'loss', names=_non_finite_terms(losses))
     if not math.isfinite(buffer_size) and (names := trainer.buffers.spoiled()):
-        return loss, Fault(Status.NON_FINITE, rank, 'buffers', names=names)
+        return Fault(Status.NON_FINITE, rank, 'buffers', names=names)
     if math.isfinite(gradient_size) or all(map(is_sound, gradients)):
-        return loss, None
+        return None
     status = Status.OVERFLOW if trainer.scales_gradients else Status.NON_FINITE
-    return loss, Fault(status, rank, 'gradients')
+    return Fault(status, rank, 'gradients')
 
 
 def classify_error(trainer: Trainer, error: Exception, part: int) -> Fault:

@@ -35,7 +35,7 @@ class Part:
 
 
 class Gate(Protocol):
-    """Either method may unwind the pass with a BaseException."""
+    """`weigh` and `update` may unwind the pass with a BaseException."""
 
     @property
     def holds_gradients(self) -> bool:
@@ -47,6 +47,9 @@ class Gate(Protocol):
 
     def weigh(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
         """Call it before backward, and run backward on what it returns."""
+
+    def witness(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
+        """Call it instead for a loss that the step computed, but may not have run backward on."""
 
     def update(self) -> ContextManager[None]:
         """Surround clipping and the optimizer's step with it."""

@@ -188,3 +188,19 @@ def test_mmseg_batches_are_split(tmp_path):
     run, update = first_update(tmp_path, model, [HOOK, AtMost(2)], **settings)
     assert run.events('oom', 'split')[0]['plan']['parts'] == 3
     assert compare(update, reference) == pytest.approx((1, 1), abs=1e-4)
+
+
+def test_a_loss_whose_normaliser_is_clamped_at_first_keeps_its_scale_later(train):
+    def clamped_at_first(runner):
+        def scale(module, args, loss):
+            return loss * (len(args[0]) if runner.iter < 1 else 1)
+
+        runner.model.criterion.register_forward_hook(scale)
+
+    settings = dict(batch=4, iters=12, changes=FROZEN)
+    gradients = {}
+    for name, hooks in dict(whole=[], split=[HOOK, AtMost(2)]).items():
+        optim = dict(clip_grad=dict(max_norm=1e9), optimizer=dict(type='SGD', lr=0.0))
+        run = train('toy', [Call(before_train=clamped_at_first), *hooks], optim=optim, **settings)
+        gradients[name] = run.runner.message_hub.get_scalar('train/grad_norm').data[0]
+    assert gradients['split'][[0, -1]] == pytest.approx(gradients['whole'][[0, -1]], rel=1e-4)

@@ -224,3 +224,26 @@ def test_any_mix_of_faults_accumulation_and_clipping_matches_a_reference(
     assert set(skipped(guarded)) == bad
     assert_same(guarded.weights, reference.weights)
     torch.testing.assert_close(guarded.optimizer_state, reference.optimizer_state, rtol=0, atol=0)
+
+
+def test_a_wrapper_that_skips_backward_on_nan_by_itself_no_longer_leaks(train):
+    def run(hooks):
+        kept, cap = [], faults.Cap()
+
+        def patch(runner):
+            wrapper, update = runner.optim_wrapper, runner.optim_wrapper.update_params
+            wrapper.update_params = lambda loss: (
+                update(loss) if loss.isfinite() else kept.append(loss)
+            )
+
+        poison = faults.Inject('criterion', range(1, 4), faults.to_nan)
+        train('toy', [*hooks, Call(before_train=patch), poison, cap], size=64)
+        return cap.meter.in_use() / cap.meter.peak
+
+    assert run([HOOK]) < 0.02 and run([]) > 0.5
+
+
+def test_backward_never_runs_on_a_non_finite_loss(train):
+    gradients = faults.Inject('head', {1}, lambda _: None, backward=True)
+    run = train('toy', [HOOK, gradients], dataset=dict(faults={2: 'nan'}))
+    assert skipped(run) == [1] and gradients.fired == 0

@@ -31,11 +31,11 @@ class Waits(faults.AroundStep):
 
 
 @pytest.mark.parametrize('model', ['toy', 'yolox'])
-def test_a_healthy_step_waits_for_the_device_once_more(train, model):
+def test_a_healthy_step_waits_for_the_device_twice_more(train, model):
     stock, guarded = Waits(), Waits()
     train(model, [stock], size=64)
     train(model, [*ALL_HOOKS, guarded], size=64)
-    assert guarded.count == stock.count + 1
+    assert guarded.count == stock.count + 2
 
 
 @pytest.mark.parametrize(('window', 'copies'), [(1, 0), (2, 1)])

@@ -1,5 +1,6 @@
 """Real gloo processes on this machine, kept for a whole test module since starting them is slow."""
 
+import gc
 import multiprocessing
 import os
 import queue
@@ -21,6 +22,7 @@ def _serve(rank, size, store, jobs, results):
     timeout = timedelta(seconds=_PATIENCE)
     dist.init_process_group('gloo', f'file://{store}', timeout, size, rank)
     for function, arguments in iter(jobs.get, None):
+        gc.freeze()  # each rescue collects garbage, which is slow over all that was imported
         try:
             results.put((rank, True, function(**arguments)))
         except BaseException:

@@ -156,6 +156,15 @@ def one_rank_is_capped(folder, model, share, ddp=None):
     return plans
 
 
+class WithoutDDP(Call):
+    """The reference's own averaging would confuse DDP's record of which parameters were used."""
+
+    def before_train(self, runner):
+        model, step = runner.model, runner.optim_wrapper.step
+        model.forward = model.module.forward
+        runner.optim_wrapper.step = lambda: (faults.average_gradients(model), step())
+
+
 def soak(folder, model, ddp, counts):
     rng, size = random.Random(7), dist.get_world_size()
     kinds = ['nan', 'gradient', 'forward', 'backward', 'preprocessor']
@@ -182,11 +191,8 @@ def soak(folder, model, ddp, counts):
     )
     assert {event['iter'] - 1 for event in run.events('non_finite', 'skip')} == bad
     assert len(run.events('oom')) > 15 < len(bad)
-    if not run.events('oom', 'split'):
-        assert_like(
-            run, train(folder, model, [faults.Omit(bad)], ddp, **settings, **window(counts))
-        )
-    return bool(run.events('oom', 'split'))
+    reference = [WithoutDDP(), faults.Omit(bad)]
+    assert_like(run, train(folder, model, reference, **settings, **window(counts)))
 
 
 def ordinary_error(folder, backward):

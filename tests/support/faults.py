@@ -66,16 +66,24 @@ class Omit(AroundStep):
             return outputs
         optim_wrapper._inner_count += 1
         if optim_wrapper.should_update() and self.has_gradients:
-            self.average(runner)
+            if runner.world_size > 1:
+                average_gradients(runner.model)
             optim_wrapper.step()
             optim_wrapper.zero_grad()
             self.has_gradients = False
         return {}
 
-    def average(self, runner):
-        for parameter in runner.model.parameters() if runner.world_size > 1 else ():
-            if parameter.grad is not None:
-                torch.distributed.all_reduce(parameter.grad.div_(runner.world_size))
+
+def average_gradients(model):
+    """A parameter that no rank used keeps having no gradient, as in DDP."""
+    for parameter in model.parameters():
+        users = torch.tensor(int(parameter.grad is not None))
+        torch.distributed.all_reduce(users)
+        if users:
+            parameter.grad = (
+                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            )
+            torch.distributed.all_reduce(parameter.grad.div_(torch.distributed.get_world_size()))
 
 
 class Cap(AroundStep):

@@ -1,0 +1,99 @@
+"""The memory and time of each exact plan, as shares of the stock step's.
+
+    python -m benchmarks.plans [MODEL ...]
+
+Narrowed models run every rung at 8 x 192 px. Full-width ones run their last bit-exact rung and
+their last rung, at 640 px. Models whose toolbox is missing are passed over. Memory is the peak
+of the live tensors that a step allocates, gradients included. Time is CPU time on one thread.
+"""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import sys
+import tempfile
+import time
+
+import torch
+
+import tests.conftest  # noqa: F401 (one thread, and what mmrotate needs to be imported)
+from benchmarks.cost import started
+from mmoom.fit.ladder import Blocks, Unfit, build_ladder
+from mmoom.fit.meter import TensorMeter
+from mmoom.fit.profile import Profiler
+from mmoom.fit.recompute import Recomputer
+from mmoom.mm.layout import select
+from mmoom.step.plans import Plan
+from tests.support import runs, zoo
+
+NARROWED = ('rtmdet', 'oriented_rcnn', 'yolov7', 'detr', 'retinanet')
+FULL_WIDTH_BATCH = dict(
+    rtmdet_tiny=8, retinanet_r50=4, detr_r50=4, yolov7_l=2, oriented_rcnn_swin_t=2
+)
+
+
+class Bench:
+    def __init__(self, name: str, folder: str, batch: int, size: int) -> None:
+        optim = dict(optimizer=dict(type='SGD', lr=0.0))
+        run = runs.build(
+            name, work_dir=folder, batch=batch, size=size, optim=optim, log_level='ERROR'
+        )
+        self.runner = started(run.runner)
+        self.batch_size = batch
+        self.data = next(self.runner.train_loop.dataloader_iterator)
+        self.recomputer = Recomputer(self.runner.model)
+
+    def ladder(self) -> list[Blocks]:
+        model = self.runner.model
+        profiler = Profiler(model, 2)
+        data = model.data_preprocessor(select(copy.deepcopy(self.data), [0, 1]), True)
+        with profiler.recording():
+            model(**data, mode='loss')
+        return build_ladder(profiler.root, self.batch_size, Unfit())
+
+    def step(self, blocks: Blocks) -> float:
+        data = copy.deepcopy(self.data)
+        self.runner.model.zero_grad(set_to_none=True)
+        torch.manual_seed(0)
+        start = time.process_time()
+        with self.recomputer.applied(blocks):
+            self.runner.model.train_step(data, self.runner.optim_wrapper)
+        return time.process_time() - start
+
+    def measure(self, blocks: Blocks, repeats: int) -> tuple[int, float]:
+        """The first run also verifies chunks, and warms the kernels up."""
+        with TensorMeter() as meter:  # it counts the copy of the raw batch too
+            self.step(blocks)
+        return meter.peak, min(self.step(blocks) for _ in range(repeats))
+
+
+def row(name: str) -> str:
+    is_full = name in FULL_WIDTH_BATCH
+    batch, size, repeats = (FULL_WIDTH_BATCH[name], 640, 1) if is_full else (8, 192, 5)
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(name, folder, batch, size)
+        ladder = bench.ladder()
+        if is_full:
+            bit_exact = [blocks for blocks in ladder if Plan(blocks).is_bit_exact][-1:]
+            ladder = bit_exact + [blocks for blocks in ladder[-1:] if blocks not in bit_exact]
+        stock_peak, stock_time = bench.measure({}, repeats)
+        cells = []
+        for blocks in ladder:
+            peak, seconds = bench.measure(blocks, repeats)
+            mark = '' if Plan(blocks).is_bit_exact else ' (chunks)'
+            cells.append(f'{peak / stock_peak:.0%} at {seconds / stock_time:.2f}{mark}')
+    stock = f'{stock_peak / 2**20:,.0f} MiB, {stock_time:.2f} s'
+    return f'| {name}, {batch} x {size} px | {stock} | {", ".join(cells)} |'
+
+
+def main() -> None:
+    print('| Model | Stock step | Plans: memory at time |\n|---|---|---|')
+    for name in sys.argv[1:] or (*NARROWED, *FULL_WIDTH_BATCH):
+        toolbox = {**zoo.MODELS, **zoo.FULL_WIDTH}[name][0]
+        if importlib.util.find_spec(toolbox):
+            print(row(name), flush=True)
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,50 @@
+"""What users have stored must open whole in every later release. Never edit these samples."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+
+from mmoom.events import read_events
+from mmoom.report.write import write_report
+from tests.support.runs import ALL_HOOKS, Call
+
+HERE = Path(__file__).parent
+
+
+def test_events_of_version_1_are_read_and_reported(tmp_path):
+    sample = HERE / 'events_v1.jsonl'
+    assert list(read_events(sample)) == [
+        json.loads(line) for line in sample.read_text().splitlines()
+    ]
+    (tmp_path / 'mmoom').mkdir()
+    shutil.copy(sample, tmp_path / 'mmoom' / 'events_rank0.jsonl')
+    summary = write_report(tmp_path)
+    assert all(word in summary for word in ('image_0007.png', 'model.head.history', 'recompute'))
+
+
+def resumed_with(state, train, tmp_path):
+    """The run, and the state in the checkpoint that it writes before it has trained any further."""
+    hooks = [*ALL_HOOKS, dict(type='CheckpointHook', by_epoch=False, interval=1)]
+    train('toy', hooks, iters=1, work_dir=tmp_path)
+    checkpoint = torch.load(tmp_path / 'iter_1.pth')
+    torch.save({**checkpoint, 'mmoom': state}, tmp_path / 'stored.pth')
+    saved = {}
+
+    def save(runner):
+        runner.call_hook('before_save_checkpoint', checkpoint=saved)
+
+    resume = dict(resume=True, load_from=str(tmp_path / 'stored.pth'))
+    run = train('toy', [*ALL_HOOKS, Call(before_train_epoch=save)], iters=2, **resume)
+    return run, saved['mmoom']
+
+
+def test_checkpoint_state_of_version_1_is_taken_back_whole(train, tmp_path):
+    state = json.loads((HERE / 'state_v1.json').read_text())
+    assert json.loads(json.dumps(resumed_with(state, train, tmp_path)[1])) == state
+
+
+def test_state_from_a_newer_release_is_passed_over_with_a_warning(train, tmp_path):
+    run, _ = resumed_with(dict(version=2), train, tmp_path)
+    assert run.runner.iter == 2 and 'upgrade mmoom' in run.log
