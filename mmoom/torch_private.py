@@ -75,8 +75,8 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors))
+def norms(tensors: Sequence[Tensor], order: int = 2) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), order)
 
 
 def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -8,6 +8,7 @@ from typing import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from mmoom.torch_private import BatchNorm, norms
 
@@ -21,23 +22,27 @@ def alike(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 @torch.no_grad()
-def magnitude(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+def magnitude(tensors: Iterable[Tensor], device: torch.device, order: int = 2) -> Tensor:
     """A scalar that is finite if all the tensors are sound. It does not wait for the device.
 
     It can overflow where `is_sound` holds, in half precision, so confirm with that.
     """
     total = torch.zeros((), device=device)
     for group in alike(_dense(tensor) for tensor in tensors):
-        total += torch.stack(list(norms(group))).sum(dtype=torch.float32).to(device)
+        total += torch.stack(list(norms(group, order))).sum(dtype=torch.float32).to(device)
     return total
 
 
 @torch.no_grad()
-def is_sound(tensor: Tensor) -> bool:
+def is_sound(tensor: Tensor, scale: float = 1.0) -> bool:
     """Finite, and so is its square: past that, Adam's state and the clipping norm overflow."""
     values = _dense(tensor)
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    return math.isfinite(torch.linalg.vector_norm(values))
+    return math.isfinite(torch.linalg.vector_norm(values if scale == 1 else values / scale))
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return bool(_dense(tensor).isfinite().all())
 
 
 def spoiled_weights(model: nn.Module, device: torch.device) -> list[str]:
@@ -49,7 +54,11 @@ def spoiled_weights(model: nn.Module, device: torch.device) -> list[str]:
     for prefix, module in model.named_modules():
         if isinstance(module, BatchNorm):
             named += module.named_buffers(prefix, recurse=False)
-    named = [(name, tensor) for name, tensor in named if tensor.is_floating_point()]
+    named = [
+        (name, tensor)
+        for name, tensor in named
+        if not is_lazy(tensor) and tensor.is_floating_point()
+    ]
     if math.isfinite(magnitude((tensor for _, tensor in named), device)):
         return []
     return [name for name, tensor in named if _is_spoiled(tensor)]
@@ -63,7 +72,7 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
 def _is_spoiled(tensor: Tensor) -> bool:
     if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
         return bool(tensor.isnan().any())
-    return not tensor.isfinite().all()
+    return not is_finite(tensor)
 
 
 def _dense(tensor: Tensor) -> Tensor:

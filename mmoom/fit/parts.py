@@ -25,12 +25,12 @@ def divide(samples: Sequence[int], parts: int) -> list[list[int]]:
     return [list(samples[start:end]) for start, end in zip(starts, starts[1:])]
 
 
-def growth(loss: float, loss_of_them_twice: float) -> int | None:
+def growth(loss: float, loss_of_twice_as_many: float) -> int | None:
     """The power of the batch size that a loss grows with, or None if these samples can't tell.
 
     It is 0 for a mean and 1 for a sum, and one more while a normaliser is clamped from below.
     """
-    ratio = loss_of_them_twice / loss if loss else math.nan
+    ratio = loss_of_twice_as_many / loss if loss else math.nan
     return min(max(round(math.log2(ratio)), 0), 2) if 0 < ratio < math.inf else None
 
 

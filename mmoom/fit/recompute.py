@@ -6,6 +6,7 @@ random numbers, and on torch 1.13 not notice an input that was changed in place.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator, Mapping
@@ -37,6 +38,7 @@ class Recomputer:
         self._separable: set[str] = set()
         self._frames: weakref.WeakSet[_Frame] = weakref.WeakSet()
         self._blocks: Mapping[str, int] = {}
+        self._replays: list[tuple[str, Tensor]] = []  # each block, and whether it differed
 
     @contextmanager
     def applied(self, blocks: Mapping[str, int]) -> Iterator[None]:
@@ -47,8 +49,16 @@ class Recomputer:
             with wrapped_forwards(modules, self._call):
                 yield
         finally:
+            self._replays.clear()
             for frame in self._frames:  # those of a graph that failed, or that user code keeps
                 frame.release()
+
+    def verify(self) -> None:
+        """Call it after backward. A block with a random generator of its own doesn't repeat."""
+        if self._replays:
+            names, differed = zip(*self._replays)
+            for name in itertools.compress(names, torch.stack(differed).tolist()):
+                raise UnfitBlock(name, 'gave another result the second time')
 
     def _call(
         self, name: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
@@ -64,10 +74,12 @@ class Recomputer:
         def run_and_forget(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return run(*args, **kwargs)
-            frame = _Frame(name, module, run, (args, kwargs), self._device)
+            frame = _Frame(name, module, run, (args, kwargs), self._device, self._replays)
             self._frames.add(frame)
             with torch.autograd.graph.saved_tensors_hooks(frame.pack, frame.unpack):
-                return run(*args, **kwargs)
+                output = run(*args, **kwargs)
+            frame.checksum = _checksum(output, self._device)
+            return output
 
         rows = {tensor.shape[:1] for tensor in tensors_in((args, kwargs))}
         if chunks == 1 or len(rows) != 1 or max(rows) < (2,):
@@ -99,7 +111,10 @@ class _Frame:
         forward: Callable[..., Any],
         arguments: Any,
         device: torch.device,
+        replays: list[tuple[str, Tensor]],
     ) -> None:
+        self.checksum = torch.zeros((), device=device)
+        self._replays = replays
         self._name = name
         self._forward = forward
         self._arguments = map_tensors(_detached, arguments)
@@ -145,7 +160,8 @@ class _Frame:
             with ExitStack() as stack:
                 for context in (*self._surroundings, hooks):
                     stack.enter_context(context)
-                self._forward(*args, **kwargs)
+                checksum = _checksum(self._forward(*args, **kwargs), self.checksum.device)
+            self._replays.append((self._name, (checksum - self.checksum).abs() > 1e-6 * checksum))
             if [(tensor.shape, tensor.dtype) for tensor in saved] != self._layouts:
                 raise RuntimeError('it saved other tensors')
             for reference, tensor in zip(self._slots, saved):
@@ -158,6 +174,13 @@ class _Frame:
         finally:
             saved.clear()  # a forward hook may keep the second graph, and with it this list
             self._surroundings = []
+
+
+def _checksum(output: Any, device: torch.device) -> Tensor:
+    floats = [tensor.detach() for tensor in tensors_in(output) if tensor.is_floating_point()]
+    wide = [torch.promote_types(tensor.dtype, torch.float32) for tensor in floats]
+    norms = (torch.linalg.vector_norm(tensor, dtype=dtype) for tensor, dtype in zip(floats, wide))
+    return sum((norm.to(device, torch.float32) for norm in norms), torch.zeros((), device=device))
 
 
 def _detached(tensor: Tensor) -> Tensor:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+import torch
 from mmengine.model import BaseTTAModel, is_model_wrapper
 from mmengine.runner import Runner
+from mmengine.structures import BaseDataElement
 
 from mmoom.hooks.guard import GuardHook
 from mmoom.mm.interception import Interception
 from mmoom.mm.journal import journal_of
 from mmoom.mm.prediction import PredictStep
 from mmoom.registry import register
+from mmoom.states import device_of
 from mmoom.step.evaluation import Evaluator
 from mmoom.step.fitting import FitOptions
 
@@ -52,7 +55,9 @@ class AutoBatchHook(GuardHook):
     def _guard_prediction(self, runner: Runner, phase: str, batch_idx: int) -> None:
         model, name = runner.model, f'{phase}_step'
         # Test-time augmentation calls the inner model once for each view of the batch.
+        has_views = False
         while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
+            has_views |= isinstance(model, BaseTTAModel)
             model = model.module
         journal = journal_of(runner, phase, batch_idx)
         if phase not in self._evaluators:
@@ -61,6 +66,13 @@ class AutoBatchHook(GuardHook):
         def around(step: Callable[[Any], Any], data: Any) -> Any:
             outputs = self._evaluators[phase](PredictStep(model, name, step, data))
             self._interception.arm(model, name, around)
+            if has_views:  # they are about to be merged, and this one may have run on the CPU
+                return [_on(device_of(model), prediction) for prediction in outputs]
             return outputs
 
         self._interception.arm(model, name, around)
+
+
+def _on(device: torch.device, prediction: Any) -> Any:
+    is_movable = isinstance(prediction, (BaseDataElement, torch.Tensor))
+    return prediction.to(device) if is_movable else prediction

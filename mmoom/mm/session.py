@@ -17,7 +17,7 @@ from mmoom.mm.loader import carry_names, mixes_images, take_metainfo
 from mmoom.mm.peers import peers_of
 from mmoom.mm.refusals import bypassed_wrapper, refuse_unguardable
 from mmoom.mm.rescue import save_rescue_checkpoint
-from mmoom.mm.training import TrainStep
+from mmoom.mm.training import SkippedOutputs, TrainStep
 from mmoom.ranks.ddp import replicas_for
 from mmoom.step.fitting import FitOptions
 from mmoom.step.guard import GuardedStep
@@ -68,8 +68,9 @@ class Session:
         versions = self._weight_versions()
         try:
             outputs = self.step(work)
-            self._uses_wrapper |= work.used_wrapper
-            if not self._uses_wrapper and versions != self._weight_versions():
+            self._uses_wrapper |= work.stepped_wrapper
+            should_have = work.closes_window and not isinstance(outputs, SkippedOutputs)
+            if should_have and not self._uses_wrapper and versions != self._weight_versions():
                 raise bypassed_wrapper(self.step.trainer.model)
         except BaseException:
             self.close()  # `after_train` won't be called

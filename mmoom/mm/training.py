@@ -38,7 +38,7 @@ class TrainStep(Work):
         """`model` is the runner's, in its DDP wrapper if it has one."""
         self.batch: MMBatch = batch
         self.closes_window = wrapper.should_sync()
-        self.used_wrapper = False
+        self.stepped_wrapper = False
         self._model: Any = model.module if is_model_wrapper(model) else model
         self.preprocessor = getattr(self._model, 'data_preprocessor', None)
         # A train_step of the user's own may call the preprocessor twice, or not at all.
@@ -65,7 +65,7 @@ class TrainStep(Work):
 
         def gated_backward(loss: Tensor, **kwargs: Any) -> None:
             nonlocal is_weighed
-            is_weighed = self.used_wrapper = True
+            is_weighed = True
             backward(gate.weigh(loss, terms), **kwargs)
 
         def after_backward() -> None:
@@ -78,7 +78,7 @@ class TrainStep(Work):
         def gated_step(**kwargs: Any) -> None:
             nonlocal is_weighed
             after_backward()
-            is_weighed = self.used_wrapper = True
+            is_weighed = self.stepped_wrapper = True
             with gate.update(), self._logging_norm(not gate.overflowed):
                 step(**kwargs)
 

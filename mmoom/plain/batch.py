@@ -10,7 +10,7 @@ from torch import Tensor
 from mmoom.step.samples import Sample, listed, value_flaws
 from mmoom.step.selection import UnknownLayout, take
 from mmoom.step.work import Batch
-from mmoom.trees import leaves, tensors_in
+from mmoom.trees import leaves, map_children, tensors_in
 
 
 class Arguments(Batch):
@@ -33,7 +33,13 @@ class Arguments(Batch):
         args, kwargs = self.data
         if rows is None:
             return args, kwargs
-        return [take(arg, rows, self.size) for arg in args], take(kwargs, rows, self.size)
+
+        def part_of(argument: Any) -> Any:
+            if _holds_fields(argument):
+                return map_children(lambda field: take(field, rows, self.size), argument)
+            return take(argument, rows, self.size)
+
+        return [part_of(arg) for arg in args], map_children(part_of, kwargs)
 
     def loads(self) -> list[tuple[int, int]]:
         """The largest tensor is taken for the image, and the others' rows for instances."""
@@ -63,7 +69,23 @@ class Arguments(Batch):
         return [self.select([row]) for row in range(self.size)] if self.size > 1 else [self.data]
 
 
+def _holds_fields(argument: Any) -> bool:
+    """Is it a loader's `[images, labels]`, and not a list with an item a sample?"""
+    if not isinstance(argument, (list, tuple)) or not argument:
+        return False
+    if not isinstance(argument[0], Tensor) or not argument[0].dim():
+        return False
+    kinds = {(item.dim(), item.dtype) if isinstance(item, Tensor) else None for item in argument}
+    return len(kinds) > 1
+
+
 def _count(field: Any) -> int:
+    if _holds_fields(field):
+        return len(field[0])
+    if isinstance(field, (list, tuple)) and field and all(isinstance(i, Tensor) for i in field):
+        are_images = all(item.dim() == 3 and len(item) <= 4 for item in field)
+        if not are_images and len({item.shape[:1] for item in field}) == 1:
+            raise UnknownLayout  # samples of one length, or fields of one type
     if isinstance(field, dict):
         return _count(next(iter(field.values()), None))
     if isinstance(field, (list, tuple)) or (isinstance(field, Tensor) and field.dim()):

@@ -7,7 +7,8 @@ that the model makes, and a rank that fails still completes DDP's own all-reduce
 from __future__ import annotations
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, ContextManager, Iterator
 
@@ -68,6 +69,13 @@ class DDPReplicas(Replicas):
         self._has_left_ddp |= self._is_learning_graph()  # it would count this pass's gradients
         return patched(self, '_is_alone', True)
 
+    def require_whole_backward(self) -> None:
+        if self._others_expect_a_round() and (names := self._reducer.left_out()):
+            raise RuntimeError(
+                f'{len(names)} parameters, such as {names[0]}, got no gradient on rank '
+                f'{self.peers.rank}, so DDP would wait for them. Set find_unused_parameters=True.'
+            )
+
     def settle(self, status: int) -> int:
         self._is_open = False
         self._made_a_round = self._others_expect_a_round()
@@ -76,12 +84,7 @@ class DDPReplicas(Replicas):
             if self._made_a_round:
                 self._reducer.finish_round()
         elif status and self._made_a_round:
-            self.peers.require_contact()
-            # Some ranks may be waiting for this one's vote, and others for its buckets.
-            with ThreadPoolExecutor(1) as thread:
-                vote = thread.submit(self._agree, status, is_last=True)
-                self._reducer.finish_round()
-            worst = vote.result()
+            worst = self._vote_while_finishing_round(status)
         else:
             worst = self._agree(status, is_last=True)
         if self._is_learning_graph():
@@ -176,6 +179,27 @@ class DDPReplicas(Replicas):
             return collective(group, *args, **kwargs)
 
         return call
+
+    def _vote_while_finishing_round(self, status: int) -> int:
+        """Some ranks may be waiting for this one's vote, and others for its buckets."""
+        self.peers.require_contact()
+        vote: Future[int] = Future()
+
+        def cast() -> None:
+            try:
+                vote.set_result(self._agree(status, is_last=True))
+            except Exception as error:
+                vote.set_exception(error)
+
+        # A daemon, since if the round fails (as on a ruined GPU) only our exit frees the others.
+        threading.Thread(target=cast, daemon=True).start()
+        try:
+            self._reducer.finish_round()
+        except Exception as error:
+            raise self.peers.give_up(
+                f"Rank {self.peers.rank} failed, and couldn't finish DDP's all-reduces: {error}"
+            ) from error
+        return vote.result()
 
     def _vote(self) -> None:
         if self._heard is None and (worst := self._agree(0, is_last=False)):

@@ -55,6 +55,14 @@ class Reducer:
             self._each_round = Counter(self._arrived)
         self.rounds += 1
 
+    def left_out(self) -> list[str]:
+        """The parameters without which DDP can't finish the round that its forward began."""
+        if self._outputs is None or self.finds_unused:
+            return []
+        missing = {self._parameters[index] for index in self._each_round.keys() - self._arrived}
+        named = self._ddp.module.named_parameters() if missing else ()
+        return [name for name, parameter in named if parameter in missing]
+
     def finish_round(self) -> None:
         if self._outputs is None or not self._arrived:
             self.run_round()

@@ -26,6 +26,9 @@ class Replicas:
         """Surrounds a pass whose gradients are not to be averaged."""
         return nullcontext()
 
+    def require_whole_backward(self) -> None:
+        """Raise if this rank's backward left out something that the others are waiting for."""
+
     def settle(self, status: int) -> int:
         """Take this rank's status (0 is healthy), and return the worst of all."""
         return status

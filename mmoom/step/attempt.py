@@ -175,8 +175,10 @@ class Attempt:
         if fault or self._recipe.until is Until.LOSS:  # no backward has freed the graph
             with trainer.journal.optional("free a failed step's graph"):
                 release_saved_tensors(tensors_in(self._losses))
-        elif trainer.checks_finite:
-            fault = inspect_backward(trainer)
+        else:
+            trainer.recomputer.verify()
+            trainer.replicas.require_whole_backward()
+            fault = inspect_backward(trainer) if trainer.checks_finite else None
         self._settle(fault)
 
     def _settle(self, fault: Fault | None) -> None:

@@ -50,15 +50,18 @@ class Buffers:
     def spoiled(self) -> list[str]:
         """The names of those that have become non-finite."""
         prefixes = {module: name for name, module in self._model.named_modules()}
-        names = []
+        names, masks = [], set()
         for (module, name, _, _), before in self._saved():
             now = buffers_of(module).get(name)
             if now is not None and now.is_floating_point() and not is_sound(now):
-                if is_sound(before):
+                # An attention mask that is built on first use has only negative infinities.
+                if is_sound(before) and not is_sound(now.clamp(min=0)):
                     names.append(f'{prefixes.get(module, "")}.{name}'.lstrip('.'))
                 else:
-                    self._unchecked.add((module, name))
-                    self._listed = []
+                    masks.add((module, name))
+        if not names:
+            self._unchecked |= masks
+            self._listed = []
         return names
 
     @torch.no_grad()

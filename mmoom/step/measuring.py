@@ -34,7 +34,9 @@ class Measurer:
         """A profile of the lightest samples, and how many they were. None if even one won't fit."""
         for count in (2, 1) if size > 1 else (len(step.work.batch.loads()),):
             profiler = Profiler(self._trainer.model, count)
-            part = Part(_lightest(step)[:count] if size > 1 else None, context=profiler.recording)
+            # Backwards, so that they are copied: a view would count as the whole batch's memory.
+            samples = sorted(_lightest(step)[:count], reverse=True) if size > 1 else None
+            part = Part(samples, context=profiler.recording)
             if step.attempt(self._rehearsal([part])).status is not Status.OUT_OF_MEMORY:
                 return profiler.root, count
         return None
@@ -42,9 +44,11 @@ class Measurer:
     def weigh(self, step: Transaction, recipe: Recipe) -> Recipe | Outcome:
         """Make a split recipe's parts add up to the batch, or say how that ran out of memory."""
         if self._waited >= self._wait:
-            failed = self._measure_growth(step, recipe, list(recipe.parts[0].samples or ()))
+            first, second = (list(part.samples or ()) for part in recipe.parts[:2])
+            failed = self._measure_growth(step, recipe, first[: len(second)], second)
             if failed and failed.status is Status.OUT_OF_MEMORY:
-                failed = self._measure_growth(step, recipe, _lightest(step)[:1])
+                lightest = _lightest(step)
+                failed = self._measure_growth(step, recipe, lightest[:1], lightest[1:2])
             if failed:
                 return failed
         self._waited += 1
@@ -76,19 +80,32 @@ class Measurer:
         return step.attempt(alone).status is not Status.OUT_OF_MEMORY
 
     def _measure_growth(
-        self, step: Transaction, recipe: Recipe, samples: list[int]
+        self, step: Transaction, recipe: Recipe, some: list[int], others: list[int]
     ) -> Outcome | None:
-        losses = []
-        for times in (2, 1):
-            outcome = step.attempt(self._forward_only(recipe, [Part(samples * times)]))
+        """Repeated samples give no noise, but they mislead a loss that compares samples.
+
+        So any growth that they show must be confirmed with distinct ones.
+        """
+        losses: list[float] = []
+        answer = None
+        for samples in (some + some, some, others, some + others):
+            outcome = step.attempt(self._forward_only(recipe, [Part(samples)]))
             if outcome.status in _NO_FIT:
                 return outcome
             losses.append(outcome.loss or 0.0)
-        answers = self._trainer.peers.gather(growth(losses[1], losses[0]))
-        if known := [answer for answer in answers if answer is not None]:
-            self._growth = statistics.median_low(known)
+            if len(losses) == 2 and not (answer := self._agreed(growth(losses[1], losses[0]))):
+                break
+        if answer:
+            confirmed = self._agreed(growth((losses[1] + losses[2]) / 2, losses[3]))
+            answer = None if confirmed is None else min(answer, confirmed)
+        if answer is not None:
+            self._growth = answer
             self._wait, self._waited = min(2 * self._wait or 1, _LONGEST_WAIT), 0
         return None
+
+    def _agreed(self, answer: int | None) -> int | None:
+        known = [one for one in self._trainer.peers.gather(answer) if one is not None]
+        return statistics.median_low(known) if known else None
 
     def _rehearsal(self, parts: Sequence[Part]) -> Recipe:
         return self.allowing_lone_values(Recipe(parts, until=Until.LOSS))

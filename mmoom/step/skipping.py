@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter, deque
 from dataclasses import dataclass, replace
 from typing import Any, Callable
@@ -12,6 +11,7 @@ from mmoom.finite.probe import Origin, Probe
 from mmoom.step.blame import Blame, Witness
 from mmoom.step.outcome import Outcome, Recipe, Status, Until
 from mmoom.step.samples import listed
+from mmoom.step.scaler_watch import ScalerWatch
 from mmoom.step.tally import Tally
 from mmoom.step.trainer import Trainer
 from mmoom.step.transaction import Transaction
@@ -47,7 +47,7 @@ class Skipper:
         self._had_flaws: deque[bool] = deque(maxlen=options.max_consecutive)
         self._probes, self._last_probe = 0, 0
         self._last_origin: Origin | None = None
-        self._dropped_at_scale = float('inf')
+        self._scaler = ScalerWatch(trainer, options.max_consecutive)
         self._stop_if_weights_are_spoiled(
             'before training starts. Load an earlier checkpoint: skipping batches cannot mend them.'
         )
@@ -58,13 +58,11 @@ class Skipper:
             # With the loss times 0, an overflow is gone but a true NaN is not: no scale cures that.
             trial = step.attempt(replace(outcome.recipe.reweighted(0), until=Until.BACKWARD))
             if trial.status not in _NON_FINITE:
+                self._scaler.before_overflow()
                 outcome = attempt(Recipe(accepts_overflow=True))
-        if outcome.done and outcome.status is Status.OVERFLOW:
-            self._note_overflow(outcome)
-        elif outcome.done:
+        if outcome.done:
             self.tally.add(lost=False)
-            if outcome.updated:
-                self._dropped_at_scale = float('inf')
+            self._scaler.after(outcome)
         elif outcome.status in _NON_FINITE:
             return self._recover(step, attempt, outcome)
         return outcome
@@ -102,6 +100,7 @@ class Skipper:
             retried = attempt(Recipe(full_precision=True, accepts_overflow=overflowed))
             if retried.done:
                 self.tally.add(lost=False)
+                self._scaler.after(retried)
                 message = f'iteration {at} was run again in fp32, since in half precision {account}'
                 self._journal.record('non_finite', 'retry_fp32', message, **blame.details())
                 return retried
@@ -152,24 +151,6 @@ class Skipper:
             f'The samples look sound, so this looks like divergence.{where} Try a lower learning '
             'rate, a longer warm-up or clip_grad, from a checkpoint before the loss began to rise.'
         )
-
-    def _note_overflow(self, outcome: Outcome) -> None:
-        """Finding its scale takes a GradScaler a few updates. Only drops beyond that count."""
-        scale = self._trainer.scaler.get_scale()
-        is_stuck = scale <= 1 or scale >= self._dropped_at_scale
-        if outcome.updated:
-            self._dropped_at_scale = scale
-            message = f'GradScaler dropped the update at iteration {self._journal.iteration}.'
-            self._journal.record('non_finite', 'overflow', message, logging.DEBUG, scale=scale)
-        if is_stuck:
-            self.tally.add(lost=True)
-            if excess := self.tally.excess():
-                raise self._trainer.stop(
-                    'non_finite',
-                    f'Training stopped, since GradScaler dropped {excess}: the gradients overflow '
-                    f"at a loss scale of {scale:g}. Use loss_scale='dynamic', bfloat16 or fp32.",
-                    where='gradients',
-                )
 
     def _stop_if_weights_are_spoiled(self, when: str) -> None:
         trainer = self._trainer

@@ -9,13 +9,15 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from mmoom.finite.check import is_sound, magnitude, read
+from mmoom.finite.check import is_finite, is_sound, magnitude, read
 from mmoom.finite.evidence import is_caused_by_non_finite
 from mmoom.fit.oom import is_out_of_memory
 from mmoom.fit.recompute import UnfitBlock
 from mmoom.step.outcome import Fault, Status
 from mmoom.step.trainer import Trainer
 from mmoom.trees import tensors_in
+
+_SURELY_SOUND = 1e19  # its square is still finite in float32
 
 
 class Loss(NamedTuple):
@@ -31,7 +33,7 @@ def logged_loss(losses: Sequence[Loss], device: torch.device) -> Tensor:
     """The batch's loss as the log shows it, so not divided for accumulation."""
     result = torch.zeros((), device=device)
     for total, terms, weight in losses:
-        result += terms.get('loss', total).sum().to(result) * weight
+        result += torch.as_tensor(terms.get('loss', total)).sum().to(result) * weight
     return result
 
 
@@ -55,15 +57,22 @@ def inspect_backward(trainer: Trainer) -> Fault | None:
     """Check the buffers and the gradients. On a healthy step it waits for the device once."""
     device, rank = trainer.device, trainer.peers.rank
     gradients = [p.grad for p in trainer.parameters() if p.grad is not None]
-    buffer_size, gradient_size = read(
-        [magnitude(trainer.buffers.present_values(), device), magnitude(gradients, device)]
+    is_scaled, one = trainer.scales_gradients, torch.ones((), device=device)
+    buffer_size, gradient_size, scale = read(
+        [
+            magnitude(trainer.buffers.present_values(), device),
+            # In bfloat16 the loss scale grows until the squares of sound gradients overflow.
+            magnitude(gradients, device, order=1 if is_scaled else 2),
+            trainer.scaler.scale(one).reshape(()) if is_scaled else one,
+        ]
     )
     if not math.isfinite(buffer_size) and (names := trainer.buffers.spoiled()):
         return Fault(Status.NON_FINITE, rank, 'buffers', names=names)
-    if math.isfinite(gradient_size) or all(map(is_sound, gradients)):
+    if gradient_size < _SURELY_SOUND * scale or all(is_sound(g, scale) for g in gradients):
         return None
-    status = Status.OVERFLOW if trainer.scales_gradients else Status.NON_FINITE
-    return Fault(status, rank, 'gradients')
+    # A GradScaler drops only what is non-finite, and would apply huge gradients.
+    overflowed = is_scaled and not all(map(is_finite, gradients))
+    return Fault(Status.OVERFLOW if overflowed else Status.NON_FINITE, rank, 'gradients')
 
 
 def classify_error(trainer: Trainer, error: Exception, part: int) -> Fault:

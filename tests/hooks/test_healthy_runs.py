@@ -74,3 +74,18 @@ def test_an_unwritable_event_folder_does_not_end_training(train):
     assert run.runner.iter == 4
     assert run.log.count('could not write an event') == 1
     assert 'iteration 2 was skipped' in run.log
+
+
+def test_a_model_that_logs_floats_trains(train):
+    def log_floats(runner):
+        parse = runner.model.parse_losses
+
+        def parse_to_floats(losses):
+            loss, logged = parse(losses)
+            return loss, {name: value.item() for name, value in logged.items()}
+
+        runner.model.parse_losses = parse_to_floats
+
+    assert_same(
+        train('toy', [Call(before_run=log_floats), *ALL_HOOKS]).weights, train('toy').weights
+    )

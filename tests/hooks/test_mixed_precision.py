@@ -76,3 +76,30 @@ def test_recomputing_under_autocast_gives_the_same_weights(train):
     assert capped.events('oom', 'recompute') and not capped.events('oom', 'split')
     assert_same(capped.weights, stock.weights)
     assert not torch.is_autocast_cpu_enabled()
+
+
+def test_a_scaler_may_take_many_long_windows_to_find_its_scale(train):
+    settings = optim(dict(init_scale=2.0**24), accumulative_counts=8)
+    run = train('toy', ALL_HOOKS[:1], iters=64, size=8, optim=settings)
+    assert len(run.events('non_finite', 'overflow')) >= 4 and run.runner.iter == 64
+
+
+def test_a_huge_scale_in_bfloat16_is_no_fault(train):
+    def run(hooks):
+        return train(
+            'toy', hooks, iters=24, size=8, optim=optim(dict(init_scale=2.0**80), dtype='bfloat16')
+        )
+
+    guarded = run(ALL_HOOKS)
+    assert not guarded.events('non_finite')
+    assert_same(guarded.weights, run([]).weights)
+
+
+def test_huge_finite_gradients_are_skipped_since_the_scaler_would_apply_them(train):
+    def run(*hooks):
+        return train('toy', hooks, optim=optim(dtype='bfloat16'))
+
+    huge = faults.Inject('head', {1}, lambda gradient: gradient * 1e22, backward=True)
+    guarded = run(*ALL_HOOKS, huge)
+    assert len(guarded.events('non_finite', 'skip')) == 1
+    assert_same(guarded.weights, run(faults.Omit({1})).weights)

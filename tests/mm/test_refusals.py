@@ -47,7 +47,7 @@ class OwnStep(Toy):
         wrapper.step()
 
     def bare_optimizer(self, loss, wrapper):
-        loss.backward()
+        wrapper.backward(loss)
         wrapper.optimizer.step()
 
 

@@ -139,3 +139,12 @@ def test_a_plain_loop_is_guarded_under_ddp(on_ranks):
     for state in on_ranks(2, plain.under_ddp):
         assert state['skips']['total'] == 1
         assert state['plans']['counters'] == dict(recomputed_batches=5)
+
+
+def test_a_parameter_that_goes_unused_is_named_on_every_rank(on_ranks):
+    for message in on_ranks(3, jobs.a_parameter_goes_unused, expect=3):
+        assert 'such as branch.weight, got no gradient on rank 2' in message
+
+
+def test_a_rank_that_cannot_finish_its_round_raises_its_own_error_at_once(on_ranks):
+    assert on_ranks(2, jobs.the_device_is_ruined, expect=1) == ["'device-side assert'"]

@@ -284,3 +284,22 @@ def refusal(folder, change):
     with pytest.raises(TrainingStopped) as raised:
         train(folder, {}, [prepare, *ALL_HOOKS])
     return str(raised.value)
+
+
+def a_parameter_goes_unused(folder):
+    with pytest.raises(RuntimeError) as raised:
+        train(folder, dict(branchy=True), ALL_HOOKS, batch=1, dataset=dict(length=8))
+    return str(raised.value)
+
+
+def the_device_is_ruined(folder):
+    """Rank 1 fails in backward, and so does everything that it tries afterwards."""
+
+    def ruin(_):
+        torch.Tensor.new_zeros = lambda *_: faults.fail_allocation()
+        raise KeyError('device-side assert')
+
+    hooks = [*ALL_HOOKS, faults.Inject('backbone.2.0', {4}, ruin, backward=True, rank=1)]
+    with pytest.raises(KeyError) as raised:
+        train(folder, {}, hooks, iters=6)
+    return str(raised.value)

@@ -1,0 +1,109 @@
+"""Legal models and batches that a guard could mistake for something else."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from mmoom import Guard
+from mmoom.fit.meter import TensorMeter
+from tests.support import faults
+from tests.support.plain import batches, make_model
+from tests.support.runs import assert_same
+
+
+def guard_for(model, **options):
+    return Guard(model, torch.optim.SGD(model.parameters(), lr=0.1), **options)
+
+
+def require_at_most(most, rows):
+    if len(rows) > most and torch.is_grad_enabled():
+        faults.fail_allocation()
+
+
+def test_a_contrastive_loss_is_not_taken_for_one_that_grows_with_the_batch():
+    def update(most):
+        model = nn.Linear(16, 16, bias=False)
+        nn.init.eye_(model.weight)
+
+        def info_nce(rows):
+            require_at_most(most, rows)
+            return F.cross_entropy(model(rows) @ rows.T * 5, torch.arange(len(rows)))
+
+        guard_for(model).step(info_nce, torch.eye(16))
+        return float((model.weight.detach() - torch.eye(16)).norm())
+
+    assert update(4) == pytest.approx(update(16), rel=0.9)
+
+
+def test_a_loaders_list_of_images_and_labels_is_split_by_sample():
+    def run(most):
+        model = make_model(frozen=True)
+
+        def compute_loss(batch):
+            images, labels = batch
+            require_at_most(most, images)
+            return F.cross_entropy(model(images), labels)
+
+        guard_for(model).step(compute_loss, list(batches(1)[0]))
+        return model.state_dict()
+
+    assert_same(run(3), run(8), atol=1e-6)
+
+
+def test_a_block_with_its_own_generator_is_not_recomputed():
+    class OwnDropout(nn.Module):
+        generator = torch.Generator()
+
+        def forward(self, x):
+            return (x * (torch.rand(x.shape, generator=self.generator) > 0.5)).tanh().exp()
+
+    def run(**options):
+        model = make_model()
+        model[0].append(OwnDropout())
+
+        def compute_loss(images, labels):
+            OwnDropout.generator.manual_seed(0)
+            return F.cross_entropy(model(images), labels)
+
+        guard, batch = guard_for(model, **options), batches(1, size=32)[0]
+        with TensorMeter() as meter:
+            guard.step(compute_loss, *batch)
+        return model.state_dict(), meter.peak
+
+    expected, peak = run()
+    assert_same(run(memory_limit=int(peak * 0.8), exact_only=True)[0], expected)
+
+
+def test_a_large_batch_of_rows_gets_bit_exact_plans():
+    def run(**options):
+        torch.manual_seed(0)
+        blocks = [
+            nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32), nn.GELU())
+            for _ in range(6)
+        ]
+        model, rows = nn.Sequential(*blocks), torch.randn(2048, 32)
+        guard = guard_for(model, **options)
+        with TensorMeter() as meter:
+            guard.step(lambda rows: model(rows).square().mean(), rows)
+        return model.state_dict(), meter.peak
+
+    expected, peak = run()
+    assert_same(run(memory_limit=int(peak * 0.7), exact_only=True)[0], expected)
+
+
+def test_lazy_modules_sparse_arguments_and_masks_built_on_first_use_train():
+    model = nn.Sequential(nn.LazyLinear(4))
+    model.register_buffer('mask', torch.empty(0))
+
+    def compute_loss(rows, adjacency):
+        if not model.mask.numel():
+            model.mask = torch.full((4, 4), -math.inf).triu(1)
+        return (adjacency @ model(rows) + model.mask).softmax(1).square().sum()
+
+    guard = guard_for(model)
+    for _ in range(3):
+        assert guard.step(compute_loss, torch.randn(4, 3), torch.eye(4).to_sparse()) > 0
+        assert not guard.skipped
