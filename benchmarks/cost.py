@@ -9,6 +9,7 @@ the median of the pairs' time ratios, with its 95% bootstrap interval. Use an id
 from __future__ import annotations
 
 import argparse
+import random
 import tempfile
 import time
 from pathlib import Path
@@ -57,6 +58,7 @@ def timed_pairs(build: Callable[..., runs.Run], pairs: int, skip: int = WARM_UP)
             loop = both[side].train_loop
             batch = next(loop.dataloader_iterator)
             type(both[side].message_hub).get_instance(both[side].message_hub.instance_name)
+            random.seed(index)  # both sides must draw the same image size
             if both[side].distributed:
                 torch.distributed.barrier()
             start = time.perf_counter()
@@ -127,7 +129,8 @@ def ddp(pairs: int) -> Iterator[str]:
         cluster = Cluster(2, Path(folder))
         try:
             for name, options in DDP_OPTIONS.items():
-                arguments = dict(folder=Path(folder), model='rtmdet', ddp=options, pairs=pairs)
+                count = pairs if options else 4 * pairs
+                arguments = dict(folder=Path(folder), model='rtmdet', ddp=options, pairs=count)
                 yield row_for(f'rtmdet, 2 ranks, {name}', cluster.run(on_each_rank, **arguments)[0])
             vote = cluster.run(seconds_per_vote, folder=Path(folder))[0]
             yield f'| One vote of 2 ranks | | {vote * 1e3:.2f} ms | |'
@@ -139,7 +142,7 @@ def main() -> None:
     groups = {group.__name__: group for group in (narrowed, full, scaling, ddp)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('groups', nargs='*', help=f'any of {", ".join(groups)}; all by default')
-    parser.add_argument('--pairs', type=int, default=60)
+    parser.add_argument('--pairs', type=int, default=40)
     args = parser.parse_args()
     torch.set_num_threads(1)
     print('| Model | Stock step | Added | Ratio |\n|---|---|---|---|')

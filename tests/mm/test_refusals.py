@@ -1,5 +1,6 @@
 """Set-ups with a step of their own either work, or are refused by name."""
 
+import mmengine.runner
 import pytest
 import torch
 from mmengine.optim import OptimWrapper, OptimWrapperDict
@@ -7,6 +8,7 @@ from mmengine.registry import MODELS
 
 from mmoom import AutoBatchHook, MemoryLeakHook, NaNSkipHook, TrainingStopped
 from tests.support import faults
+from tests.support.data import Rectangles
 from tests.support.runs import ALL_HOOKS, Call, assert_same, build
 from tests.support.toy import Toy
 
@@ -133,10 +135,9 @@ def test_fsdp_is_refused_by_name(train):
 
 @pytest.mark.parametrize('hook', [NaNSkipHook, AutoBatchHook, MemoryLeakHook])
 def test_flexible_runner_is_refused_by_name(tmp_path, hook):
-    runners = pytest.importorskip('mmengine.runner._flexible_runner')
-    from tests.support.data import Rectangles
-
-    runner = runners.FlexibleRunner(
+    if not hasattr(mmengine.runner, 'FlexibleRunner'):
+        pytest.skip('this mmengine has no FlexibleRunner')
+    runner = mmengine.runner.FlexibleRunner(
         dict(type='Toy'),
         work_dir=str(tmp_path),
         experiment_name=f'flexible{hook.__name__}',
