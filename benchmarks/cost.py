@@ -9,7 +9,6 @@ the median of the pairs' time ratios, with its 95% bootstrap interval. Use an id
 from __future__ import annotations
 
 import argparse
-import random
 import tempfile
 import time
 from pathlib import Path
@@ -57,8 +56,6 @@ def timed_pairs(build: Callable[..., runs.Run], pairs: int, skip: int = WARM_UP)
         for side in (0, 1) if index % 2 else (1, 0):
             loop = both[side].train_loop
             batch = next(loop.dataloader_iterator)
-            type(both[side].message_hub).get_instance(both[side].message_hub.instance_name)
-            random.seed(index)  # both sides must draw the same image size
             if both[side].distributed:
                 torch.distributed.barrier()
             start = time.perf_counter()
@@ -98,6 +95,17 @@ def on_each_rank(folder: Path, model: Any, ddp: dict[str, Any], pairs: int) -> n
     )
 
 
+def full_width_on_each_rank(folder: Path, pairs: int) -> np.ndarray:
+    changes = {f'{part}.norm_cfg': dict(type='BN') for part in ('backbone', 'neck', 'bbox_head')}
+    settings = dict(size=256, changes={**changes, 'use_syncbn': False})
+    return timed_pairs(
+        lambda hooks, **more: distributed.build(
+            folder, 'rtmdet_tiny', hooks, dict(bucket_cap_mb=25), **settings, **more
+        ),
+        pairs,
+    )
+
+
 def seconds_per_vote(folder: Path) -> float:
     peers, times = current_peers(), []
     for _ in range(2000):
@@ -109,7 +117,9 @@ def seconds_per_vote(folder: Path) -> float:
 
 def narrowed(pairs: int) -> Iterator[str]:
     for name in ('retinanet', 'faster_rcnn', 'rtmdet', 'yolox', 'detr'):
-        yield row_for(f'{name}, narrowed, 8 x 192 px', alone(name, pairs, batch=8, size=192))
+        changes = {'data_preprocessor.batch_augments': None}  # both sides need the same sizes
+        times = alone(name, pairs, batch=8, size=192, changes=changes)
+        yield row_for(f'{name}, narrowed, 8 x 192 px', times)
 
 
 def full(pairs: int) -> Iterator[str]:
@@ -128,6 +138,8 @@ def ddp(pairs: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         cluster = Cluster(2, Path(folder))
         try:
+            times = cluster.run(full_width_on_each_rank, folder=Path(folder), pairs=pairs)[0]
+            yield row_for('rtmdet_tiny, 2 x 256 px, 2 ranks, default', times)
             for name, options in DDP_OPTIONS.items():
                 count = pairs if options else 4 * pairs
                 arguments = dict(folder=Path(folder), model='rtmdet', ddp=options, pairs=count)

@@ -61,11 +61,11 @@ class Bench:
             self.runner.model.train_step(data, self.runner.optim_wrapper)
         return time.process_time() - start
 
-    def measure(self, blocks: Blocks, repeats: int) -> tuple[int, float]:
-        """The first run also verifies chunks, and warms the kernels up."""
+    def peak(self, blocks: Blocks) -> int:
+        """This run also verifies chunks, and warms the kernels up."""
         with TensorMeter() as meter:  # it counts the copy of the raw batch too
             self.step(blocks)
-        return meter.peak, min(self.step(blocks) for _ in range(repeats))
+        return meter.peak
 
 
 def row(name: str) -> str:
@@ -77,13 +77,16 @@ def row(name: str) -> str:
         if is_full:
             bit_exact = [blocks for blocks in ladder if Plan(blocks).is_bit_exact][-1:]
             ladder = bit_exact + [blocks for blocks in ladder[-1:] if blocks not in bit_exact]
-        stock_peak, stock_time = bench.measure({}, repeats)
-        cells = []
-        for blocks in ladder:
-            peak, seconds = bench.measure(blocks, repeats)
-            mark = '' if Plan(blocks).is_bit_exact else ' (chunks)'
-            cells.append(f'{peak / stock_peak:.0%} at {seconds / stock_time:.2f}{mark}')
-    stock = f'{stock_peak / 2**20:,.0f} MiB, {stock_time:.2f} s'
+        peaks = [bench.peak(blocks) for blocks in ({}, *ladder)]
+        # In turns, so that a busy moment slows every plan alike.
+        turns = [[bench.step(blocks) for blocks in ({}, *ladder)] for _ in range(repeats)]
+    times = [min(column) for column in zip(*turns)]
+    cells = [
+        f'{peak / peaks[0]:.0%} at {seconds / times[0]:.2f}'
+        + ('' if Plan(blocks).is_bit_exact else ' (chunks)')
+        for blocks, peak, seconds in zip(ladder, peaks[1:], times[1:])
+    ]
+    stock = f'{peaks[0] / 2**20:,.0f} MiB, {times[0]:.2f} s'
     return f'| {name}, {batch} x {size} px | {stock} | {", ".join(cells)} |'
 
 

@@ -92,12 +92,13 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
     """`root.modules()` in another order, several times sooner since it builds no names."""
-    found, seen = [root], {id(root)}
+    found, seen = [root], {id(root), id(None)}
     for module in found:
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
+        if children := module._modules:
+            for child in children.values():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    found.append(child)  # type: ignore[arg-type]
     return found
 
 

@@ -28,7 +28,7 @@ def magnitude(tensors: Iterable[Tensor], device: torch.device, order: int = 2) -
     It can overflow where `is_sound` holds, in half precision, so confirm with that.
     """
     total = torch.zeros((), device=device)
-    for group in alike(_dense(tensor) for tensor in tensors):
+    for group in alike([_dense(tensor) if tensor.is_sparse else tensor for tensor in tensors]):
         total += torch.stack(list(norms(group, order))).sum(dtype=torch.float32).to(device)
     return total
 

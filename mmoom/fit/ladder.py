@@ -15,6 +15,8 @@ Blocks = Dict[str, int]  # the modules to recompute, and how many chunks each ru
 _RUNG = 0.88
 _BLOCK_SIZES = [0.7**power for power in range(1, 15)]  # as shares of the stock peak
 _PREFIXES = 8
+# Time is estimated by the bytes recomputed. Each run of a block also takes Python a while.
+_COST_OF_A_RUN = 0.004  # as a share of the stock peak
 
 
 @dataclass
@@ -105,7 +107,9 @@ def _options(root: Call, stock: float, batch_size: int, unfit: Unfit) -> Iterato
                 blocks[call.name] = max(chunks, blocks.get(call.name, 1))
             if (key := tuple(blocks.items())) not in tried:
                 tried.add(key)
-                cost = sum(call.interior for call, _ in cut if call.name in blocks)
+                chosen = [call for call, _ in cut if call.name in blocks]
+                runs = sum(blocks[call.name] for call in chosen)
+                cost = sum(call.interior for call in chosen) + runs * _COST_OF_A_RUN * stock
                 yield _Option(blocks, estimate_peak(root, blocks), cost)
 
 

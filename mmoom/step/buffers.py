@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mmoom.finite.check import alike, is_sound
+from mmoom.finite.check import is_sound
 from mmoom.torch_private import all_modules, buffers_of, flatten
 
 
@@ -27,7 +27,8 @@ class Buffers:
         self._model = model
         self._owners: list[nn.Module] = []
         self._listed: list[Tensor | None] = []
-        self._places: list[list[_Place]] = []  # by device and dtype
+        self._places: list[list[_Place]] = []  # grouped by `_kind`
+        self._grouped: list[list[Tensor]] = []
         self._copies: list[Tensor] = []
         self._checked: list[list[Tensor]] = []
         # Those that were non-finite before a step, such as masks.
@@ -37,15 +38,14 @@ class Buffers:
     def save(self) -> None:
         self._owners = [module for module in all_modules(self._model) if buffers_of(module)]
         # Sorting the buffers takes longer than copying them, and they are nearly always the same.
-        places = (place for group in self._places for place in group)
-        if self._were_rebound() or any(place.buffer.shape != place.shape for place in places):
+        if self._have_changed():
             self._sort()
-        self._copies = [flatten([place.buffer for place in group]) for group in self._places]
+        self._copies = [_joined(group) for group in self._grouped]
 
     @torch.no_grad()
     def present_values(self) -> list[Tensor]:
-        groups = self._to_check() if self._were_rebound() else self._checked
-        return [flatten(group) for group in groups]
+        groups = self._to_check() if self._have_changed() else self._checked
+        return [_joined(group) for group in groups]
 
     def spoiled(self) -> list[str]:
         """The names of those that have become non-finite."""
@@ -76,19 +76,20 @@ class Buffers:
     def _list(self) -> list[Tensor | None]:
         return [buffer for module in self._owners for buffer in buffers_of(module).values()]
 
-    def _were_rebound(self) -> bool:
+    def _have_changed(self) -> bool:
         now = self._list()
-        return len(now) != len(self._listed) or not all(map(operator.is_, now, self._listed))
+        if len(now) != len(self._listed) or not all(map(operator.is_, now, self._listed)):
+            return True
+        return any(place.buffer.shape != place.shape for group in self._places for place in group)
 
     def _sort(self) -> None:
         groups: dict[object, list[_Place]] = defaultdict(list)
         for module in self._owners:
             for name, buffer in buffers_of(module).items():
                 if type(buffer) is Tensor and not buffer.is_sparse and not buffer.is_quantized:
-                    groups[buffer.device, buffer.dtype].append(
-                        _Place(module, name, buffer, buffer.shape)
-                    )
+                    groups[_kind(buffer)].append(_Place(module, name, buffer, buffer.shape))
         self._listed, self._places = self._list(), list(groups.values())
+        self._grouped = [[place.buffer for place in group] for group in self._places]
         self._checked = self._to_check()
 
     def _to_check(self) -> list[list[Tensor]]:
@@ -98,9 +99,11 @@ class Buffers:
             for module, name, _, _ in group
             if (module, name) not in self._unchecked
         )
-        return alike(
-            buffer for buffer in found if buffer is not None and buffer.is_floating_point()
-        )
+        groups: dict[object, list[Tensor]] = defaultdict(list)
+        for buffer in found:
+            if buffer is not None and buffer.is_floating_point():
+                groups[_kind(buffer)].append(buffer)
+        return list(groups.values())
 
     def _saved(self) -> list[tuple[_Place, Tensor]]:
         return [
@@ -108,3 +111,12 @@ class Buffers:
             for group, copy in zip(self._places, self._copies)
             for place, values in zip(group, copy.split([place.shape.numel() for place in group]))
         ]
+
+
+def _kind(buffer: Tensor) -> object:
+    return buffer.device, buffer.dtype, buffer.dim() == 1
+
+
+def _joined(buffers: list[Tensor]) -> Tensor:
+    """Most buffers are vectors, for which making flat views first would double the time."""
+    return torch.cat(buffers) if buffers[0].dim() == 1 else flatten(buffers)
