@@ -95,17 +95,6 @@ def on_each_rank(folder: Path, model: Any, ddp: dict[str, Any], pairs: int) -> n
     )
 
 
-def full_width_on_each_rank(folder: Path, pairs: int) -> np.ndarray:
-    changes = {f'{part}.norm_cfg': dict(type='BN') for part in ('backbone', 'neck', 'bbox_head')}
-    settings = dict(size=256, changes={**changes, 'use_syncbn': False})
-    return timed_pairs(
-        lambda hooks, **more: distributed.build(
-            folder, 'rtmdet_tiny', hooks, dict(bucket_cap_mb=25), **settings, **more
-        ),
-        pairs,
-    )
-
-
 def seconds_per_vote(folder: Path) -> float:
     peers, times = current_peers(), []
     for _ in range(2000):
@@ -138,8 +127,6 @@ def ddp(pairs: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         cluster = Cluster(2, Path(folder))
         try:
-            times = cluster.run(full_width_on_each_rank, folder=Path(folder), pairs=pairs)[0]
-            yield row_for('rtmdet_tiny, 2 x 256 px, 2 ranks, default', times)
             for name, options in DDP_OPTIONS.items():
                 count = pairs if options else 4 * pairs
                 arguments = dict(folder=Path(folder), model='rtmdet', ddp=options, pairs=count)

@@ -122,8 +122,10 @@ def test_batches_kept_from_workers_are_found_in_shared_memory(train):
     ids=['deque', 'list'],
 )
 def test_a_queue_that_fills_and_stops_is_no_alarm(train, queue):
-    run = train('toy', [HOOK, queue()], iters=350, **QUIET)
-    assert run.events('memory')[-1]['heap'] - run.events('memory')[10]['heap'] > 20 * MIB
+    run = train('toy', [Call(before_run=lambda _: gc.collect()), HOOK, queue()], iters=350, **QUIET)
+    heap = [event['heap'] for event in run.events('memory')]
+    # Earlier tests' memory may still be freed during the first iterations.
+    assert heap[-1] - min(heap[10:20]) > 20 * MIB
     assert run.events('leak') == []
 
 
