@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from mmengine.hooks import Hook, LoggerHook
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import Runner
@@ -15,6 +14,7 @@ from mmoom.mm.leak_roots import roots_of
 from mmoom.mm.peers import peers_of
 from mmoom.mm.rescue import bytes_to_save, remember_epoch_start, save_rescue_checkpoint
 from mmoom.registry import register
+from mmoom.states import device_of
 from mmoom.step.leak_watch import LeakWatch
 
 
@@ -42,7 +42,7 @@ class MemoryLeakHook(Hook):
         self._watch = LeakWatch(
             journal_of(runner),
             peers_of(runner),
-            next((weight.device for weight in runner.model.parameters()), torch.device('cpu')),
+            device_of(runner.model),
             lambda: roots_of(runner),
             save_checkpoint=lambda: save_rescue_checkpoint(
                 runner, 'low_memory.pth', for_resume=True

@@ -24,7 +24,6 @@ from mmoom.step.transaction import Transaction
 from mmoom.units import parse_bytes
 
 _SMALLEST_LIMIT = 2**16
-_NEEDS_ANOTHER_PLAN = (Status.OUT_OF_MEMORY, Status.UNFIT_BLOCK)
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ class Fitter:
         while True:
             level = levels.pop(0)
             outcome, failed = failed or self._run(step, recipe, plans[level], kept), None
-            if outcome.status not in _NEEDS_ANOTHER_PLAN:
+            if not outcome.needs_another_plan:
                 break
             if outcome.status is Status.UNFIT_BLOCK:
                 self._forget_ladder(outcome)

@@ -19,7 +19,6 @@ from mmoom.step.work import Part
 
 # A loss's growth can change as the model learns, so it is measured again, ever more rarely.
 _LONGEST_WAIT = 64
-_NO_FIT = (Status.OUT_OF_MEMORY, Status.UNFIT_BLOCK)
 
 
 class Measurer:
@@ -62,7 +61,7 @@ class Measurer:
                 for part, its_factors in zip(parts, factors)
             ]
             outcome = step.attempt(self._forward_only(recipe, counting))
-            if outcome.status in _NO_FIT:
+            if outcome.needs_another_plan:
                 return outcome
             parts = [
                 replace(part, context=functools.partial(normalisers.shared, factors, part.share))
@@ -90,7 +89,7 @@ class Measurer:
         answer = None
         for samples in (some + some, some, others, some + others):
             outcome = step.attempt(self._forward_only(recipe, [Part(samples)]))
-            if outcome.status in _NO_FIT:
+            if outcome.needs_another_plan:
                 return outcome
             losses.append(outcome.loss or 0.0)
             if len(losses) == 2 and not (answer := self._agreed(growth(losses[1], losses[0]))):

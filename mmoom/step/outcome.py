@@ -86,5 +86,9 @@ class Outcome:
     outputs: Any = None
 
     @property
+    def needs_another_plan(self) -> bool:
+        return self.status in (Status.OUT_OF_MEMORY, Status.UNFIT_BLOCK)
+
+    @property
     def culprits(self) -> list[Fault]:
         return [fault for fault in self.faults if fault.status is self.status]
