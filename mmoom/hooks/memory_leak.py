@@ -8,7 +8,7 @@ from mmengine.hooks import Hook, LoggerHook
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import Runner
 
-from mmoom.leaks.process import release_free_heap
+from mmoom.leaks.process import trim_forked_workers
 from mmoom.mm.journal import journal_of
 from mmoom.mm.leak_roots import roots_of
 from mmoom.mm.peers import peers_of
@@ -36,7 +36,7 @@ class MemoryLeakHook(Hook):
         self._watch: LeakWatch | None = None
         self._plot_interval = 50
         # An iteration-based loop forks its workers before it calls any hook.
-        release_free_heap()
+        trim_forked_workers()
 
     def before_train(self, runner: Runner) -> None:
         self._watch = LeakWatch(
@@ -59,8 +59,6 @@ class MemoryLeakHook(Hook):
     def before_train_epoch(self, runner: Runner) -> None:
         with journal_of(runner).optional("note the epoch's start"):
             remember_epoch_start(runner)
-            if getattr(runner.train_dataloader, 'num_workers', 0):
-                release_free_heap()
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._watch is None:

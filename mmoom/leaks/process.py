@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import multiprocessing
+import os
 import re
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -64,10 +66,11 @@ _mallinfo2 = _from_libc('mallinfo2', _MallocInfo)
 _malloc_trim = _from_libc('malloc_trim', ctypes.c_int, ctypes.c_size_t)
 
 
-def release_free_heap() -> None:
-    """Call before workers are forked: a leak that fills inherited free pages doesn't show."""
+@functools.lru_cache(maxsize=None)  # a handler can't be removed, so register it once
+def trim_forked_workers() -> None:
+    """Have each forked process drop the free pages that it inherits, where a leak wouldn't show."""
     if _malloc_trim is not None:
-        _malloc_trim(0)
+        os.register_at_fork(after_in_child=functools.partial(_malloc_trim, 0))
 
 
 def heap_bytes() -> int | None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from mmoom.leaks.process import release_free_heap
+from mmoom.leaks.process import trim_forked_workers
 from mmoom.plain.batch import Arguments
 from mmoom.plain.work import LossStep, Optimisation
 from mmoom.ranks.ddp import replicas_for
@@ -83,7 +83,7 @@ class Guard:
         self._last_loss = torch.zeros((), device=trainer.device)
         self._may_split = True
         optimizer.zero_grad()
-        release_free_heap()  # or workers that are forked later hide their first leaks in it
+        trim_forked_workers()
 
     def step(self, compute_loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
         """Run `compute_loss(*args, **kwargs)`, backward and, when it is due, the update.

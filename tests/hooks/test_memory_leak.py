@@ -27,6 +27,7 @@ pytestmark = pytest.mark.skipif(heap_bytes() is None, reason='the sizes here nee
 @pytest.fixture
 def train(train):
     """Ends a run's workers: left to the garbage collector, each holds it up for five seconds."""
+    gc.collect()  # Other tests' tensors and workers would otherwise vanish in mid-measurement.
     runs = []
     yield lambda *args, **kwargs: runs.append(train(*args, **kwargs)) or runs[-1]
     for run in runs:
@@ -39,6 +40,13 @@ def only_report(run):
     [event] = run.events('leak')
     assert event['message'] in run.log
     return event
+
+
+def in_own_process(script, folder):
+    """Its exit status and its events."""
+    status = subprocess.call([sys.executable, '-c', script, folder], cwd=Path(__file__).parents[2])
+    [file] = folder.glob('*/mmoom/events*')
+    return status, [json.loads(line) for line in file.read_text().splitlines()]
 
 
 @pytest.mark.parametrize('model', ['toy', pytest.param('retinanet', marks=pytest.mark.slow)])
@@ -58,6 +66,18 @@ def test_half_a_mebibyte_an_iteration_is_traced_within_100(train, model, leak):
     assert words in event['message']
     # The sum's graph also keeps the activations that led to it.
     assert 0.4 * MIB < event['rate'] < (1.5 if leak == 'sum' else 0.65) * MIB
+
+
+def test_a_leak_in_workers_is_not_hidden_by_what_loading_the_dataset_freed(tmp_path):
+    script = (
+        'from tests.leaks import faults; from tests.support import runs; import sys, numpy\n'
+        "run = runs.build('toy', [dict(type='MemoryLeakHook')], iters=100, workers=2,\n"
+        '    dataset=dict(transforms=[faults.CachingTransform()]), work_dir=sys.argv[1])\n'
+        'kept = [numpy.ones(60_000, numpy.uint8) for _ in range(1500)][::100]\n'
+        'run.runner.train()'
+    )
+    status, events = in_own_process(script, tmp_path)
+    assert (status, [e['cause'] for e in events if e['kind'] == 'leak']) == (0, ['workers'])
 
 
 class Hoarder(Hook):
@@ -122,7 +142,7 @@ def test_batches_kept_from_workers_are_found_in_shared_memory(train):
     ids=['deque', 'list'],
 )
 def test_a_queue_that_fills_and_stops_is_no_alarm(train, queue):
-    run = train('toy', [Call(before_run=lambda _: gc.collect()), HOOK, queue()], iters=350, **QUIET)
+    run = train('toy', [HOOK, queue()], iters=350, **QUIET)
     heap = [event['heap'] for event in run.events('memory')]
     # Earlier tests' memory may still be freed during the first iterations.
     assert heap[-1] - min(heap[10:20]) > 20 * MIB
@@ -200,12 +220,8 @@ def test_a_capped_run_dies_near_the_forecast_and_resumes_from_its_checkpoint(tra
         "runs.train('toy', hooks, iters=50, epochs=6, work_dir=sys.argv[1])"
     )
     folder = tmp_path / 'capped'
-    died = subprocess.run(
-        [sys.executable, '-c', script, folder], capture_output=True, cwd=Path(__file__).parents[2]
-    )
-    assert died.returncode != 0
-    [file] = folder.glob('*/mmoom/events*')
-    events = [json.loads(line) for line in file.read_text().splitlines()]
+    status, events = in_own_process(script, folder)
+    assert status != 0
     report, warning, saved = [event for event in events if event['kind'] == 'leak']
     assert report['runs_out_at'] == pytest.approx(events[-1]['iter'], rel=0.2)
     assert (warning['cause'], warning['holder']) == ('shortage', report['holder'])
