@@ -9,6 +9,7 @@ the median of the pairs' time ratios, with its 95% bootstrap interval. Use an id
 from __future__ import annotations
 
 import argparse
+import functools
 import tempfile
 import time
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 import torch
-from mmengine.runner import Runner
+from mmengine.runner import Runner, set_random_seed
 
 from mmoom.patching import patched
 from mmoom.ranks.group import current_peers
@@ -24,6 +25,9 @@ from tests.support import distributed, runs
 from tests.support.cluster import Cluster
 
 WARM_UP = 12
+NARROWED = dict(batch=8, size=192)
+# With no warm-up or pretrained weights, a usual rate makes some of the models diverge.
+GENTLE = dict(optimizer=dict(type='SGD', lr=1e-5, momentum=0.9, weight_decay=1e-4))
 DDP_OPTIONS = {
     'default': {},
     'find_unused_parameters': dict(find_unused_parameters=True),
@@ -47,15 +51,18 @@ def started(runner: Runner) -> Runner:
     return runner
 
 
-def timed_pairs(build: Callable[..., runs.Run], pairs: int, skip: int = WARM_UP) -> np.ndarray:
+def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) -> np.ndarray:
     """Seconds for (stock, guarded) steps, with every hook of the iteration."""
-    settings = dict(iters=skip + pairs, log_level='ERROR')
-    both = [started(build(hooks, **settings).runner) for hooks in ([], runs.ALL_HOOKS)]
-    times = np.zeros((skip + pairs, 2))
+    # Untrained weights give denormal numbers, on which a CPU is many times slower.
+    torch.set_flush_denormal(True)
+    settings = dict(iters=WARM_UP + pairs, log_level='ERROR')
+    both = [started(build(its_hooks, **settings).runner) for its_hooks in ([], hooks)]
+    times = np.zeros((WARM_UP + pairs, 2))
     for index, row in enumerate(times):
         for side in (0, 1) if index % 2 else (1, 0):
             loop = both[side].train_loop
             batch = next(loop.dataloader_iterator)
+            set_random_seed(index)
             if both[side].distributed:
                 torch.distributed.barrier()
             start = time.perf_counter()
@@ -63,7 +70,9 @@ def timed_pairs(build: Callable[..., runs.Run], pairs: int, skip: int = WARM_UP)
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             row[side] = time.perf_counter() - start
-    return times[skip:]
+    if not torch.cuda.is_available():  # both sides did the same arithmetic, and nothing was skipped
+        runs.assert_same(*(runner.model.state_dict() for runner in both))
+    return times[WARM_UP:]
 
 
 def row_for(name: str, times: np.ndarray) -> str:
@@ -77,22 +86,16 @@ def row_for(name: str, times: np.ndarray) -> str:
     )
 
 
-def alone(model: Any, pairs: int, **settings: Any) -> np.ndarray:
+def alone(model: Any, pairs: int, hooks: list[Any] = runs.ALL_HOOKS, **settings: Any) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
-        return timed_pairs(
-            lambda hooks, **more: runs.build(model, hooks, work_dir=folder, **settings, **more),
-            pairs,
-        )
+        build = functools.partial(runs.build, model, work_dir=folder, optim=GENTLE, **settings)
+        return timed_pairs(build, pairs, hooks)
 
 
-def on_each_rank(folder: Path, model: Any, ddp: dict[str, Any], pairs: int) -> np.ndarray:
-    options = dict(bucket_cap_mb=25, **ddp)
-    return timed_pairs(
-        lambda hooks, **more: distributed.build(
-            folder, model, hooks, options, batch=8, size=192, **more
-        ),
-        pairs,
-    )
+def on_each_rank(folder: Path, ddp: dict[str, Any], pairs: int) -> np.ndarray:
+    settings = dict(ddp=dict(bucket_cap_mb=25, **ddp), optim=GENTLE, **NARROWED)
+    build = functools.partial(distributed.build, folder, 'rtmdet', **settings)
+    return timed_pairs(build, pairs, runs.ALL_HOOKS)
 
 
 def seconds_per_vote(folder: Path) -> float:
@@ -106,9 +109,15 @@ def seconds_per_vote(folder: Path) -> float:
 
 def narrowed(pairs: int) -> Iterator[str]:
     for name in ('retinanet', 'faster_rcnn', 'rtmdet', 'yolox', 'detr'):
-        changes = {'data_preprocessor.batch_augments': None}  # both sides need the same sizes
-        times = alone(name, pairs, batch=8, size=192, changes=changes)
+        fixed_size = {'data_preprocessor.batch_augments': None}
+        times = alone(name, pairs, changes=fixed_size, **NARROWED)
         yield row_for(f'{name}, narrowed, 8 x 192 px', times)
+
+
+def control(pairs: int) -> Iterator[str]:
+    yield row_for(
+        'rtmdet, narrowed, no hooks on either side', alone('rtmdet', pairs, [], **NARROWED)
+    )
 
 
 def full(pairs: int) -> Iterator[str]:
@@ -129,7 +138,7 @@ def ddp(pairs: int) -> Iterator[str]:
         try:
             for name, options in DDP_OPTIONS.items():
                 count = pairs if options else 4 * pairs
-                arguments = dict(folder=Path(folder), model='rtmdet', ddp=options, pairs=count)
+                arguments = dict(folder=Path(folder), ddp=options, pairs=count)
                 yield row_for(f'rtmdet, 2 ranks, {name}', cluster.run(on_each_rank, **arguments)[0])
             vote = cluster.run(seconds_per_vote, folder=Path(folder))[0]
             yield f'| One vote of 2 ranks | | {vote * 1e3:.2f} ms | |'
@@ -138,7 +147,7 @@ def ddp(pairs: int) -> Iterator[str]:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (narrowed, full, scaling, ddp)}
+    groups = {group.__name__: group for group in (narrowed, control, full, scaling, ddp)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('groups', nargs='*', help=f'any of {", ".join(groups)}; all by default')
     parser.add_argument('--pairs', type=int, default=40)

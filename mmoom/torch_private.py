@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Callable, ContextManager, Iterator, Sequence, TypeVar
+from itertools import chain
+from operator import attrgetter, methodcaller
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +18,6 @@ from torch.utils.data import DataLoader
 from mmoom.patching import patched
 
 __all__ = ['BatchNorm']
-
-Function = TypeVar('Function', bound=Callable[..., Any])
 
 BUFFERS = '_buffers'
 _IS_TORCH_1 = torch.__version__.startswith('1.')
@@ -65,9 +66,17 @@ def outside_modes() -> Iterator[None]:
         del guard
 
 
-def never_compiled(function: Function) -> Function:
-    """Keep torch.compile from tracing our code where a compiled train_step calls back into it."""
-    return getattr(torch, '_disable_dynamo', lambda function: function)(function)
+@functools.lru_cache(maxsize=None)
+def never_compile(owner: type, *methods: str) -> None:
+    """Keep torch.compile from tracing our code where a compiled train_step calls back into it.
+
+    It is no decorator since the compiler takes seconds to import, and torch 2.1's lazy one takes
+    0.3 ms a call.
+    """
+    if hasattr(torch, '_disable_dynamo'):
+        disable = importlib.import_module('torch._dynamo').disable
+        for name in methods:
+            setattr(owner, name, disable(getattr(owner, name)))
 
 
 def version(tensor: Tensor) -> int:
@@ -100,6 +109,19 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
                     seen.add(id(child))
                     found.append(child)  # type: ignore[arg-type]
     return found
+
+
+def children_in(modules: Iterable[nn.Module]) -> list[nn.Module | None]:
+    return _values_in(map(attrgetter('_modules'), modules))
+
+
+def buffers_in(modules: Iterable[nn.Module]) -> list[Tensor | None]:
+    return _values_in(map(attrgetter(BUFFERS), modules))
+
+
+def _values_in(tables: Iterable[Any]) -> list[Any]:
+    """It runs over the whole model in every step, so it has no loop in Python."""
+    return list(chain.from_iterable(map(methodcaller('values'), filter(None, tables))))
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:

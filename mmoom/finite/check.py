@@ -12,12 +12,14 @@ from torch.nn.parameter import is_lazy
 
 from mmoom.torch_private import BatchNorm, norms
 
+_FEW_VALUES = 2**20
+
 
 def alike(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """Group by device and dtype, which torch's many-tensor kernels need."""
+    """Group by device and dtype, which torch's many-tensor kernels need. Vectors go apart."""
     groups: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        groups[tensor.device, tensor.dtype].append(tensor)
+        groups[tensor.device, tensor.dtype, tensor.ndim == 1].append(tensor)
     return list(groups.values())
 
 
@@ -29,6 +31,9 @@ def magnitude(tensors: Iterable[Tensor], device: torch.device, order: int = 2) -
     """
     total = torch.zeros((), device=device)
     for group in alike([_dense(tensor) if tensor.is_sparse else tensor for tensor in tensors]):
+        # Most tensors are biases and scales, for which one copy is quicker than a norm each.
+        if len(group) > 1 and group[0].ndim == 1 and sum(map(Tensor.numel, group)) < _FEW_VALUES:
+            group = [torch.cat(group)]
         total += torch.stack(list(norms(group, order))).sum(dtype=torch.float32).to(device)
     return total
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mmoom.mm.flaws import Targets, describe, targets_of
 from mmoom.mm.layout import count_samples, select, table_of
+from mmoom.mm.loader import mixes_images
 from mmoom.patching import patched
 from mmoom.step.samples import Sample
 from mmoom.step.selection import UnknownLayout
@@ -18,14 +19,14 @@ from mmoom.trees import leaves, tensors_in
 
 
 class MMBatch(Batch):
-    """`metainfo` has each sample's, where collation dropped it. `mixed`: a mosaic may be in use."""
+    """`metainfo` has each sample's, where collation dropped it. It came from `dataset`."""
 
     def __init__(
-        self, data: Any, metainfo: list[dict[str, Any]] | None = None, mixed: bool = False
+        self, data: Any, metainfo: list[dict[str, Any]] | None = None, dataset: Any = None
     ) -> None:
         self.data = data
         self._metainfo = metainfo
-        self._mixed = mixed
+        self._dataset = dataset
         self._preprocessed: Any = None
 
     @functools.cached_property
@@ -40,8 +41,9 @@ class MMBatch(Batch):
         return [(sum(i.numel() for i in images), t.count) for images, t in self._each_sample()]
 
     def samples(self) -> list[Sample]:
+        mixed = mixes_images(self._dataset)
         return [
-            describe(index, images, targets, self._mixed)
+            describe(index, images, targets, mixed)
             for index, (images, targets) in enumerate(self._each_sample())
         ]
 

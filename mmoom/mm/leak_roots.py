@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmengine.model import is_model_wrapper
 from mmengine.runner import BaseLoop, Runner
+
+from mmoom.mm.model import unwrapped
 
 
 def roots_of(runner: Runner) -> dict[str, Any]:
-    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-    roots = dict(model=model, dataset=runner.train_dataloader.dataset)
+    roots = dict(model=unwrapped(runner.model), dataset=runner.train_dataloader.dataset)
     for hook in runner.hooks:
         name = type(hook).__name__
         roots[f'{name}#{len(roots)}' if name in roots else name] = hook

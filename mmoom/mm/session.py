@@ -6,14 +6,14 @@ import functools
 from contextlib import ExitStack
 from typing import Any, Callable
 
-from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 
 from mmoom.mm.batch import MMBatch
 from mmoom.mm.interception import Interception
 from mmoom.mm.journal import journal_of
-from mmoom.mm.loader import carry_names, mixes_images, take_metainfo
+from mmoom.mm.loader import carry_names, take_metainfo
+from mmoom.mm.model import unwrapped
 from mmoom.mm.peers import peers_of
 from mmoom.mm.refusals import bypassed_wrapper, refuse_unguardable
 from mmoom.mm.rescue import save_rescue_checkpoint
@@ -40,7 +40,7 @@ class Session:
             cleanup.callback(replicas.close)
             cleanup.callback(self._interception.disarm)
             trainer = Trainer(
-                runner.model.module if is_model_wrapper(runner.model) else runner.model,
+                unwrapped(runner.model),
                 runner.optim_wrapper.optimizer,
                 journal_of(runner),
                 replicas,
@@ -63,7 +63,7 @@ class Session:
     ) -> Any:
         runner = self._runner
         journal_of(runner)
-        batch = MMBatch(data, metainfo, mixes_images(runner.train_dataloader.dataset))
+        batch = MMBatch(data, metainfo, runner.train_dataloader.dataset)
         work = TrainStep(runner.model, train_step, optim_wrapper, batch)
         versions = self._weight_versions()
         try:

@@ -8,12 +8,13 @@ from typing import Any, Callable, ContextManager
 
 import torch
 from mmengine.logging import MessageHub
-from mmengine.model import BaseModel, is_model_wrapper
+from mmengine.model import BaseModel
 from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 
 from mmoom.errors import TrainingStopped
 from mmoom.mm.batch import MMBatch
+from mmoom.mm.model import unwrapped
 from mmoom.mm.private import set_iteration_count
 from mmoom.patching import patched
 from mmoom.step.work import Gate, Part, Work
@@ -39,7 +40,7 @@ class TrainStep(Work):
         self.batch: MMBatch = batch
         self.closes_window = wrapper.should_sync()
         self.stepped_wrapper = False
-        self._model: Any = model.module if is_model_wrapper(model) else model
+        self._model: Any = unwrapped(model)
         self.preprocessor = getattr(self._model, 'data_preprocessor', None)
         # A train_step of the user's own may call the preprocessor twice, or not at all.
         owner = type(model).train_step  # type: ignore[attr-defined]

@@ -21,7 +21,7 @@ from mmoom.step.snapshot import BatchCopy, Gradients
 from mmoom.step.trainer import Trainer
 from mmoom.step.verdict import Loss, classify_error, inspect_backward, inspect_forward, logged_loss
 from mmoom.step.work import Work
-from mmoom.torch_private import never_compiled, vetted_autocast
+from mmoom.torch_private import never_compile, vetted_autocast
 from mmoom.trees import tensors_in
 
 
@@ -40,6 +40,7 @@ class Attempt:
         gradients: Gradients,
         batch: BatchCopy,
     ) -> None:
+        never_compile(Attempt, 'weigh', '_judge')
         self._trainer = trainer
         self._work = work
         self._recipe = recipe
@@ -74,7 +75,6 @@ class Attempt:
     def overflowed(self) -> bool:
         return self._outcome.status is Status.OVERFLOW
 
-    @never_compiled
     def weigh(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
         self.witness(loss, terms)
         # Backward on NaN can crash: deformable convolutions make addresses of their offsets.
@@ -167,7 +167,6 @@ class Attempt:
             allow()
         stack.enter_context(vetted_autocast(allow))
 
-    @never_compiled
     def _judge(self) -> None:
         trainer, fault = self._trainer, self._fault
         if self._recipe.until is Until.LOSS:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mmoom.finite.check import is_sound
-from mmoom.torch_private import all_modules, buffers_of, flatten
+from mmoom.finite.check import alike, is_sound
+from mmoom.torch_private import all_modules, buffers_in, buffers_of, children_in, flatten
 
 
 class _Place(NamedTuple):
@@ -20,31 +19,57 @@ class _Place(NamedTuple):
     shape: torch.Size
 
 
+class _Layout:
+    """Where the buffers are. Finding that out takes longer than copying them, so it is kept."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = all_modules(model)
+        self._children = children_in(self._modules)
+        self._owners = [module for module in self._modules if buffers_of(module)]
+        self._listed = buffers_in(self._owners)
+        # Lazy ones too, which get their shape in place.
+        self._present = [buffer for buffer in self._listed if buffer is not None]
+        self._shapes = list(map(Tensor.size, self._present))
+        self.places = [
+            _Place(module, name, buffer, buffer.shape)
+            for module in self._owners
+            for name, buffer in buffers_of(module).items()
+            if type(buffer) is Tensor and not buffer.is_sparse and not buffer.is_quantized
+        ]
+        self.groups = alike(place.buffer for place in self.places)
+
+    def is_current(self) -> bool:
+        return (
+            _identical(children_in(self._modules), self._children)
+            and _identical(buffers_in(self._modules), self._listed)
+            and list(map(Tensor.size, self._present)) == self._shapes
+        )
+
+    def none_was_rebound(self) -> bool:
+        return _identical(buffers_in(self._owners), self._listed)
+
+
 class Buffers:
     """Kept by module and name, since some losses rebind their buffers instead of changing them."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._owners: list[nn.Module] = []
-        self._listed: list[Tensor | None] = []
-        self._places: list[list[_Place]] = []  # grouped by `_kind`
-        self._grouped: list[list[Tensor]] = []
+        self._layout = _Layout(model)
         self._copies: list[Tensor] = []
-        self._checked: list[list[Tensor]] = []
         # Those that were non-finite before a step, such as masks.
         self._unchecked: set[tuple[nn.Module, str]] = set()
+        self._checked = self._to_check()
 
     @torch.no_grad()
     def save(self) -> None:
-        self._owners = [module for module in all_modules(self._model) if buffers_of(module)]
-        # Sorting the buffers takes longer than copying them, and they are nearly always the same.
-        if self._have_changed():
-            self._sort()
-        self._copies = [_joined(group) for group in self._grouped]
+        if not self._layout.is_current():
+            self._layout = _Layout(self._model)
+            self._checked = self._to_check()
+        self._copies = [_joined(group) for group in self._layout.groups]
 
     @torch.no_grad()
     def present_values(self) -> list[Tensor]:
-        groups = self._to_check() if self._have_changed() else self._checked
+        groups = self._checked if self._layout.none_was_rebound() else self._to_check()
         return [_joined(group) for group in groups]
 
     def spoiled(self) -> list[str]:
@@ -61,7 +86,7 @@ class Buffers:
                     masks.add((module, name))
         if not names:
             self._unchecked |= masks
-            self._listed = []
+            self._checked = self._to_check()
         return names
 
     @torch.no_grad()
@@ -73,50 +98,29 @@ class Buffers:
             elif 0 not in buffer.stride():  # an expanded tensor can't have been written to
                 buffer.copy_(before)
 
-    def _list(self) -> list[Tensor | None]:
-        return [buffer for module in self._owners for buffer in buffers_of(module).values()]
-
-    def _have_changed(self) -> bool:
-        now = self._list()
-        if len(now) != len(self._listed) or not all(map(operator.is_, now, self._listed)):
-            return True
-        return any(place.buffer.shape != place.shape for group in self._places for place in group)
-
-    def _sort(self) -> None:
-        groups: dict[object, list[_Place]] = defaultdict(list)
-        for module in self._owners:
-            for name, buffer in buffers_of(module).items():
-                if type(buffer) is Tensor and not buffer.is_sparse and not buffer.is_quantized:
-                    groups[_kind(buffer)].append(_Place(module, name, buffer, buffer.shape))
-        self._listed, self._places = self._list(), list(groups.values())
-        self._grouped = [[place.buffer for place in group] for group in self._places]
-        self._checked = self._to_check()
-
     def _to_check(self) -> list[list[Tensor]]:
         found = (
             buffers_of(module).get(name)
-            for group in self._places
-            for module, name, _, _ in group
+            for module, name, _, _ in self._layout.places
             if (module, name) not in self._unchecked
         )
-        groups: dict[object, list[Tensor]] = defaultdict(list)
-        for buffer in found:
-            if buffer is not None and buffer.is_floating_point():
-                groups[_kind(buffer)].append(buffer)
-        return list(groups.values())
+        return alike(one for one in found if one is not None and one.is_floating_point())
 
     def _saved(self) -> list[tuple[_Place, Tensor]]:
-        return [
-            (place, values.view(place.shape))
-            for group, copy in zip(self._places, self._copies)
-            for place, values in zip(group, copy.split([place.shape.numel() for place in group]))
-        ]
+        places = self._layout.places
+        sizes = {id(place.buffer): place.shape.numel() for place in places}
+        values = {
+            id(buffer): part
+            for group, copy in zip(self._layout.groups, self._copies)
+            for buffer, part in zip(group, copy.split([sizes[id(buffer)] for buffer in group]))
+        }
+        return [(place, values[id(place.buffer)].view(place.shape)) for place in places]
 
 
-def _kind(buffer: Tensor) -> object:
-    return buffer.device, buffer.dtype, buffer.dim() == 1
+def _identical(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _joined(buffers: list[Tensor]) -> Tensor:
     """Most buffers are vectors, for which making flat views first would double the time."""
-    return torch.cat(buffers) if buffers[0].dim() == 1 else flatten(buffers)
+    return torch.cat(buffers) if set(map(Tensor.dim, buffers)) == {1} else flatten(buffers)

@@ -56,7 +56,7 @@ def inspect_forward(
 def inspect_backward(trainer: Trainer) -> Fault | None:
     """Check the buffers and the gradients. On a healthy step it waits for the device once."""
     device, rank = trainer.device, trainer.peers.rank
-    gradients = [p.grad for p in trainer.parameters() if p.grad is not None]
+    gradients = [grad for p in trainer.parameters() if (grad := p.grad) is not None]
     is_scaled, one = trainer.scales_gradients, torch.ones((), device=device)
     buffer_size, gradient_size, scale = read(
         [

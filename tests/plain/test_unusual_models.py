@@ -107,3 +107,16 @@ def test_lazy_modules_sparse_arguments_and_masks_built_on_first_use_train():
     for _ in range(3):
         assert guard.step(compute_loss, torch.randn(4, 3), torch.eye(4).to_sparse()) > 0
         assert not guard.skipped
+
+
+@pytest.mark.parametrize('norm', ['lazy', 'added'])
+def test_buffers_that_appear_during_the_run_are_rolled_back(norm):
+    model = nn.Sequential(nn.Linear(3, 4), nn.LazyBatchNorm1d() if norm == 'lazy' else nn.Tanh())
+    guard = guard_for(model)
+    guard.step(lambda rows: model(rows).square().mean(), torch.randn(4, 3))
+    if norm == 'added':
+        model[1] = nn.BatchNorm1d(4)
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    guard.step(lambda rows: model(rows).square().mean(), torch.full((4, 3), math.nan))
+    assert guard.skipped
+    assert_same(dict(model.named_buffers()), before)
