@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import random
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import nn
 from torch.jit import ScriptModule
-
-from mmoom.torch_private import all_modules
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -67,32 +65,29 @@ class RandomState:
 
 
 class Attributes:
-    """A shallow copy of the attributes of a module and of all modules inside it.
-
-    `edit(module, attributes)` may change each copy.
-    """
+    """A shallow copy of some objects' attributes. `edit(owner, attributes)` may change each."""
 
     def __init__(
-        self, root: nn.Module, edit: Callable[[nn.Module, dict[str, Any]], None] | None = None
+        self, owners: Iterable[Any], edit: Callable[[Any, dict[str, Any]], None] | None = None
     ) -> None:
-        self._copies = [(module, vars(module).copy()) for module in all_modules(root)]
+        self._copies = [(owner, vars(owner).copy()) for owner in owners]
         if edit is not None:
-            for module, attributes in self._copies:
-                edit(module, attributes)
+            for owner, attributes in self._copies:
+                edit(owner, attributes)
 
     def restore(self) -> None:
-        for module, attributes in self._copies:
-            object.__setattr__(module, '__dict__', attributes.copy())
+        for owner, attributes in self._copies:
+            object.__setattr__(owner, '__dict__', attributes.copy())
 
     @contextmanager
     def revisited(self) -> Iterator[None]:
-        present = [(module, vars(module)) for module, _ in self._copies]
+        present = [(owner, vars(owner)) for owner, _ in self._copies]
         self.restore()
         try:
             yield
         finally:
-            for module, attributes in present:
-                object.__setattr__(module, '__dict__', attributes)
+            for owner, attributes in present:
+                object.__setattr__(owner, '__dict__', attributes)
 
 
 def eager_modules(model: nn.Module) -> dict[str, nn.Module]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mmoom.states import Attributes
+from mmoom.torch_private import all_modules
 from mmoom.trees import map_tensors, tensors_in
 
 
@@ -30,4 +31,4 @@ def moved_to(model: nn.Module, device: torch.device) -> ContextManager[None]:
             elif tensors_in(value):
                 attributes[name] = map_tensors(move, value)
 
-    return Attributes(model, edit).revisited()
+    return Attributes(all_modules(model), edit).revisited()

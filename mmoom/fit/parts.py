@@ -25,13 +25,17 @@ def divide(samples: Sequence[int], parts: int) -> list[list[int]]:
     return [list(samples[start:end]) for start, end in zip(starts, starts[1:])]
 
 
-def growth(loss: float, loss_of_twice_as_many: float) -> int | None:
+def growth(loss: float, loss_of_twice_as_many: float) -> float | None:
     """The power of the batch size that a loss grows with, or None if these samples can't tell.
 
     It is 0 for a mean and 1 for a sum, and one more while a normaliser is clamped from below.
+    A sum whose clamp holds only for the smaller batch lies between. Other fractions are noise.
     """
     ratio = loss_of_twice_as_many / loss if loss else math.nan
-    return min(max(round(math.log2(ratio)), 0), 2) if 0 < ratio < math.inf else None
+    if not 0 < ratio < math.inf:
+        return None
+    power = min(max(math.log2(ratio), 0), 2)
+    return power if 1.2 < power < 1.8 else round(power)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from mmoom.fit.chunks import is_separable, run_in_chunks
 from mmoom.fit.oom import is_out_of_memory
 from mmoom.patching import patched, wrapped_forwards
 from mmoom.states import Attributes, RandomState, autocast_dtype, device_of
-from mmoom.torch_private import BUFFERS, version
+from mmoom.torch_private import BUFFERS, all_modules, version
 from mmoom.trees import map_tensors, tensors_in
 
 
@@ -120,7 +120,7 @@ class _Frame:
         self._arguments = map_tensors(_detached, arguments)
         self._versions = [version(tensor) for tensor in tensors_in(self._arguments)]
         self._surroundings: list[Any] = [
-            Attributes(module, _copy_buffers).revisited(),
+            Attributes(all_modules(module), _copy_buffers).revisited(),
             RandomState(device).revisited(),
             torch.enable_grad(),
             *_current_autocast(device),

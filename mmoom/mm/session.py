@@ -13,7 +13,7 @@ from mmoom.mm.batch import MMBatch
 from mmoom.mm.interception import Interception
 from mmoom.mm.journal import journal_of
 from mmoom.mm.loader import carry_names, take_metainfo
-from mmoom.mm.model import unwrapped
+from mmoom.mm.model import task_modules, unwrapped
 from mmoom.mm.peers import peers_of
 from mmoom.mm.refusals import bypassed_wrapper, refuse_unguardable
 from mmoom.mm.rescue import save_rescue_checkpoint
@@ -35,6 +35,7 @@ class Session:
         self._interception = Interception()
         self._reported: dict[str, int] = {}
         self._uses_wrapper = False
+        self._helpers = task_modules(runner.model)
         with ExitStack() as cleanup:
             replicas = replicas_for(runner.model, peers_of(runner))
             cleanup.callback(replicas.close)
@@ -64,7 +65,7 @@ class Session:
         runner = self._runner
         journal_of(runner)
         batch = MMBatch(data, metainfo, runner.train_dataloader.dataset)
-        work = TrainStep(runner.model, train_step, optim_wrapper, batch)
+        work = TrainStep(runner.model, train_step, optim_wrapper, batch, self._helpers)
         versions = self._weight_versions()
         try:
             outputs = self.step(work)

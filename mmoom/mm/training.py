@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, ContextManager, Sequence
 
 import torch
 from mmengine.logging import MessageHub
@@ -18,6 +18,7 @@ from mmoom.mm.model import unwrapped
 from mmoom.mm.private import set_iteration_count
 from mmoom.patching import patched
 from mmoom.step.work import Gate, Part, Work
+from mmoom.torch_private import all_modules
 
 
 class SkippedOutputs(dict):
@@ -35,13 +36,17 @@ class TrainStep(Work):
         train_step: Callable[..., Any],
         wrapper: OptimWrapper,
         batch: MMBatch,
+        helpers: Sequence[Any],
     ) -> None:
-        """`model` is the runner's, in its DDP wrapper if it has one."""
+        """`model` is the runner's, in its DDP wrapper if it has one. `helpers` are rolled back."""
         self.batch: MMBatch = batch
         self.closes_window = wrapper.should_sync()
         self.stepped_wrapper = False
         self._model: Any = unwrapped(model)
-        self.preprocessor = getattr(self._model, 'data_preprocessor', None)
+        self._preprocessor = getattr(self._model, 'data_preprocessor', None)
+        # A random resize chooses its next size early.
+        resizers = [] if self._preprocessor is None else all_modules(self._preprocessor)
+        self.stateful = [*resizers, *helpers]
         # A train_step of the user's own may call the preprocessor twice, or not at all.
         owner = type(model).train_step  # type: ignore[attr-defined]
         self._splits_late = owner is BaseModel.train_step or owner.__module__.startswith('mmengine')
@@ -95,7 +100,7 @@ class TrainStep(Work):
             stack.enter_context(patched(wrapper, 'zero_grad', gated_zero_grad))
             if parse_losses is not None:
                 stack.enter_context(patched(model, 'parse_losses', noting_terms))
-            preprocessor = self.preprocessor if self._splits_late else None
+            preprocessor = self._preprocessor if self._splits_late else None
             data = stack.enter_context(self.batch.serving(part, preprocessor))
             outputs = self._train_step(data, optim_wrapper=wrapper)
         after_backward()

@@ -17,7 +17,7 @@ from mmoom.step.headroom import Headroom
 from mmoom.step.measuring import Measurer
 from mmoom.step.oom_news import OutOfMemoryNews
 from mmoom.step.outcome import Outcome, Recipe, Status
-from mmoom.step.plans import Plan, plans_for
+from mmoom.step.plans import Plan, first_levels, next_level, plans_for
 from mmoom.step.tally import Tally
 from mmoom.step.trainer import Trainer
 from mmoom.step.transaction import Transaction
@@ -124,9 +124,8 @@ class Fitter:
         size = -negated_size
         plans = self._plans(size)
         known = min(known, len(plans) - 1)
-        # To see whether memory has come back, try the stock plan, then the next lighter one.
-        levels = sorted({0, max(known - 1, 0), known}) if due else [known]
-        surprise, has_collected, freed = None, False, 0
+        levels = first_levels(known, bool(due))
+        surprise, freed = None, None
 
         while True:
             level = levels.pop(0)
@@ -142,16 +141,12 @@ class Fitter:
             if self._ladder is None:
                 self._build_ladder(step, size)
                 plans = self._plans(size)
-            if not has_collected:
-                has_collected = True
-                (freed,) = self._peers.highest(collect_garbage())
-                # The fault may have passed, which is worth a try before giving up exactness.
-                if freed or level + 1 == len(plans) or not plans[level + 1].is_bit_exact:
-                    levels.append(level)
-                    continue
-            if level + 1 == len(plans):
+            just_freed = None
+            if freed is None:
+                freed = just_freed = self._peers.highest(collect_garbage())[0]
+            if (following := next_level(plans, level, just_freed)) is None:
                 return outcome
-            levels.append(level + 1)
+            levels.append(following)
 
         # A pass that raised half-way shows nothing about its peak.
         ran_through = all(fault.where != 'exception' for fault in outcome.faults)

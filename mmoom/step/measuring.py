@@ -26,7 +26,7 @@ class Measurer:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._growth = 0
+        self._growth = 0.0
         self._wait, self._waited = 0, 0
 
     def profile(self, step: Transaction, size: int) -> tuple[Call, int] | None:
@@ -102,7 +102,7 @@ class Measurer:
             self._wait, self._waited = min(2 * self._wait or 1, _LONGEST_WAIT), 0
         return None
 
-    def _agreed(self, answer: int | None) -> int | None:
+    def _agreed(self, answer: float | None) -> float | None:
         known = [one for one in self._trainer.peers.gather(answer) if one is not None]
         return statistics.median_low(known) if known else None
 

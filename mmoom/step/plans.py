@@ -63,3 +63,17 @@ def plans_for(ladder: Sequence[Blocks], size: int) -> list[Plan]:
         plans += [Plan(deepest, parts) for parts in counts if parts < size]
         plans += [Plan(deepest, size), Plan(deepest, size, early=True)]
     return plans
+
+
+def first_levels(known: int, is_due: bool) -> list[int]:
+    """To see whether memory has come back, try the stock plan, then the next lighter one."""
+    return sorted({0, max(known - 1, 0), known}) if is_due else [known]
+
+
+def next_level(plans: Sequence[Plan], level: int, freed: int | None) -> int | None:
+    """What to try after `level` failed. `freed`: the bytes of garbage, if it was just collected."""
+    is_last = level + 1 == len(plans)
+    # The fault may have passed, which is worth a try before giving up exactness.
+    if freed is not None and (freed or is_last or not plans[level + 1].is_bit_exact):
+        return level
+    return None if is_last else level + 1

@@ -68,10 +68,7 @@ class Transaction:
         return self.work.skip()
 
     def _chance(self) -> list[RandomState | Attributes]:
-        states: list[RandomState | Attributes] = [RandomState(self._trainer.device)]
-        if self.work.preprocessor is not None:  # a random resize chooses its next size early
-            states.append(Attributes(self.work.preprocessor))
-        return states
+        return [RandomState(self._trainer.device), Attributes(self.work.stateful)]
 
     def _roll_back(self) -> None:
         self._chance_after = self._chance_after or self._chance()

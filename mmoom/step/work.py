@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Callable, ContextManager, Mapping, Protocol, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from mmoom.step.samples import Sample
 
@@ -77,12 +77,12 @@ class Work(ABC):
     """One batch, and how its framework trains on it.
 
     closes_window: the optimizer steps after this batch.
-    preprocessor: a module whose attributes move on with each batch.
+    stateful: objects whose attributes a pass may change, and a rollback puts back.
     """
 
     batch: Batch
     closes_window: bool
-    preprocessor: nn.Module | None = None
+    stateful: Sequence[Any] = ()
 
     @abstractmethod
     def run(self, part: Part, gate: Gate) -> Any:

@@ -99,6 +99,22 @@ def test_uneven_parts_of_real_detectors_keep_the_scale(tmp_path, model, least_co
     assert losses[1] == pytest.approx(losses[0], rel=0.1)
 
 
+@MODELS.register_module(force=True)
+class ClampedSum(Toy):
+    """As an untrained YOLOv8: its normaliser is above 1 for four samples, and not for two."""
+
+    def forward(self, inputs, data_samples, mode):
+        total = super().forward(inputs, data_samples, mode)['loss_cls']
+        return dict(loss_cls=len(inputs) * total / max(0.36 * len(inputs), 1))
+
+
+def test_a_sum_whose_normaliser_is_clamped_only_in_the_parts_keeps_its_scale(tmp_path):
+    model = dict(type='ClampedSum', reduction='sum', **FROZEN)
+    _, reference = first_update(tmp_path, model, [], batch=4)
+    _, update = first_update(tmp_path, model, [HOOK, AtMost(2)], batch=4)
+    assert compare(update, reference) == pytest.approx((1, 1), abs=0.01)
+
+
 @pytest.mark.parametrize('reduction', ['mean', 'sum'])
 @pytest.mark.parametrize('most', [1, 2, 4])
 def test_mean_and_summed_losses_keep_their_update_under_accumulation(train, reduction, most):

@@ -27,7 +27,6 @@ pytestmark = pytest.mark.skipif(heap_bytes() is None, reason='the sizes here nee
 @pytest.fixture
 def train(train):
     """Ends a run's workers: left to the garbage collector, each holds it up for five seconds."""
-    gc.collect()  # Other tests' tensors and workers would otherwise vanish in mid-measurement.
     runs = []
     yield lambda *args, **kwargs: runs.append(train(*args, **kwargs)) or runs[-1]
     for run in runs:

@@ -42,6 +42,20 @@ def test_bad_targets_and_absurd_pixels_contribute_nothing(train, model, fault):
     assert_same(run.weights, train(model, [faults.Omit({1})], iters=3).weights)
 
 
+def test_a_sampler_that_changes_itself_on_its_first_call_is_put_back(train):
+    libra = dict(_delete_=True, type='CombinedSampler', num=32, pos_fraction=0.25)
+    libra.update(
+        add_gt_as_proposals=True,
+        pos_sampler=dict(type='InstanceBalancedPosSampler'),
+        neg_sampler=dict(type='IoUBalancedNegSampler', floor_thr=-1, floor_fraction=0, num_bins=3),
+    )
+    settings = dict(iters=2, changes={'train_cfg.rcnn.sampler': libra})
+    poison = faults.Inject('roi_head.bbox_head.fc_cls', {0}, faults.to_nan)
+    run = train('faster_rcnn', [HOOK, poison], **settings)
+    assert skipped(run) == [0]
+    assert_same(run.weights, train('faster_rcnn', [faults.Omit({0})], **settings).weights)
+
+
 def test_a_non_finite_gradient_behind_a_finite_loss_is_caught_before_clipping(train):
     optim = dict(clip_grad=dict(type='value', clip_value=1.0))  # it would hide an infinity
     poison = faults.Inject('backbone.0.0', {1}, lambda g: g + math.inf, backward=True)
