@@ -1,10 +1,13 @@
 import collections
 import collections.abc
+import gc
 import os
 
 import pytest
 import torch
 from hypothesis import settings
+from mmengine.logging import MessageHub
+from mmengine.visualization import Visualizer
 
 # mmrotate 1.0.0rc1 imports this name, which Python 3.10 removed.
 collections.Sequence = collections.abc.Sequence
@@ -14,6 +17,15 @@ torch.set_num_threads(1)
 
 settings.register_profile('seeded', derandomize=True, deadline=None, database=None)
 settings.load_profile('seeded')
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_tests_memory():
+    """Their tensors and workers would vanish in the middle of a test that measures memory."""
+    for kind in (MessageHub, Visualizer):  # mmengine keeps every run's
+        kind._instance_dict.clear()
+    gc.collect()
+    gc.freeze()  # so that the hooks' own collections pass over all that was imported
 
 
 @pytest.fixture

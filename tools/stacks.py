@@ -33,7 +33,7 @@ _CONDA_COMMON = (
 )
 _TEST_TOOLS = 'pytest pytest-xdist pytest-timeout hypothesis'
 _LINTERS = 'ruff==0.17.8 mypy==2.5.0 types-psutil'
-_TORCH_AND_MMENGINE = 'torch==2.13.0 mmengine==0.10.7 psutil setuptools<80 wheel'
+_TORCH = 'torch==2.13.0 psutil setuptools<80 wheel'
 # mmengine asks for OpenCV's desktop build, which can't be imported without libGL.
 _HEADLESS_OPENCV = '--force-reinstall --no-deps opencv-python-headless==4.10.0.84'
 
@@ -62,7 +62,7 @@ LATEST = Stack(
     'latest',
     'about two minutes',
     '',
-    (f'{_TORCH_AND_MMENGINE} {_TEST_TOOLS} {_LINTERS}', _HEADLESS_OPENCV),
+    (f'{_TORCH} mmengine==0.11.0rc3 {_TEST_TOOLS} {_LINTERS}', _HEADLESS_OPENCV),
 )
 SOURCE = Stack(
     'source',
@@ -70,13 +70,23 @@ SOURCE = Stack(
     'PATH would make it one)',
     '',
     (
-        f'{_TORCH_AND_MMENGINE} ninja {_TEST_TOOLS}',
+        f'{_TORCH} mmengine==0.10.7 ninja {_TEST_TOOLS}',
         '--no-build-isolation mmcv==2.1.0',
         'mmdet==3.3.0',
         _HEADLESS_OPENCV,
     ),
 )
-STACKS = {stack.name: stack for stack in (STABLE, LEGACY, LATEST, SOURCE)}
+# For benchmarks. This Composer is the last that runs on the torch of conda-forge's mmcv 2.1.
+BENCH = Stack(
+    'bench',
+    'about two minutes',
+    STABLE.conda,
+    (
+        'composer==0.23.5 lightning==2.6.6 accelerate==1.10.1 huggingface_hub safetensors '
+        f'numpy<2 setuptools<80 {_TEST_TOOLS}',
+    ),
+)
+STACKS = {stack.name: stack for stack in (STABLE, LEGACY, LATEST, SOURCE, BENCH)}
 
 
 def find_conda() -> str | None:
