@@ -128,6 +128,11 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def buffer_named(module: nn.Module, name: str) -> Tensor | None:
+    table = module._buffers
+    return table[name] if name in table else None  # noqa: SIM401 (TorchScript's has no `get`)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 

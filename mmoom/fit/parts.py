@@ -38,6 +38,13 @@ def growth(loss: float, loss_of_twice_as_many: float) -> float | None:
     return power if 1.2 < power < 1.8 else round(power)
 
 
+def weight_for(share: float, power: float) -> float:
+    """What to multiply the loss of a part with `share` of the samples by, given its `growth`."""
+    if 1 < power < 2:  # the clamp ends within one doubling, and the loss is a plain sum from there
+        return 2 ** (power - 1)
+    return share ** (1 - power)
+
+
 @contextmanager
 def lone_values_allowed(model: nn.Module) -> Iterator[None]:
     """BatchNorm raises on one sample with a 1x1 map. Use its running statistics there."""

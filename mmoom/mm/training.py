@@ -44,9 +44,8 @@ class TrainStep(Work):
         self.stepped_wrapper = False
         self._model: Any = unwrapped(model)
         self._preprocessor = getattr(self._model, 'data_preprocessor', None)
-        # A random resize chooses its next size early.
-        resizers = [] if self._preprocessor is None else all_modules(self._preprocessor)
-        self.stateful = [*resizers, *helpers]
+        self.resizers = [] if self._preprocessor is None else all_modules(self._preprocessor)
+        self.helpers = helpers
         # A train_step of the user's own may call the preprocessor twice, or not at all.
         owner = type(model).train_step  # type: ignore[attr-defined]
         self._splits_late = owner is BaseModel.train_step or owner.__module__.startswith('mmengine')

@@ -7,9 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer
 
 from mmoom.finite.check import alike, is_sound
-from mmoom.torch_private import all_modules, buffers_in, buffers_of, children_in, flatten
+from mmoom.torch_private import (
+    BatchNorm,
+    all_modules,
+    buffer_named,
+    buffers_in,
+    buffers_of,
+    children_in,
+    flatten,
+)
 
 
 class _Place(NamedTuple):
@@ -30,12 +39,14 @@ class _Layout:
         # Lazy ones too, which get their shape in place.
         self._present = [buffer for buffer in self._listed if buffer is not None]
         self._shapes = list(map(Tensor.size, self._present))
+        named = [(module, *item) for module in self._owners for item in buffers_of(module).items()]
         self.places = [
             _Place(module, name, buffer, buffer.shape)
-            for module in self._owners
-            for name, buffer in buffers_of(module).items()
-            if type(buffer) is Tensor and not buffer.is_sparse and not buffer.is_quantized
+            for module, name, buffer in named
+            if type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_quantized
         ]
+        self.unfilled = [(module, name) for module, name, buffer in named if buffer is None]
+        self.lazy = [module for module, _, one in named if isinstance(one, UninitializedBuffer)]
         self.groups = alike(place.buffer for place in self.places)
 
     def is_current(self) -> bool:
@@ -77,7 +88,7 @@ class Buffers:
         prefixes = {module: name for name, module in self._model.named_modules()}
         names, masks = [], set()
         for (module, name, _, _), before in self._saved():
-            now = buffers_of(module).get(name)
+            now = buffer_named(module, name)
             if now is not None and now.is_floating_point() and not is_sound(now):
                 # An attention mask that is built on first use has only negative infinities.
                 if is_sound(before) and not is_sound(now.clamp(min=0)):
@@ -97,10 +108,18 @@ class Buffers:
                 buffer.data = before.clone()
             elif 0 not in buffer.stride():  # an expanded tensor can't have been written to
                 buffer.copy_(before)
+        # The model may have noted that it filled one, so only what is useless is taken back.
+        for module, name in self._layout.unfilled:
+            now = buffer_named(module, name)
+            if now is not None and now.layout == torch.strided and now.isnan().any():
+                buffers_of(module)[name] = None
+        for module in self._layout.lazy:
+            if isinstance(module, BatchNorm):  # it is one only once it has run
+                module.reset_running_stats()
 
     def _to_check(self) -> list[list[Tensor]]:
         found = (
-            buffers_of(module).get(name)
+            buffer_named(module, name)
             for module, name, _, _ in self._layout.places
             if (module, name) not in self._unchecked
         )

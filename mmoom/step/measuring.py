@@ -10,7 +10,7 @@ from typing import Iterator, Sequence
 
 import torch
 
-from mmoom.fit.parts import Factors, Normalisers, growth, lone_values_allowed
+from mmoom.fit.parts import Factors, Normalisers, growth, lone_values_allowed, weight_for
 from mmoom.fit.profile import Call, Profiler
 from mmoom.step.outcome import Outcome, Recipe, Status, Until
 from mmoom.step.trainer import Trainer
@@ -26,7 +26,7 @@ class Measurer:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._growth = 0.0
+        self._growth, self._parts = 0.0, 0
         self._wait, self._waited = 0, 0
 
     def profile(self, step: Transaction, size: int) -> tuple[Call, int] | None:
@@ -42,7 +42,9 @@ class Measurer:
 
     def weigh(self, step: Transaction, recipe: Recipe) -> Recipe | Outcome:
         """Make a split recipe's parts add up to the batch, or say how that ran out of memory."""
-        if self._waited >= self._wait:
+        # How far a clamp acts depends on the size of the parts.
+        is_outdated = self._growth > 0 and len(recipe.parts) != self._parts
+        if self._waited >= self._wait or is_outdated:
             first, second = (list(part.samples or ()) for part in recipe.parts[:2])
             failed = self._measure_growth(step, recipe, first[: len(second)], second)
             if failed and failed.status is Status.OUT_OF_MEMORY:
@@ -50,8 +52,11 @@ class Measurer:
                 failed = self._measure_growth(step, recipe, lightest[:1], lightest[1:2])
             if failed:
                 return failed
+            self._parts = len(recipe.parts)
         self._waited += 1
-        parts = [replace(part, weight=part.share ** (1 - self._growth)) for part in recipe.parts]
+        parts = [
+            replace(part, weight=weight_for(part.share, self._growth)) for part in recipe.parts
+        ]
 
         normalisers = Normalisers(self._trainer.model)
         if normalisers.losses:

@@ -25,6 +25,7 @@ class Transaction:
         )
         # The first step shows whether this model writes into its images.
         self._batch = BatchCopy(work.batch.data, with_large=trainer.changes_images is not False)
+        self._helpers = Attributes(work.helpers)
         self._chance_before = self._chance()
         self._chance_after: list[RandomState | Attributes] = []
 
@@ -68,7 +69,7 @@ class Transaction:
         return self.work.skip()
 
     def _chance(self) -> list[RandomState | Attributes]:
-        return [RandomState(self._trainer.device), Attributes(self.work.stateful)]
+        return [RandomState(self._trainer.device), Attributes(self.work.resizers)]
 
     def _roll_back(self) -> None:
         self._chance_after = self._chance_after or self._chance()
@@ -77,6 +78,6 @@ class Transaction:
             self._gradients.restore()
             self._trainer.buffers.restore()
         self._batch.restore()
-        for state in self._chance_before:
+        for state in (*self._chance_before, self._helpers):
             state.restore()
         torch.clear_autocast_cache()  # its casts belong to the abandoned graph

@@ -77,12 +77,14 @@ class Work(ABC):
     """One batch, and how its framework trains on it.
 
     closes_window: the optimizer steps after this batch.
-    stateful: objects whose attributes a pass may change, and a rollback puts back.
+    resizers: objects whose attributes hold a random draw for the next batch.
+    helpers: other objects whose attributes a rollback puts back.
     """
 
     batch: Batch
     closes_window: bool
-    stateful: Sequence[Any] = ()
+    resizers: Sequence[Any] = ()
+    helpers: Sequence[Any] = ()
 
     @abstractmethod
     def run(self, part: Part, gate: Gate) -> Any:

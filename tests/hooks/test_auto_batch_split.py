@@ -108,11 +108,11 @@ class ClampedSum(Toy):
         return dict(loss_cls=len(inputs) * total / max(0.36 * len(inputs), 1))
 
 
-def test_a_sum_whose_normaliser_is_clamped_only_in_the_parts_keeps_its_scale(tmp_path):
+@pytest.mark.parametrize('batch', [4, 16])
+def test_a_sum_whose_normaliser_is_clamped_only_in_the_parts_keeps_its_scale(train, batch):
     model = dict(type='ClampedSum', reduction='sum', **FROZEN)
-    _, reference = first_update(tmp_path, model, [], batch=4)
-    _, update = first_update(tmp_path, model, [HOOK, AtMost(2)], batch=4)
-    assert compare(update, reference) == pytest.approx((1, 1), abs=0.01)
+    run = train(model, [HOOK, AtMost(2)], batch=batch)
+    assert_same(run.weights, train(model, batch=batch).weights, atol=1e-5)
 
 
 @pytest.mark.parametrize('reduction', ['mean', 'sum'])

@@ -56,6 +56,22 @@ def test_a_sampler_that_changes_itself_on_its_first_call_is_put_back(train):
     assert_same(run.weights, train('faster_rcnn', [faults.Omit({0})], **settings).weights)
 
 
+def test_an_assigner_that_two_skips_in_a_row_spoiled_is_put_back(train):
+    assigner = type('Assigner', (), dict(__module__='toolbox.task_modules.assigners'))()
+    assigner.average = 1.0
+
+    def average(features):
+        assigner.average = (assigner.average + features.mean().item()) / 2
+        return features + 0 * assigner.average
+
+    hooks = [
+        Call(before_run=lambda runner: setattr(runner.model, 'assigner', assigner)),
+        faults.Inject('backbone.0', {1, 2}, faults.to_nan),
+        faults.Inject('backbone.1', range(5), average),
+    ]
+    assert skipped(train('toy', [HOOK, *hooks], iters=5)) == [1, 2]
+
+
 def test_a_non_finite_gradient_behind_a_finite_loss_is_caught_before_clipping(train):
     optim = dict(clip_grad=dict(type='value', clip_value=1.0))  # it would hide an infinity
     poison = faults.Inject('backbone.0.0', {1}, lambda g: g + math.inf, backward=True)

@@ -120,3 +120,33 @@ def test_buffers_that_appear_during_the_run_are_rolled_back(norm):
     guard.step(lambda rows: model(rows).square().mean(), torch.full((4, 3), math.nan))
     assert guard.skipped
     assert_same(dict(model.named_buffers()), before)
+
+
+class FirstMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer('mean', None)
+        self.register_buffer('links', torch.eye(2).to_sparse_csr(), persistent=False)
+
+    def forward(self, rows):
+        if self.mean is None:
+            self.mean = rows.detach().mean(0)
+        return rows - self.mean
+
+
+@pytest.mark.parametrize(
+    'layer',
+    [FirstMean, nn.LazyBatchNorm1d, lambda: torch.jit.script(nn.BatchNorm1d(4))],
+    ids=['filled_on_first_use', 'lazy', 'scripted'],
+)
+def test_a_nan_in_the_first_batch_leaves_no_trace_in_unusual_buffers(layer):
+    def weights_after(*batches):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), layer())
+        guard = guard_for(model)
+        for rows in batches:
+            guard.step(lambda rows: model(rows).cos().mean(), rows)
+        return model.state_dict()
+
+    good = torch.randn(4, 3)
+    assert_same(weights_after(good * math.nan, good, good), weights_after(good, good))
