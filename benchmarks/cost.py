@@ -1,6 +1,6 @@
 """What the three hooks cost on a healthy step, alone and under DDP.
 
-    python -m benchmarks.cost [--pairs N] [narrowed] [full] [scaling] [ddp]
+    python3 -m benchmarks cost [--pairs N] [narrowed] [control] [full] [scaling] [ddp]
 
 Two Runners with the same seed, one with the hooks, take the same batches in turn. Each row is
 the median of the pairs' time ratios, with its 95% bootstrap interval. Use an idle machine.
@@ -9,7 +9,9 @@ the median of the pairs' time ratios, with its 95% bootstrap interval. Use an id
 from __future__ import annotations
 
 import argparse
+import ctypes
 import functools
+import platform
 import tempfile
 import time
 from pathlib import Path
@@ -51,10 +53,19 @@ def started(runner: Runner) -> Runner:
     return runner
 
 
+def steady_the_cpu() -> None:
+    """Remove two large and erratic costs that a GPU doesn't have. Both would flatter the hooks."""
+    torch.set_flush_denormal(True)  # untrained weights give many denormal numbers
+    # glibc otherwise returns each step's tensors to the kernel, and faults them in again.
+    if platform.libc_ver()[0] == 'glibc':
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) -> np.ndarray:
     """Seconds for (stock, guarded) steps, with every hook of the iteration."""
-    # Untrained weights give denormal numbers, on which a CPU is many times slower.
-    torch.set_flush_denormal(True)
+    steady_the_cpu()
     settings = dict(iters=WARM_UP + pairs, log_level='ERROR')
     both = [started(build(its_hooks, **settings).runner) for its_hooks in ([], hooks)]
     times = np.zeros((WARM_UP + pairs, 2))
@@ -82,7 +93,8 @@ def row_for(name: str, times: np.ndarray) -> str:
     added = np.median(times[:, 1] - times[:, 0])
     return (
         f'| {name} | {np.median(times[:, 0]) * 1e3:.0f} ms | {added * 1e3:.1f} ms | '
-        f'{np.median(ratios):.3f} ({low:.3f} to {high:.3f}) |'
+        f'{np.median(ratios):.3f} ({low:.3f} to {high:.3f}) | '
+        f'{times[:, 1].sum() / times[:, 0].sum():.3f} |'
     )
 
 
@@ -122,7 +134,7 @@ def control(pairs: int) -> Iterator[str]:
 
 def full(pairs: int) -> Iterator[str]:
     for name, size in (('rtmdet_tiny', 640), ('faster_rcnn_r50', 320)):
-        yield row_for(f'{name}, 2 x {size} px', alone(name, pairs // 3, batch=2, size=size))
+        yield row_for(f'{name}, 2 x {size} px', alone(name, pairs // 2, batch=2, size=size))
 
 
 def scaling(pairs: int) -> Iterator[str]:
@@ -137,23 +149,25 @@ def ddp(pairs: int) -> Iterator[str]:
         cluster = Cluster(2, Path(folder))
         try:
             for name, options in DDP_OPTIONS.items():
-                count = pairs if options else 4 * pairs
+                count = pairs // 2 if options else 2 * pairs
                 arguments = dict(folder=Path(folder), ddp=options, pairs=count)
                 yield row_for(f'rtmdet, 2 ranks, {name}', cluster.run(on_each_rank, **arguments)[0])
             vote = cluster.run(seconds_per_vote, folder=Path(folder))[0]
-            yield f'| One vote of 2 ranks | | {vote * 1e3:.2f} ms | |'
+            yield f'| One vote of 2 ranks | | {vote * 1e3:.2f} ms | | |'
         finally:
             cluster.close()
 
 
 def main() -> None:
     groups = {group.__name__: group for group in (narrowed, control, full, scaling, ddp)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog='python3 -m benchmarks cost', description=__doc__)
     parser.add_argument('groups', nargs='*', help=f'any of {", ".join(groups)}; all by default')
-    parser.add_argument('--pairs', type=int, default=40)
+    parser.add_argument('--pairs', type=int, default=120)
     args = parser.parse_args()
+    if set(args.groups) - set(groups) or args.pairs < 2:
+        parser.error(f'choose groups from {", ".join(groups)}, and at least 2 pairs')
     torch.set_num_threads(1)
-    print('| Model | Stock step | Added | Ratio |\n|---|---|---|---|')
+    print('| Model | Stock step | Added | Ratio | Of the totals |\n|---|---|---|---|---|')
     for name in args.groups or groups:
         for row in groups[name](args.pairs):
             print(row, flush=True)

@@ -1,6 +1,6 @@
 """Time `mmoom explain` on large logs, and measure its memory.
 
-python benchmarks/explain_stream.py [MEGABYTES ...]
+python3 -m benchmarks explain_stream [MEGABYTES ...]
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Measures MemoryLeakHook: `python -m benchmarks.leak_detection [scenario ...]`.
+"""Measures MemoryLeakHook: `python3 -m benchmarks leak_detection [scenario ...]`.
 
 Each scenario trains a narrowed model in a process of its own, and prints what the hook reported.
 """

@@ -1,6 +1,6 @@
 """The memory and time of each exact plan, as shares of the stock step's.
 
-    python -m benchmarks.plans [MODEL ...]
+    python3 -m benchmarks plans [MODEL ...]
 
 Narrowed models run every rung at 8 x 192 px. Full-width ones run their last bit-exact rung and
 their last rung, at 640 px. Models whose toolbox is missing are passed over. Memory is the peak
@@ -18,7 +18,7 @@ import time
 import torch
 
 import tests.conftest  # noqa: F401 (one thread, and what mmrotate needs to be imported)
-from benchmarks.cost import started
+from benchmarks.cost import started, steady_the_cpu
 from mmoom.fit.ladder import Blocks, Unfit, build_ladder
 from mmoom.fit.meter import TensorMeter
 from mmoom.fit.profile import Profiler
@@ -91,6 +91,7 @@ def row(name: str) -> str:
 
 
 def main() -> None:
+    steady_the_cpu()
     print('| Model | Stock step | Plans: memory at time |\n|---|---|---|')
     for name in sys.argv[1:] or (*NARROWED, *FULL_WIDTH_BATCH):
         toolbox = {**zoo.MODELS, **zoo.FULL_WIDTH}[name][0]

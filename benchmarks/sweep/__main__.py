@@ -1,6 +1,6 @@
 """Sweep the toolboxes' shipped configs, and print the tables of docs/models.md.
 
-usage: python -m benchmarks.sweep [WORD ...]
+usage: python3 -m benchmarks sweep [WORD ...]
 
 With words, only the configs whose toolbox/family/name has one of them. Exits 1 if a check fails.
 """
@@ -10,12 +10,11 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
-from pathlib import Path
 from typing import Iterator
 
 from benchmarks.sweep.models import CONFIGS, STACKS
+from tools import stacks
 
-ROOT = Path(__file__).resolve().parents[2]
 COLUMNS = dict(
     config='Config',
     width='Width',
@@ -27,14 +26,12 @@ COLUMNS = dict(
 
 
 def table(toolbox: str, patterns: list[str]) -> Iterator[str]:
-    python = ROOT / '.stacks' / STACKS[toolbox] / 'bin' / 'python'
-    if not python.exists():
-        sys.exit(f'{toolbox} needs the {STACKS[toolbox]} stack. Build it with tools/stacks.py.')
+    python = stacks.ensure(stacks.STACKS[STACKS[toolbox]])
     yield f'\n### {toolbox}\n\n| {" | ".join(COLUMNS.values())} |\n{"|---" * len(COLUMNS)}|'
     command = [str(python), '-W', 'ignore', '-m', 'benchmarks.sweep.checks', toolbox]
     left = list(patterns)
     while left:  # a crash in a compiled operator costs only its own row
-        with subprocess.Popen([*command, *left], cwd=ROOT, stdout=subprocess.PIPE) as process:
+        with subprocess.Popen([*command, *left], stdout=subprocess.PIPE) as process:
             for row in map(json.loads, process.stdout):
                 left.pop(0)
                 yield f'| {" | ".join(row.get(key, "") for key in COLUMNS)} |'

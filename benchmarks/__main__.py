@@ -1,0 +1,40 @@
+"""Run a benchmark in the stack that it needs, setting that up first. Any Python can start it."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from argparse import REMAINDER, ArgumentParser, RawDescriptionHelpFormatter
+
+from tools import stacks
+
+# name: (its stack, what it measures)
+BENCHMARKS = {
+    'cost': (stacks.STABLE, "a healthy step's time, alone and under DDP"),
+    'plans': (stacks.LEGACY, "each exact plan's memory and time"),
+    'peers': (stacks.BENCH, 'other trainers, under the same caps and faults'),
+    'bccd': (stacks.BENCH, 'mAP after real training; it takes the folder of the BCCD set'),
+    'sweep': (stacks.STABLE, "the toolboxes' shipped configs"),
+    'leak_detection': (stacks.STABLE, 'how soon leaks are named, and false alarms'),
+    'explain_stream': (stacks.STABLE, '`mmoom explain` on long logs'),
+}
+
+
+def main() -> int:
+    parser = ArgumentParser(
+        prog='python3 -m benchmarks',
+        description=__doc__,
+        epilog='\n'.join(f'{name:16}{what}' for name, (_, what) in BENCHMARKS.items()),
+        formatter_class=RawDescriptionHelpFormatter,
+    )
+    parser.add_argument('name', choices=BENCHMARKS, metavar='NAME', help='one of those below')
+    parser.add_argument('arguments', nargs=REMAINDER, help="the benchmark's own")
+    args = parser.parse_args()
+    python = stacks.ensure(BENCHMARKS[args.name][0])
+    environment = {**stacks.one_thread_environ(), 'PYTHONPATH': str(stacks.ROOT)}
+    command = [str(python), '-W', 'ignore', '-m', f'benchmarks.{args.name}', *args.arguments]
+    return subprocess.call(command, env=environment)
+
+
+if __name__ == '__main__':
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Fine-tune a detector on real photographs, with and without faults."""

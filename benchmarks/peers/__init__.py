@@ -1,0 +1,1 @@
+"""mmoom beside other trainers' answers, on the same model, data, memory cap and faults."""

@@ -1,0 +1,89 @@
+"""The methods that run in mmengine's Runner. Each returns the trained model, and what it did."""
+
+from __future__ import annotations
+
+import gc
+from pathlib import Path
+from typing import Any
+
+from mmdet.utils import AvoidCUDAOOM
+from mmengine.runner import Runner, turn_on_activation_checkpointing
+from torch import nn
+
+from benchmarks.peers.task import BATCH, POISONED_BATCH, Task
+from mmoom.events import read_events
+from mmoom.fit.oom import is_out_of_memory
+from tests.support import faults, runs
+
+Trained = tuple[nn.Module, str]
+
+
+def stock(task: Task) -> Trained:
+    return _train(task, task.runner()), ''
+
+
+def without_the_poisoned_batch(task: Task) -> Trained:
+    return _train(task, task.runner([faults.Omit({POISONED_BATCH})])), ''
+
+
+def with_mmoom(task: Task) -> Trained:
+    runner = task.runner(runs.ALL_HOOKS)
+    model = _train(task, runner)
+    events = read_events(Path(runner.log_dir) / 'mmoom' / 'events_rank0.jsonl')
+    plans = [event['plan'] for event in events if 'plan' in event]
+    parts = max((plan['parts'] for plan in plans), default=0)
+    return model, f'{parts} parts' if parts > 1 else 'recomputed' * parts
+
+
+def check_invalid_loss(task: Task) -> Trained:
+    return _train(task, task.runner([dict(type='CheckInvalidLossHook', interval=1)])), ''
+
+
+def avoid_cuda_oom(task: Task) -> Trained:
+    runner = task.runner()
+    runner.model.loss = AvoidCUDAOOM.retry_if_cuda_oom(runner.model.loss)
+    return _train(task, runner), ''
+
+
+def with_cp(task: Task) -> Trained:
+    return _train(task, task.runner(changes={'backbone.with_cp': True})), ''
+
+
+def activation_checkpointing(task: Task) -> Trained:
+    """As the config key of that name does, for the backbone's stages."""
+    runner = task.runner()
+    stages = [
+        f'backbone.{name}'
+        for name, _ in runner.model.backbone.named_children()
+        # Its checkpoints drop the gradients of a stage whose input needs none.
+        if name.startswith('stage') or name in ('layer3', 'layer4')
+    ]
+    turn_on_activation_checkpointing(runner.model, stages)
+    return _train(task, runner), ''
+
+
+def skip_by_hand(task: Task) -> Trained:
+    runner = task.runner()
+    update = runner.optim_wrapper.update_params
+    runner.optim_wrapper.update_params = lambda loss: loss.isfinite() and update(loss)
+    return _train(task, runner), ''
+
+
+def accumulation(task: Task) -> Trained:
+    """The fewest parts that fit. The failed runs that found them are not timed."""
+    parts = 1
+    while True:
+        try:
+            return _train(task, task.runner(parts=parts)), f'{parts} parts' * (parts > 1)
+        except RuntimeError as error:
+            if parts == BATCH or not is_out_of_memory(error):
+                raise
+        parts *= 2
+        gc.collect()
+
+
+def _train(task: Task, runner: Runner) -> Any:
+    with task.measured():
+        for index, batch in enumerate(runner.train_dataloader):
+            runner.train_loop.run_iter(index, batch)
+    return runner.model

@@ -1,0 +1,90 @@
+"""What every method is given, and how its run is measured."""
+
+from __future__ import annotations
+
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Iterator, Sequence
+
+import torch
+from mmengine.dataset import pseudo_collate
+from mmengine.runner import Runner
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from benchmarks.cost import started
+from mmoom.fit.meter import TensorMeter
+from tests.support import data, runs
+
+BATCH, BATCHES, SIZE = 8, 6, 192
+POISONED_BATCH = 2
+SGD = dict(lr=1e-4, momentum=0.9)
+
+
+class CudaLikeMeter(TensorMeter):
+    """Fails in CUDA's words, since some peers know no others."""
+
+    def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return super().dispatch(operator, args, kwargs)
+        except RuntimeError as error:
+            raise RuntimeError(str(error).replace('CPU out of', 'CUDA out of')) from None
+
+
+@dataclass
+class Task:
+    """Train one epoch, from the same weights each time."""
+
+    model_name: str
+    work_dir: str
+    limit: float = float('inf')
+    poisoned: bool = False
+    peak: int = 0
+    seconds: float = 0.0
+
+    def runner(
+        self, hooks: Sequence[Any] = (), parts: int = 1, changes: dict[str, Any] | None = None
+    ) -> Runner:
+        """One that is about to take its first step. `parts` batches make one update."""
+        run = runs.build(
+            self.model_name,
+            hooks,
+            work_dir=self.work_dir,
+            iters=BATCHES * parts,
+            epochs=1,
+            batch=BATCH // parts,
+            size=SIZE,
+            changes=changes,
+            dataset=dict(faults=self._faults),
+            optim=dict(optimizer=dict(type='SGD', **SGD), accumulative_counts=parts),
+            log_level='ERROR',
+        )
+        return started(run.runner)
+
+    def model(self) -> nn.Module:
+        return self.runner().model
+
+    def loader(self, batch_size: int) -> DataLoader:
+        dataset = data.Rectangles(BATCH * BATCHES, SIZE, 'mmdet', self._faults)
+        return DataLoader(dataset, batch_size, collate_fn=pseudo_collate)
+
+    @contextmanager
+    def measured(self) -> Iterator[None]:
+        meter, start = CudaLikeMeter(self.limit), time.process_time()
+        with meter:
+            yield
+        self.peak, self.seconds = meter.peak, time.process_time() - start
+
+    @property
+    def _faults(self) -> dict[int, str]:
+        return {POISONED_BATCH * BATCH: 'nan'} if self.poisoned else {}
+
+
+def optimizer_for(model: nn.Module, batch_size: int = BATCH) -> torch.optim.Optimizer:
+    """A smaller batch takes more steps, so its rate is scaled down as a careful user would."""
+    return torch.optim.SGD(model.parameters(), **dict(SGD, lr=SGD['lr'] * batch_size / BATCH))
+
+
+def loss_of(model: Any, batch: dict[str, Any]) -> Tensor:
+    return model.parse_losses(model(**model.data_preprocessor(batch, True), mode='loss'))[0]
