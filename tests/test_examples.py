@@ -3,8 +3,8 @@ import os
 
 import pytest
 import torch
-from examples import full_gpu, half_precision_matcher, text_encoder
 
+from examples import full_gpu, half_precision_matcher, text_encoder
 from tests.fit.test_census import GIB, stand_in_gpus, stand_in_nvml
 
 

@@ -39,9 +39,13 @@ def train(folder: Path, environment: dict[str, str], options: dict[str, Any]) ->
         status.write_text(str(code))
     logs = max(folder.glob('*/vis_data')).parent
     lines = [line for file in logs.glob('*/scalars.json') for line in file.read_text().splitlines()]
-    rows = [row for row in map(json.loads, lines) if 'pascal_voc/mAP' in row]
+    curve, iteration = {}, 0
+    for row in map(json.loads, lines):
+        iteration = row.get('iter', iteration)  # a validation's row has none
+        if 'pascal_voc/mAP' in row:
+            curve[iteration] = row['pascal_voc/mAP']
     return Result(
         finished=status.read_text() == '0',
-        curve={row['step']: row['pascal_voc/mAP'] for row in rows},
+        curve=curve,
         events=[event for file in logs.glob('mmoom/events*') for event in read_events(file)],
     )

@@ -67,6 +67,7 @@ def test_half_a_mebibyte_an_iteration_is_traced_within_100(train, model, leak):
     assert 0.4 * MIB < event['rate'] < (1.5 if leak == 'sum' else 0.65) * MIB
 
 
+@pytest.mark.slow
 def test_a_leak_in_workers_is_not_hidden_by_what_loading_the_dataset_freed(tmp_path):
     script = (
         'from tests.leaks import faults; from tests.support import runs; import sys, numpy\n'
@@ -135,6 +136,7 @@ def test_batches_kept_from_workers_are_found_in_shared_memory(train):
     assert (event['gauge'], event['holder']) == ('shared', 'Keeper.kept')
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     'queue',
     [lambda: faults.bounded_queue(150), lambda: faults.list_on_a_module(keep=64)],

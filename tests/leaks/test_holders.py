@@ -21,6 +21,12 @@ class Box:
         vars(self).update(attributes)
 
 
+@pytest.fixture(autouse=True)
+def without_libraries_globals(monkeypatch):
+    """Walking those takes a second or two. The hook's own tests do."""
+    monkeypatch.setattr('mmoom.leaks.census._LIBRARY_GLOBALS', frozenset())
+
+
 def holders_of(root, grow, memory='host', rise=MIB):
     for i in range(4):
         grow(i)

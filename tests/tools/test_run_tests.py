@@ -29,6 +29,7 @@ def suite(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ('arguments', 'slow_models'),
     [
