@@ -68,14 +68,15 @@ class Reference:
         return f'**{distance:.3g}**, {costs}' + f' ({how})' * bool(how)
 
 
-def table(model_name: str, folder: str) -> Iterator[str]:
+def table(model_name: str, names: list[str], folder: str) -> Iterator[str]:
     uncapped = Reference(Task(model_name, folder), in_mmengine.stock)
     skipping = Reference(Task(model_name, folder), in_mmengine.without_the_poisoned_batch)
     peak, seconds = uncapped.task.peak, uncapped.task.seconds
     yield f'\n{model_name}: uncapped, {peak / 2**20:.0f} MiB and {seconds:.1f} s\n'
     yield f'| Method | {" | ".join(f"Cap at {cap:.0%}" for cap in CAPS)} | NaN image |'
     yield '|---' * (len(CAPS) + 2) + '|'
-    for name, method in METHODS.items():
+    for name in names:
+        method = METHODS[name]
         if method is in_mmengine.with_cp and not hasattr(uncapped.task.model().backbone, 'with_cp'):
             continue
         cells = [uncapped.cell(method, limit=cap * peak) for cap in CAPS]
@@ -84,15 +85,19 @@ def table(model_name: str, folder: str) -> Iterator[str]:
 
 def main() -> None:
     parser = ArgumentParser(prog='python3 -m benchmarks peers', description=__doc__)
-    parser.add_argument('--model', choices=MODELS, help='default: both')
-    chosen = parser.parse_args().model
+    parser.add_argument(
+        'word', nargs='?', default='', help='only the methods with it in their name'
+    )
+    word = parser.parse_args().word
+    if not (names := [name for name in METHODS if word.lower() in name.lower()]):
+        parser.error(f'no method has {word!r} in its name')
     torch.set_num_threads(1)
     steady_the_cpu()
     warnings.simplefilter('ignore')
     output = sys.stdout
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        for model_name in [chosen] if chosen else MODELS:
-            for line in table(model_name, folder):
+        for model_name in MODELS:
+            for line in table(model_name, names, folder):
                 print(line, file=output, flush=True)
 
 

@@ -85,9 +85,8 @@ def in_lightning(task: Task) -> Trained:
         barebones=True,
     )
     with task.measured():
-        Tuner(trainer).scale_batch_size(
-            module, mode='binsearch', init_val=1, max_val=BATCH, margin=0
-        )
+        # It never tries `max_val` itself, and its margin then leaves BATCH.
+        Tuner(trainer).scale_batch_size(module, mode='binsearch', init_val=1, max_val=BATCH + 1)
         trainer.fit(module)
     return module.detector, f'batch {module.batch_size}' * (module.batch_size < BATCH)
 
