@@ -101,13 +101,12 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
     """`root.modules()` in another order, several times sooner since it builds no names."""
-    found, seen = [root], {id(root), id(None)}
+    found, seen = [root], {id(root)}
     for module in found:
-        if children := module._modules:
-            for child in children.values():
-                if id(child) not in seen:
-                    seen.add(id(child))
-                    found.append(child)  # type: ignore[arg-type]
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
     return found
 
 

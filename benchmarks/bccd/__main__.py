@@ -57,7 +57,7 @@ def stock_peak(folder: Path, environment: dict[str, str]) -> int:
 
 
 def row(way: Way, results: list[Result]) -> str:
-    finals = [result.curve[max(result.curve)] if result.finished else None for result in results]
+    finals = [result.final for result in results]
     scores = ', '.join('dies' if final is None else f'{final:.3f}' for final in finals)
     mean = '' if None in finals else f'{statistics.mean(finals):.3f}'
     events = results[0].events
@@ -78,8 +78,8 @@ def plot(results: dict[str, list[Result]], path: Path) -> None:
                 curves.plot([1], [0], 'x', **dict(style, label=f'{name}: dies'))
                 continue
             curves.plot(list(run.curve), list(run.curve.values()), **style)
-            if final := run.curve[max(run.curve)]:
-                finals.plot([place], [final], 'o', color=colour)
+            if run.final:
+                finals.plot([place], [run.final], 'o', color=colour)
     curves.set(xlabel='Iteration', ylabel='mAP at IoU 0.5', title='BCCD test set, a line a seed')
     curves.legend(loc='center right', frameon=False)
     finals.set(title='Ends above 0', xticks=[])

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmoom.events import read_events
-
-_ROOT = Path(__file__).resolve().parents[2]
+from tools import stacks
 
 
 class Result(NamedTuple):
@@ -19,20 +17,24 @@ class Result(NamedTuple):
     curve: dict[int, float]  # iteration to mAP
     events: list[dict[str, Any]]
 
+    @property
+    def final(self) -> float | None:
+        return self.curve[max(self.curve)] if self.finished else None
+
 
 def train(folder: Path, environment: dict[str, str], options: dict[str, Any]) -> Result:
     """A run that has ended in `folder` is read, and not repeated."""
     status = folder / 'status.txt'
     if not status.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        script, config = _ROOT / 'tools' / 'train.py', Path(__file__).with_name('config.py')
+        script, config = stacks.ROOT / 'tools' / 'train.py', Path(__file__).with_name('config.py')
         overrides = [f'{key}={value}' for key, value in options.items()]
         with open(folder / 'console.log', 'wb') as console:
             code = subprocess.call(
                 [sys.executable, script, config, '--work-dir', folder, '--cfg-options', *overrides],
                 stdout=console,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **environment, 'PYTHONPATH': str(_ROOT), 'OMP_NUM_THREADS': '1'},
+                env={**stacks.one_thread_environ(), **environment, 'PYTHONPATH': str(stacks.ROOT)},
             )
         if not any(folder.glob('*/vis_data')):
             sys.exit(f'Training did not start: see {folder / "console.log"}.')
