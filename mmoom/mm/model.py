@@ -12,10 +12,10 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model.get_submodule('module') if is_model_wrapper(model) else model
 
 
-def task_modules(model: nn.Module) -> list[Any]:
-    """Its assigners, samplers and coders, which are plain objects. Some change as they run."""
-    found: dict[int, Any] = {}
+def helpers_of(model: nn.Module) -> list[Any]:
+    """Its losses, and its assigners, samplers and coders. Some are changed as they run."""
     owners: list[Any] = list(model.modules())
+    found = {id(module): module for module in owners if _is_from('.losses.', module)}
     for owner in owners:
         for value in vars(owner).values():
             for item in value if type(value) in (list, tuple) else (value,):
@@ -26,5 +26,9 @@ def task_modules(model: nn.Module) -> list[Any]:
 
 
 def _is_task_module(item: Any) -> bool:
-    is_from_there = any('.task_modules.' in str(kind.__module__) for kind in type(item).__mro__)
-    return is_from_there and hasattr(item, '__dict__') and not isinstance(item, nn.Module)
+    is_plain = hasattr(item, '__dict__') and not isinstance(item, nn.Module)
+    return is_plain and _is_from('.task_modules.', item)
+
+
+def _is_from(package: str, item: Any) -> bool:
+    return any(package in str(kind.__module__) for kind in type(item).__mro__)

@@ -13,7 +13,7 @@ from mmoom.mm.batch import MMBatch
 from mmoom.mm.interception import Interception
 from mmoom.mm.journal import journal_of
 from mmoom.mm.loader import carry_names, take_metainfo
-from mmoom.mm.model import task_modules, unwrapped
+from mmoom.mm.model import helpers_of, unwrapped
 from mmoom.mm.peers import peers_of
 from mmoom.mm.refusals import bypassed_wrapper, refuse_unguardable
 from mmoom.mm.rescue import save_rescue_checkpoint
@@ -35,7 +35,7 @@ class Session:
         self._interception = Interception()
         self._reported: dict[str, int] = {}
         self._uses_wrapper = False
-        self._helpers = task_modules(runner.model)
+        self._helpers = helpers_of(runner.model)
         with ExitStack() as cleanup:
             replicas = replicas_for(runner.model, peers_of(runner))
             cleanup.callback(replicas.close)

@@ -68,6 +68,33 @@ def test_recomputing_is_bit_exact_with_accumulation_and_clipping(train, model, c
     assert_same(capped.optimizer_state, stock.optimizer_state)
 
 
+DYNAMIC_RCNN = {
+    'roi_head.type': 'DynamicRoIHead',
+    'roi_head.bbox_head.loss_bbox': dict(type='SmoothL1Loss', beta=1.0),
+    'train_cfg.rcnn.dynamic_rcnn': dict(
+        iou_topk=5, beta_topk=10, update_iter_interval=2, initial_iou=0.1, initial_beta=0.01
+    ),
+}
+DROP_BLOCK = {
+    'backbone.depth': 50,
+    'neck.in_channels': [64, 128, 256, 512],
+    'backbone.plugins': [
+        dict(
+            cfg=dict(type='DropBlock', drop_prob=0.3, block_size=1, warmup_iters=8),
+            position='after_conv2',
+        )
+    ],
+}
+
+
+@pytest.mark.parametrize('changes', [DYNAMIC_RCNN, DROP_BLOCK], ids=['dynamic_rcnn', 'drop_block'])
+def test_a_retry_is_bit_exact_where_forward_counts_or_keeps_a_history(train, changes):
+    late = faults.Inject('neck.fpn_convs.0', {1}, faults.fail_allocation, backward=True, times=1)
+    run = train('faster_rcnn', [EXACT, late], changes=changes)
+    assert late.fired == 1
+    assert_same(run.weights, train('faster_rcnn', changes=changes).weights)
+
+
 class Noisy(nn.Module):
     """Draws from NumPy and Python, and counts its calls."""
 
