@@ -134,7 +134,7 @@ def control(pairs: int) -> Iterator[str]:
 
 def full(pairs: int) -> Iterator[str]:
     for name, size in (('rtmdet_tiny', 640), ('faster_rcnn_r50', 320)):
-        yield row_for(f'{name}, 2 x {size} px', alone(name, pairs // 2, batch=2, size=size))
+        yield row_for(f'{name}, 2 x {size} px', alone(name, pairs, batch=2, size=size))
 
 
 def scaling(pairs: int) -> Iterator[str]:
@@ -149,7 +149,7 @@ def ddp(pairs: int) -> Iterator[str]:
         cluster = Cluster(2, Path(folder))
         try:
             for name, options in DDP_OPTIONS.items():
-                count = pairs // 2 if options else 2 * pairs
+                count = pairs // 2 if options else pairs
                 arguments = dict(folder=Path(folder), ddp=options, pairs=count)
                 yield row_for(f'rtmdet, 2 ranks, {name}', cluster.run(on_each_rank, **arguments)[0])
             vote = cluster.run(seconds_per_vote, folder=Path(folder))[0]
@@ -162,7 +162,7 @@ def main() -> None:
     groups = {group.__name__: group for group in (narrowed, control, full, scaling, ddp)}
     parser = argparse.ArgumentParser(prog='python3 -m benchmarks cost', description=__doc__)
     parser.add_argument('groups', nargs='*', help=f'any of {", ".join(groups)}; all by default')
-    parser.add_argument('--pairs', type=int, default=120)
+    parser.add_argument('--pairs', type=int, default=300)
     args = parser.parse_args()
     if set(args.groups) - set(groups) or args.pairs < 2:
         parser.error(f'choose groups from {", ".join(groups)}, and at least 2 pairs')

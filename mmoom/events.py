@@ -6,7 +6,7 @@ import json
 import math
 import time
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, BinaryIO, Iterator
 
 VERSION = 1
 MAX_FILE_BYTES = 32 * 2**20
@@ -20,7 +20,8 @@ class EventFile:
     def __init__(self, folder: Path, rank: int) -> None:
         self.path = folder / f'events_rank{rank}.jsonl'
         self.rank = rank
-        self._has_folder = self._line_may_be_cut = False
+        self._file: BinaryIO | None = None
+        self._line_may_be_cut = False
 
     def write(self, kind: str, phase: str, iteration: int, action: str, **details: Any) -> None:
         """Raises OSError when the disk, or the file's allowance, is full."""
@@ -36,16 +37,33 @@ class EventFile:
         )
         line = json.dumps(_strict(event), default=str).encode() + b'\n'
         allowance = MAX_FILE_BYTES - (0 if action == 'stop' else _RESERVE_BYTES)
-        if not self._has_folder:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._has_folder = True
-        with self.path.open('ab') as file:
+        file = self._opened()
+        try:
             if file.tell() + len(line) > allowance:
                 raise OSError(f'{self.path} has reached its limit of {MAX_FILE_BYTES >> 20} MiB')
             # A write that failed half-way must not take the next event with it.
             start, self._line_may_be_cut = b'\n' if self._line_may_be_cut else b'', True
             file.write(start + line)
-        self._line_may_be_cut = False
+            file.flush()
+            self._line_may_be_cut = False
+        finally:
+            # On a network disk, closing is what shows a line to other hosts, and it is slow.
+            if action != 'sample' or self._line_may_be_cut:
+                self._file = None
+                file.close()
+
+    def _opened(self) -> BinaryIO:
+        if self._file is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self.path.open('ab')
+        return self._file
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self), _file=None)  # a Guard is deep-copied with whatever holds it
+
+    def __del__(self) -> None:
+        if self._file is not None:
+            self._file.close()
 
 
 def read_events(path: Path) -> Iterator[dict[str, Any]]:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from contextlib import ExitStack, contextmanager, nullcontext
-from itertools import chain
-from operator import attrgetter, methodcaller
-from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -110,17 +108,8 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
     return found
 
 
-def children_in(modules: Iterable[nn.Module]) -> list[nn.Module | None]:
-    return _values_in(map(attrgetter('_modules'), modules))
-
-
-def buffers_in(modules: Iterable[nn.Module]) -> list[Tensor | None]:
-    return _values_in(map(attrgetter(BUFFERS), modules))
-
-
-def _values_in(tables: Iterable[Any]) -> list[Any]:
-    """It runs over the whole model in every step, so it has no loop in Python."""
-    return list(chain.from_iterable(map(methodcaller('values'), filter(None, tables))))
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:

@@ -1,3 +1,4 @@
+import copy
 import json
 import logging
 import math
@@ -17,6 +18,29 @@ def test_events_are_strict_json_and_a_cut_line_is_passed_over(tmp_path):
     json.loads(file.path.read_text().splitlines()[0], parse_constant=pytest.fail)
     (event,) = read_events(file.path)
     assert (event['loss'], event['rank'], event['file']) == (None, 2, 'a\udc80"\n.jpg')
+
+
+def test_each_point_of_a_curve_can_be_read_as_soon_as_it_is_written(tmp_path):
+    file = EventFile(tmp_path, rank=0)
+    for count, action in enumerate(['sample', 'sample', 'skip', 'sample'], start=1):
+        file.write('loss', 'train', count, action)
+        assert len(list(read_events(file.path))) == count
+    copy.deepcopy(file).write('loss', 'train', 5, 'sample')
+    assert len(list(read_events(file.path))) == 5
+
+
+def test_a_write_that_a_full_disk_cut_short_does_not_take_the_next_event_with_it(tmp_path):
+    resource = pytest.importorskip('resource')
+    file, limits = EventFile(tmp_path, rank=0), resource.getrlimit(resource.RLIMIT_FSIZE)
+    file.write('loss', 'train', 1, 'sample')
+    resource.setrlimit(resource.RLIMIT_FSIZE, (file.path.stat().st_size + 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match='too large'):
+            file.write('loss', 'train', 2, 'sample')
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    file.write('loss', 'train', 3, 'sample')
+    assert [event['iter'] for event in read_events(file.path)] == [1, 3]
 
 
 def test_a_newer_format_is_refused_with_the_fix(tmp_path):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, ContextManager
 
+import torch
 from torch import Tensor
 
 from mmoom.torch_private import wrapped_bce
@@ -29,5 +30,5 @@ class BCEShield:
     ) -> Tensor:
         if type(input) is not Tensor or not target.is_floating_point():  # as when compiling
             return kernel(input, target, *args, **kw)
-        self.witnesses.append(input.detach().float().sum() + target.detach().float().sum())
+        self.witnesses.append((input.detach() + target.detach()).sum(dtype=torch.float32))
         return kernel(input.nan_to_num(0.5, 1, 0), target.nan_to_num(0.5, 1, 0), *args, **kw)

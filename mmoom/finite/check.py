@@ -10,30 +10,43 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from mmoom.torch_private import BatchNorm, norms
+from mmoom.torch_private import BatchNorm, flatten, norms
 
 _FEW_VALUES = 2**20
 
 
+def dense(tensor: Tensor) -> Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def kind_of(tensor: Tensor) -> object:
+    """torch's many-tensor kernels need one device and dtype. Vectors go apart, to be joined."""
+    return tensor.device, tensor.dtype, tensor.ndim == 1
+
+
 def alike(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """Group by device and dtype, which torch's many-tensor kernels need. Vectors go apart."""
     groups: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        groups[tensor.device, tensor.dtype, tensor.ndim == 1].append(tensor)
+        groups[kind_of(tensor)].append(tensor)
     return list(groups.values())
 
 
+def joined(group: list[Tensor]) -> Tensor:
+    """One new vector with all the values. For vectors, making flat views would double the time."""
+    return torch.cat(group) if set(map(Tensor.dim, group)) == {1} else flatten(group)
+
+
 @torch.no_grad()
-def magnitude(tensors: Iterable[Tensor], device: torch.device, order: int = 2) -> Tensor:
-    """A scalar that is finite if all the tensors are sound. It does not wait for the device.
+def magnitude(groups: Iterable[list[Tensor]], device: torch.device, order: int = 2) -> Tensor:
+    """A scalar that is finite if these groups of dense tensors are sound. It does not wait.
 
     It can overflow where `is_sound` holds, in half precision, so confirm with that.
     """
     total = torch.zeros((), device=device)
-    for group in alike([_dense(tensor) if tensor.is_sparse else tensor for tensor in tensors]):
+    for group in groups:
         # Most tensors are biases and scales, for which one copy is quicker than a norm each.
         if len(group) > 1 and group[0].ndim == 1 and sum(map(Tensor.numel, group)) < _FEW_VALUES:
-            group = [torch.cat(group)]
+            group = [joined(group)]
         total += torch.stack(list(norms(group, order))).sum(dtype=torch.float32).to(device)
     return total
 
@@ -41,13 +54,13 @@ def magnitude(tensors: Iterable[Tensor], device: torch.device, order: int = 2) -
 @torch.no_grad()
 def is_sound(tensor: Tensor, scale: float = 1.0) -> bool:
     """Finite, and so is its square: past that, Adam's state and the clipping norm overflow."""
-    values = _dense(tensor)
+    values = dense(tensor)
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     return math.isfinite(torch.linalg.vector_norm(values if scale == 1 else values / scale))
 
 
 def is_finite(tensor: Tensor) -> bool:
-    return bool(_dense(tensor).isfinite().all())
+    return bool(dense(tensor).isfinite().all())
 
 
 def spoiled_weights(model: nn.Module, device: torch.device) -> list[str]:
@@ -64,7 +77,7 @@ def spoiled_weights(model: nn.Module, device: torch.device) -> list[str]:
         for name, tensor in named
         if not is_lazy(tensor) and tensor.is_floating_point()
     ]
-    if math.isfinite(magnitude((tensor for _, tensor in named), device)):
+    if math.isfinite(magnitude(alike(dense(tensor) for _, tensor in named), device)):
         return []
     return [name for name, tensor in named if _is_spoiled(tensor)]
 
@@ -78,7 +91,3 @@ def _is_spoiled(tensor: Tensor) -> bool:
     if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
         return bool(tensor.isnan().any())
     return not is_finite(tensor)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.coalesce().values() if tensor.is_sparse else tensor

@@ -2,62 +2,14 @@
 
 from __future__ import annotations
 
-import operator
-from typing import Any, NamedTuple
+from typing import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedBuffer
 
-from mmoom.finite.check import alike, is_sound
-from mmoom.torch_private import (
-    BatchNorm,
-    all_modules,
-    buffer_named,
-    buffers_in,
-    buffers_of,
-    children_in,
-    flatten,
-)
-
-
-class _Place(NamedTuple):
-    module: nn.Module
-    name: str
-    buffer: Tensor
-    shape: torch.Size
-
-
-class _Layout:
-    """Where the buffers are. Finding that out takes longer than copying them, so it is kept."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._modules = all_modules(model)
-        self._children = children_in(self._modules)
-        self._owners = [module for module in self._modules if buffers_of(module)]
-        self._listed = buffers_in(self._owners)
-        # Lazy ones too, which get their shape in place.
-        self._present = [buffer for buffer in self._listed if buffer is not None]
-        self._shapes = list(map(Tensor.size, self._present))
-        named = [(module, *item) for module in self._owners for item in buffers_of(module).items()]
-        self.places = [
-            _Place(module, name, buffer, buffer.shape)
-            for module, name, buffer in named
-            if type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_quantized
-        ]
-        self.unfilled = [(module, name) for module, name, buffer in named if buffer is None]
-        self.lazy = [module for module, _, one in named if isinstance(one, UninitializedBuffer)]
-        self.groups = alike(place.buffer for place in self.places)
-
-    def is_current(self) -> bool:
-        return (
-            _identical(children_in(self._modules), self._children)
-            and _identical(buffers_in(self._modules), self._listed)
-            and list(map(Tensor.size, self._present)) == self._shapes
-        )
-
-    def none_was_rebound(self) -> bool:
-        return _identical(buffers_in(self._owners), self._listed)
+from mmoom.finite.check import alike, is_sound, joined
+from mmoom.step.buffer_layout import BufferLayout, Place
+from mmoom.torch_private import BatchNorm, buffer_named, buffers_of
 
 
 class Buffers:
@@ -65,7 +17,7 @@ class Buffers:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._layout = _Layout(model)
+        self._layout = BufferLayout(model)
         self._copies: list[Tensor] = []
         # Those that were non-finite before a step, such as masks.
         self._unchecked: set[tuple[nn.Module, str]] = set()
@@ -74,14 +26,13 @@ class Buffers:
     @torch.no_grad()
     def save(self) -> None:
         if not self._layout.is_current():
-            self._layout = _Layout(self._model)
+            self._layout = BufferLayout(self._model)
             self._checked = self._to_check()
-        self._copies = [_joined(group) for group in self._layout.groups]
+        self._copies = list(map(joined, self._layout.tensors))
 
-    @torch.no_grad()
-    def present_values(self) -> list[Tensor]:
-        groups = self._checked if self._layout.none_was_rebound() else self._to_check()
-        return [_joined(group) for group in groups]
+    def present_values(self) -> list[list[Tensor]]:
+        """Those that should be finite, as `alike` groups them."""
+        return self._checked if self._layout.none_was_rebound() else self._to_check()
 
     def spoiled(self) -> list[str]:
         """The names of those that have become non-finite."""
@@ -120,26 +71,13 @@ class Buffers:
     def _to_check(self) -> list[list[Tensor]]:
         found = (
             buffer_named(module, name)
-            for module, name, _, _ in self._layout.places
+            for group in self._layout.groups
+            for module, name, _, _ in group
             if (module, name) not in self._unchecked
         )
         return alike(one for one in found if one is not None and one.is_floating_point())
 
-    def _saved(self) -> list[tuple[_Place, Tensor]]:
-        places = self._layout.places
-        sizes = {id(place.buffer): place.shape.numel() for place in places}
-        values = {
-            id(buffer): part
-            for group, copy in zip(self._layout.groups, self._copies)
-            for buffer, part in zip(group, copy.split([sizes[id(buffer)] for buffer in group]))
-        }
-        return [(place, values[id(place.buffer)].view(place.shape)) for place in places]
-
-
-def _identical(these: list[Any], those: list[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
-
-
-def _joined(buffers: list[Tensor]) -> Tensor:
-    """Most buffers are vectors, for which making flat views first would double the time."""
-    return torch.cat(buffers) if set(map(Tensor.dim, buffers)) == {1} else flatten(buffers)
+    def _saved(self) -> Iterator[tuple[Place, Tensor]]:
+        for group, copy in zip(self._layout.groups, self._copies):
+            for place, values in zip(group, copy.split([one.shape.numel() for one in group])):
+                yield place, values.view(place.shape)

@@ -11,6 +11,7 @@ from mmoom.torch_private import copies, version
 
 # Targets are smaller than this, and images larger.
 _SMALL_TENSOR = 2**15
+_ATOMS = frozenset({str, int, float, bool, type(None)})
 
 
 class Gradients:
@@ -18,8 +19,9 @@ class Gradients:
 
     @torch.no_grad()
     def __init__(self, parameters: Sequence[Tensor], accumulating: bool, on_host: bool) -> None:
-        self._before = [(parameter, parameter.grad) for parameter in parameters]
-        self._present = [gradient for _, gradient in self._before if gradient is not None]
+        self._parameters = parameters
+        self._before = [parameter.grad for parameter in parameters]
+        self._present = [gradient for gradient in self._before if gradient is not None]
         self._values: Sequence[Tensor] | None = None
         if accumulating and on_host:
             self._values = [gradient.to('cpu', copy=True) for gradient in self._present]
@@ -31,7 +33,7 @@ class Gradients:
 
     @torch.no_grad()
     def restore(self) -> None:
-        for parameter, gradient in self._before:
+        for parameter, gradient in zip(self._parameters, self._before):
             parameter.grad = gradient
         for index, gradient in enumerate(self._present):
             if self._values is None:
@@ -49,32 +51,29 @@ class BatchCopy:
     Copying images at every step would be slow, so large tensors are copied only on request.
     """
 
+    @torch.no_grad()
     def __init__(self, batch: Any, with_large: bool) -> None:
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor | None]] = []
-        pending, seen = [batch], set()
-        while pending:
-            item = pending.pop()
-            if isinstance(item, (str, int, float)) or id(item) in seen:
+        found, seen = [batch], set()
+        for item in found:
+            if type(item) in _ATOMS or id(item) in seen:
                 continue
             seen.add(id(item))
-            if isinstance(item, Tensor):
-                small = item.numel() <= _SMALL_TENSOR
-                copy = (
-                    item.detach().to(item.device if small else 'cpu', copy=True)
-                    if small or with_large
-                    else None
-                )
-                self._tensors.append((item, copy))
-            elif isinstance(item, (dict, list, set)):
-                self._containers.append(
-                    (item, list(item.items() if isinstance(item, dict) else item))
-                )
-                pending.extend(item.values() if isinstance(item, dict) else item)
+            if isinstance(item, dict):
+                self._containers.append((item, dict(item)))
+                found += item.values()
+            elif isinstance(item, set):  # of field names
+                self._containers.append((item, set(item)))
+            elif isinstance(item, list):
+                self._containers.append((item, list(item)))
+                found += item
             elif isinstance(item, tuple):
-                pending.extend(item)
+                found += item
+            elif isinstance(item, Tensor):
+                self._tensors.append((item, _copy_of(item, with_large)))
             elif hasattr(item, 'to') and hasattr(item, '__dict__'):  # data samples and boxes
-                pending.append(vars(item))
+                found.append(vars(item))
         self._versions = [version(tensor) for tensor, _ in self._tensors]
         self._restored_large = False
 
@@ -103,3 +102,9 @@ class BatchCopy:
     def _changed(self) -> list[tuple[Tensor, Tensor | None]]:
         pairs = zip(self._tensors, self._versions)
         return [entry for entry, before in pairs if version(entry[0]) != before]
+
+
+def _copy_of(tensor: Tensor, with_large: bool) -> Tensor | None:
+    if tensor.numel() <= _SMALL_TENSOR:
+        return tensor.clone()
+    return tensor.to('cpu', copy=True) if with_large else None

@@ -9,7 +9,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from mmoom.finite.check import is_finite, is_sound, magnitude, read
+from mmoom.finite.check import alike, dense, is_finite, is_sound, magnitude, read
 from mmoom.finite.evidence import is_caused_by_non_finite
 from mmoom.fit.oom import is_out_of_memory
 from mmoom.fit.recompute import UnfitBlock
@@ -56,13 +56,13 @@ def inspect_forward(
 def inspect_backward(trainer: Trainer) -> Fault | None:
     """Check the buffers and the gradients. On a healthy step it waits for the device once."""
     device, rank = trainer.device, trainer.peers.rank
-    gradients = [grad for p in trainer.parameters() if (grad := p.grad) is not None]
+    gradients = [dense(grad) for p in trainer.parameters() if (grad := p.grad) is not None]
     is_scaled, one = trainer.scales_gradients, torch.ones((), device=device)
     buffer_size, gradient_size, scale = read(
         [
             magnitude(trainer.buffers.present_values(), device),
             # In bfloat16 the loss scale grows until the squares of sound gradients overflow.
-            magnitude(gradients, device, order=1 if is_scaled else 2),
+            magnitude(alike(gradients), device, order=1 if is_scaled else 2),
             trainer.scaler.scale(one).reshape(()) if is_scaled else one,
         ]
     )

@@ -109,13 +109,19 @@ def test_lazy_modules_sparse_arguments_and_masks_built_on_first_use_train():
         assert not guard.skipped
 
 
-@pytest.mark.parametrize('norm', ['lazy', 'added'])
+@pytest.mark.parametrize('norm', ['lazy', 'added', 'nested', 'registered'])
 def test_buffers_that_appear_during_the_run_are_rolled_back(norm):
     model = nn.Sequential(nn.Linear(3, 4), nn.LazyBatchNorm1d() if norm == 'lazy' else nn.Tanh())
     guard = guard_for(model)
     guard.step(lambda rows: model(rows).square().mean(), torch.randn(4, 3))
     if norm == 'added':
         model[1] = nn.BatchNorm1d(4)
+    elif norm == 'nested':
+        model[1].norm = nn.BatchNorm1d(4)
+        model[1].forward = model[1].norm.forward
+    elif norm == 'registered':
+        model[1].register_buffer('mean', torch.zeros(()))
+        model[1].register_forward_hook(lambda tanh, _, out: out + tanh.mean.add_(out.data.mean()))
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
     guard.step(lambda rows: model(rows).square().mean(), torch.full((4, 3), math.nan))
     assert guard.skipped

@@ -1,0 +1,72 @@
+"""Where a model's buffers are. Finding that out takes longer than copying them, so it is kept."""
+
+from __future__ import annotations
+
+import operator
+from itertools import chain
+from typing import Any, Iterator, NamedTuple, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer
+
+from mmoom.finite.check import kind_of
+from mmoom.torch_private import all_modules, buffers_of, children_of
+
+
+class Place(NamedTuple):
+    module: nn.Module
+    name: str
+    buffer: Tensor
+    shape: torch.Size
+
+
+class BufferLayout:
+    """Each of `groups` holds the places whose buffers can be joined into one vector."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = all_modules(model)
+        self._children = _Tables(list(map(children_of, modules)))
+        self._buffers = _Tables(list(map(buffers_of, modules)))
+        named = [(module, *item) for module in modules for item in buffers_of(module).items()]
+        # Lazy ones too, which get their shape in place.
+        self._present = [buffer for _, _, buffer in named if buffer is not None]
+        self._shapes = list(map(Tensor.size, self._present))
+        self.unfilled = [(module, name) for module, name, buffer in named if buffer is None]
+        self.lazy = [module for module, _, one in named if isinstance(one, UninitializedBuffer)]
+        groups: dict[object, list[Place]] = {}
+        for module, name, one in named:
+            if type(one) is Tensor and one.layout == torch.strided and not one.is_quantized:
+                groups.setdefault(kind_of(one), []).append(Place(module, name, one, one.shape))
+        self.groups = list(groups.values())
+        self.tensors = [[place.buffer for place in group] for group in self.groups]
+
+    def is_current(self) -> bool:
+        return (
+            self._children.are_unchanged()
+            and self._buffers.are_unchanged()
+            and list(map(Tensor.size, self._present)) == self._shapes
+        )
+
+    def none_was_rebound(self) -> bool:
+        return self._buffers.are_unchanged()
+
+
+class _Tables:
+    """Do these dicts still hold the same objects? Every step asks, so it has no loop in Python."""
+
+    def __init__(self, tables: Sequence[Any]) -> None:
+        self._empty = [table for table in tables if not table]
+        # A plain dict's live view, since walking an OrderedDict takes several times as long.
+        self._views = [dict.values(table) for table in tables if table and isinstance(table, dict)]
+        self._scripted = [table for table in tables if table and not isinstance(table, dict)]
+        self._held = list(self._values())
+
+    def are_unchanged(self) -> bool:
+        if any(self._empty):
+            return False
+        values = list(self._values())
+        return len(values) == len(self._held) and all(map(operator.is_, values, self._held))
+
+    def _values(self) -> Iterator[Any]:
+        return chain(*self._views, *(table.values() for table in self._scripted))
