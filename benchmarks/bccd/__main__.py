@@ -39,7 +39,7 @@ def guarded(**limit: int) -> dict[str, Any]:
 
 def ways(peak: int) -> list[Way]:
     poison, half = hook('PoisonHook'), peak // 2
-    cap, split = hook('MemoryCapHook', limit=f'{half}B'), hook('ForceSplitHook', samples=2)
+    cap, split = hook('MemoryCapHook', limit=f'{half}B'), hook('AtMost', samples=2)
     return [
         Way('Stock, clean', 5, {}),
         Way('Stock, poisoned, half the memory', 1, {**poison, **cap}),

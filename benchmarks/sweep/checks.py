@@ -107,7 +107,7 @@ class Subject:
 
     def split(self) -> str:
         reference = self._gradient([])
-        gradient = self._gradient([*ALL_HOOKS, OnlyHalves()])
+        gradient = self._gradient([*ALL_HOOKS, faults.AtMost(BATCH // 2)])
         cosine = gradient @ reference / gradient.norm() / reference.norm()
         return f'{gradient.norm() / reference.norm():.2f}, {cosine:.3f}'
 
@@ -129,17 +129,6 @@ class Subject:
         run = self.train([Call(before_train=watch, before_train_iter=freeze), *hooks], iters=1)
         assert not hooks or run.events('oom', 'split'), 'the batch was not split'
         return torch.cat([gradient.flatten() for gradient in gradients]).double()
-
-
-class OnlyHalves(Call):
-    """Runs out of memory on more than half the batch, unless no graph is built."""
-
-    def __init__(self) -> None:
-        def refuse(_: Any, args: Any) -> None:
-            if torch.is_grad_enabled() and len(args[0]) > BATCH // 2:
-                faults.fail_allocation()
-
-        super().__init__(before_train=lambda r: r.model.backbone.register_forward_pre_hook(refuse))
 
 
 def _distance(weights: dict[str, Any], reference: dict[str, Any]) -> float:

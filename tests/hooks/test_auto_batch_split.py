@@ -9,31 +9,12 @@ from mmoom import TrainingStopped
 from mmoom.torch_private import BatchNorm
 from tests.support import faults, runs
 from tests.support.data import file_name
+from tests.support.faults import AtMost
 from tests.support.runs import ALL_HOOKS, Call, assert_same
 from tests.support.toy import Toy
 
 HOOK = dict(type='AutoBatchHook')
 FROZEN = dict(dropout=0.0, frozen_norm=True)
-
-
-class AtMost(Call):
-    """The model runs out of memory on more samples than this, unless it builds no graph."""
-
-    def __init__(self, samples):
-        self.seen = []
-
-        def patch(runner):
-            forward = runner.model.forward
-
-            def limited(inputs, *args, **kwargs):
-                if torch.is_grad_enabled() and len(inputs) > samples:
-                    faults.fail_allocation()
-                self.seen.append(len(inputs))
-                return forward(inputs, *args, **kwargs)
-
-            runner.model.forward = limited
-
-        super().__init__(before_train=patch)
 
 
 def freeze_norms(runner):

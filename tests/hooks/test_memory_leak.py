@@ -1,8 +1,6 @@
 import gc
 import json
 import random
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +15,7 @@ from mmoom.leaks.process import heap_bytes
 from mmoom.mm.journal import journal_of
 from tests.leaks import faults
 from tests.leaks.faults import MIB, block
-from tests.support.runs import ALL_HOOKS, Call, assert_same
+from tests.support.runs import ALL_HOOKS, Call, assert_same, in_own_process
 
 HOOK = dict(type='MemoryLeakHook')
 QUIET = dict(default_hooks=dict(checkpoint=None, logger=dict(type='LoggerHook', interval=50)))
@@ -39,13 +37,6 @@ def only_report(run):
     [event] = run.events('leak')
     assert event['message'] in run.log
     return event
-
-
-def in_own_process(script, folder):
-    """Its exit status and its events."""
-    status = subprocess.call([sys.executable, '-c', script, folder], cwd=Path(__file__).parents[2])
-    [file] = folder.glob('*/mmoom/events*')
-    return status, [json.loads(line) for line in file.read_text().splitlines()]
 
 
 @pytest.mark.parametrize('model', ['toy', pytest.param('retinanet', marks=pytest.mark.slow)])
@@ -145,8 +136,7 @@ def test_batches_kept_from_workers_are_found_in_shared_memory(train):
 def test_a_queue_that_fills_and_stops_is_no_alarm(train, queue):
     run = train('toy', [HOOK, queue()], iters=350, **QUIET)
     heap = [event['heap'] for event in run.events('memory')]
-    # Earlier tests' memory may still be freed during the first iterations.
-    assert heap[-1] - min(heap[10:20]) > 20 * MIB
+    assert heap[-1] - heap[10] > 20 * MIB
     assert run.events('leak') == []
 
 

@@ -2,13 +2,9 @@
 
 import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 
-from mmoom.events import read_events
 from mmoom.mm.rescue import save_rescue_checkpoint
 from tests.support import faults, runs
 from tests.support.runs import ALL_HOOKS, Call, assert_same
@@ -44,10 +40,9 @@ def test_a_killed_run_resumes_with_its_plans_and_counts_to_the_same_weights(tmp_
         f'import sys, {__name__} as test; test.die_while_saving_a_rescue_checkpoint(sys.argv[1])'
     )
     folder = tmp_path / 'killed'
-    status = subprocess.call([sys.executable, '-c', script, folder], cwd=Path(__file__).parents[2])
+    status, events = runs.in_own_process(script, folder)
     assert status == -signal.SIGKILL
-    [file] = folder.glob('*/mmoom/events*')
-    actions = [(event['action'], event['iter']) for event in read_events(file)]
+    actions = [(event['action'], event['iter']) for event in events]
     assert {('recompute', 1), ('skip', 2), ('skip', 6)} <= set(actions)
 
     resumed = guarded(folder, resume=True)

@@ -98,6 +98,23 @@ class Cap(AroundStep):
             return step(*args, **kwargs)
 
 
+class AtMost(Hook):
+    """The model runs out of memory on more samples than this, unless it builds no graph."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def before_train(self, runner):
+        forward = inner(runner).forward
+
+        def limited(inputs, *args, **kwargs):
+            if torch.is_grad_enabled() and len(inputs) > self.samples:
+                fail_allocation()
+            return forward(inputs, *args, **kwargs)
+
+        inner(runner).forward = limited
+
+
 class Inject(Hook):
     """Applies `change` to a module's output, or to that output's gradient, in chosen iterations.
 

@@ -2,6 +2,8 @@
 
 import importlib
 import itertools
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -133,6 +135,13 @@ def train(*args, **kwargs):
     run = build(*args, **kwargs)
     run.runner.train()
     return run
+
+
+def in_own_process(script, folder):
+    """The exit status and the events of a script that trains in `sys.argv[1]`."""
+    status = subprocess.call([sys.executable, '-c', script, folder], cwd=Path(__file__).parents[2])
+    [file] = folder.glob('*/mmoom/events*')
+    return status, list(read_events(file))
 
 
 def assert_same(actual, expected, atol=0.0):
