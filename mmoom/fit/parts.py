@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from contextlib import ExitStack, contextmanager
@@ -74,7 +75,7 @@ class Normalisers:
         self.losses = {
             name: module
             for name, module in eager_modules(model).items()
-            if 'avg_factor' in inspect.signature(module.forward).parameters
+            if _takes_avg_factor(type(module).forward)
         }
 
     def recorded(self, factors: Factors) -> ContextManager[None]:
@@ -105,3 +106,8 @@ class Normalisers:
                 stack.enter_context(patched(loss, 'mmoom_factors', factors))
             with wrapped_forwards(self.losses, call):
                 yield
+
+
+@functools.lru_cache(maxsize=1024)  # every split step asks for every module
+def _takes_avg_factor(forward: Callable[..., Any]) -> bool:
+    return 'avg_factor' in inspect.signature(forward).parameters
