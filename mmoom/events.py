@@ -37,6 +37,11 @@ class EventFile:
         )
         line = json.dumps(_strict(event), default=str).encode() + b'\n'
         allowance = MAX_FILE_BYTES - (0 if action == 'stop' else _RESERVE_BYTES)
+        # Opening is slow on a network disk, so the frequent points of curves share a handle.
+        # Others get their own: the file may have been moved, and closing shows it to other hosts.
+        is_point = action == 'sample'
+        if not is_point:
+            self._close()
         file = self._opened()
         try:
             if file.tell() + len(line) > allowance:
@@ -47,10 +52,8 @@ class EventFile:
             file.flush()
             self._line_may_be_cut = False
         finally:
-            # On a network disk, closing is what shows a line to other hosts, and it is slow.
-            if action != 'sample' or self._line_may_be_cut:
-                self._file = None
-                file.close()
+            if not is_point or self._line_may_be_cut:
+                self._close()
 
     def _opened(self) -> BinaryIO:
         if self._file is None:
@@ -58,12 +61,16 @@ class EventFile:
             self._file = self.path.open('ab')
         return self._file
 
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
     def __getstate__(self) -> dict[str, Any]:
         return dict(vars(self), _file=None)  # a Guard is deep-copied with whatever holds it
 
     def __del__(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        self._close()
 
 
 def read_events(path: Path) -> Iterator[dict[str, Any]]:

@@ -90,6 +90,20 @@ class Attributes:
                 object.__setattr__(owner, '__dict__', attributes)
 
 
+class AttributesAndLists(Attributes):
+    """Also what the lists among them hold."""
+
+    def __init__(self, owners: Iterable[Any]) -> None:
+        super().__init__(owners)
+        values = (value for _, attributes in self._copies for value in attributes.values())
+        self._lists = [(value, value.copy()) for value in values if type(value) is list]
+
+    def restore(self) -> None:
+        super().restore()
+        for items, before in self._lists:
+            items[:] = before
+
+
 def eager_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The modules whose calls can be watched and wrapped.
 

@@ -29,6 +29,14 @@ def test_each_point_of_a_curve_can_be_read_as_soon_as_it_is_written(tmp_path):
     assert len(list(read_events(file.path))) == 5
 
 
+def test_the_reason_for_a_stop_is_kept_if_the_file_was_removed_during_the_run(tmp_path):
+    file = EventFile(tmp_path, rank=0)
+    file.write('loss', 'train', 1, 'sample')
+    file.path.unlink()
+    file.write('oom', 'train', 2, 'stop')
+    assert [event['action'] for event in read_events(file.path)] == ['stop']
+
+
 def test_a_write_that_a_full_disk_cut_short_does_not_take_the_next_event_with_it(tmp_path):
     resource = pytest.importorskip('resource')
     file, limits = EventFile(tmp_path, rank=0), resource.getrlimit(resource.RLIMIT_FSIZE)

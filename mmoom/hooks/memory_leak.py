@@ -15,7 +15,7 @@ from mmoom.mm.peers import peers_of
 from mmoom.mm.rescue import bytes_to_save, remember_epoch_start, save_rescue_checkpoint
 from mmoom.registry import register
 from mmoom.states import device_of
-from mmoom.step.leak_watch import LeakWatch
+from mmoom.step.leak_watch import LeakWatch, checked_stop_on_leak
 
 
 @register
@@ -30,9 +30,7 @@ class MemoryLeakHook(Hook):
     priority = 'NORMAL'
 
     def __init__(self, *, stop_on_leak: bool = False) -> None:
-        if not isinstance(stop_on_leak, bool):
-            raise TypeError(f'stop_on_leak must be True or False, not {stop_on_leak!r}.')
-        self.stop_on_leak = stop_on_leak
+        self.stop_on_leak = checked_stop_on_leak(stop_on_leak)
         self._watch: LeakWatch | None = None
         self._plot_interval = 50
         # An iteration-based loop forks its workers before it calls any hook.

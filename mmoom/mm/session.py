@@ -63,7 +63,7 @@ class Session:
         self, metainfo: Any, train_step: Callable[..., Any], data: Any, optim_wrapper: OptimWrapper
     ) -> Any:
         runner = self._runner
-        journal_of(runner)
+        journal = journal_of(runner)
         batch = MMBatch(data, metainfo, runner.train_dataloader.dataset)
         work = TrainStep(runner.model, train_step, optim_wrapper, batch, self._helpers)
         versions = self._weight_versions()
@@ -72,7 +72,7 @@ class Session:
             self._uses_wrapper |= work.stepped_wrapper
             should_have = work.closes_window and not isinstance(outputs, SkippedOutputs)
             if should_have and not self._uses_wrapper and versions != self._weight_versions():
-                raise bypassed_wrapper(self.step.trainer.model)
+                raise journal.stop('unsupported', bypassed_wrapper(self.step.trainer.model))
         except BaseException:
             self.close()  # `after_train` won't be called
             raise

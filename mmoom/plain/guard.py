@@ -22,7 +22,7 @@ from mmoom.ranks.group import current_peers
 from mmoom.step.fitting import FitOptions
 from mmoom.step.guard import GuardedStep
 from mmoom.step.journal import Journal
-from mmoom.step.leak_watch import LeakWatch
+from mmoom.step.leak_watch import LeakWatch, checked_stop_on_leak
 from mmoom.step.skipping import SkipOptions
 from mmoom.step.trainer import Trainer
 
@@ -67,6 +67,7 @@ class Guard:
         if clip_grad_norm is not None and not clip_grad_norm > 0:
             raise ValueError(f'clip_grad_norm must be above 0, or None, not {clip_grad_norm!r}.')
         options = SkipOptions(max_consecutive, max_share), FitOptions(memory_limit, exact_only)
+        stop_on_leak = checked_stop_on_leak(stop_on_leak)
 
         self.skipped = False
         self._how = Optimisation(model, optimizer, scaler, accumulate, clip_grad_norm)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
 from mmoom.finite.check import kind_of
-from mmoom.torch_private import all_modules, buffers_of, children_of
+from mmoom.torch_private import BatchNorm, all_modules, buffers_of, children_of
 
 
 class Place(NamedTuple):
@@ -27,6 +27,9 @@ class BufferLayout:
     def __init__(self, model: nn.Module) -> None:
         modules = all_modules(model)
         self._children = _Tables(list(map(children_of, modules)))
+        # Deleting from these replaces their table, even if it deletes nothing.
+        self._lists = [one for one in modules if isinstance(one, (nn.Sequential, nn.ModuleList))]
+        self._list_tables = list(map(children_of, self._lists))
         self._buffers = _Tables(list(map(buffers_of, modules)))
         named = [(module, *item) for module in modules for item in buffers_of(module).items()]
         # Lazy ones too, which get their shape in place.
@@ -34,6 +37,7 @@ class BufferLayout:
         self._shapes = list(map(Tensor.size, self._present))
         self.unfilled = [(module, name) for module, name, buffer in named if buffer is None]
         self.lazy = [module for module, _, one in named if isinstance(one, UninitializedBuffer)]
+        self.may_rebind = [m for m in modules if buffers_of(m) and not isinstance(m, BatchNorm)]
         groups: dict[object, list[Place]] = {}
         for module, name, one in named:
             if type(one) is Tensor and one.layout == torch.strided and not one.is_quantized:
@@ -44,6 +48,7 @@ class BufferLayout:
     def is_current(self) -> bool:
         return (
             self._children.are_unchanged()
+            and all(map(operator.is_, map(children_of, self._lists), self._list_tables))
             and self._buffers.are_unchanged()
             and list(map(Tensor.size, self._present)) == self._shapes
         )

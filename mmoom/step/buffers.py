@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mmoom.finite.check import alike, is_sound, joined
+from mmoom.states import Attributes
 from mmoom.step.buffer_layout import BufferLayout, Place
 from mmoom.torch_private import BatchNorm, buffer_named, buffers_of
 
@@ -19,6 +20,7 @@ class Buffers:
         self._model = model
         self._layout = BufferLayout(model)
         self._copies: list[Tensor] = []
+        self._attributes: dict[nn.Module, Attributes] = {}
         # Those that were non-finite before a step, such as masks.
         self._unchecked: set[tuple[nn.Module, str]] = set()
         self._checked = self._to_check()
@@ -29,6 +31,7 @@ class Buffers:
             self._layout = BufferLayout(self._model)
             self._checked = self._to_check()
         self._copies = list(map(joined, self._layout.tensors))
+        self._attributes = {module: Attributes([module]) for module in self._layout.may_rebind}
 
     def present_values(self) -> list[list[Tensor]]:
         """Those that should be finite, as `alike` groups them."""
@@ -54,6 +57,9 @@ class Buffers:
     @torch.no_grad()
     def restore(self) -> None:
         for (module, name, buffer, shape), before in self._saved():
+            # A table that is built for a new input size has that size noted beside it.
+            if buffer_named(module, name) is not buffer and module in self._attributes:
+                self._attributes[module].restore()
             buffers_of(module)[name] = buffer
             if buffer.shape != shape:
                 buffer.data = before.clone()

@@ -94,7 +94,8 @@ class Evaluator:
                 exact=not plans[level].early,
                 error=self._error[-1000:],
             )
-        return work.join(outputs, parts) if len(parts) > 1 else outputs[0]
+        with self._journal.recording_stops():
+            return work.join(outputs, parts) if len(parts) > 1 else outputs[0]
 
     def _within_memory(self, run: Callable[[], list[Any]], copy: BatchCopy) -> list[Any] | None:
         try:

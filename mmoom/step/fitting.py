@@ -205,14 +205,14 @@ class Fitter:
         else:  # with several ranks, each would have to run the same number of passes
             kept = []
 
+        self._tally.add(lost=True)
+        # A stop saves the weights from before this iteration, so it must not train first.
+        if excess := self._tally.excess():
+            raise self._news.stop(f"{excess} had a sample that doesn't fit alone", failed)
         outcome = self._climb(step, recipe, kept, None) if kept else failed
         if outcome.status is Status.OUT_OF_MEMORY:
             kept = []
         self.counters['skipped_samples'] += self._news.skipped(step, kept, failed)
-        self._tally.add(lost=True)
-        # A step that has trained is past saving, so it leaves the stop to the next lost batch.
-        if not outcome.done and (excess := self._tally.excess()):
-            raise self._news.stop(f"{excess} had a sample that doesn't fit alone", failed)
         return outcome
 
     def _make_room(self) -> ContextManager[None]:

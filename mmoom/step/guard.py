@@ -26,7 +26,8 @@ class GuardedStep:
     def __call__(self, work: Work) -> Any:
         step = Transaction(self.trainer, work)
         attempt = functools.partial(self.fitter.attempt, step) if self.fitter else step.attempt
-        outcome = self.skipper.attempt(step, attempt) if self.skipper else attempt(Recipe())
+        with self.trainer.journal.recording_stops():
+            outcome = self.skipper.attempt(step, attempt) if self.skipper else attempt(Recipe())
         if not outcome.done:
             return step.abandon()
         if outcome.loss is not None:

@@ -26,6 +26,7 @@ class Journal:
         self._logger = logger
         self._file = None if folder is None else EventFile(folder, rank)
         self._complaints: set[str] = set()
+        self._last_stop: str | None = None
 
     def say(self, message: str, level: int = logging.INFO) -> None:
         self._logger.log(level, f'mmoom: {message}')
@@ -46,7 +47,18 @@ class Journal:
     def stop(self, kind: str, message: str, **details: Any) -> TrainingStopped:
         """Record why the run ends, and return the error for the caller to raise."""
         self.record(kind, 'stop', message, logging.ERROR, **details)
+        self._last_stop = message
         return TrainingStopped(message)
+
+    @contextmanager
+    def recording_stops(self) -> Iterator[None]:
+        """For those raised by code that has no journal, as when a rank is lost."""
+        try:
+            yield
+        except TrainingStopped as error:
+            if str(error) != self._last_stop:
+                self.stop('error', str(error))
+            raise
 
     @contextmanager
     def optional(self, task: str) -> Iterator[None]:

@@ -19,6 +19,12 @@ from mmoom.units import format_bytes
 Notice = Mapping[str, Any]  # an event's fields, with its `message`
 
 
+def checked_stop_on_leak(value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f'stop_on_leak must be True or False, not {value!r}.')
+    return value
+
+
 class LeakWatch:
     """Every rank calls `before_step` once an iteration, with `journal.iteration` up to date.
 
@@ -67,7 +73,8 @@ class LeakWatch:
         self._steps += 1
         # Nothing that can differ between ranks may decide whether they meet.
         if self._steps % BLOCK == 0:
-            self._review()
+            with self._journal.recording_stops():
+                self._review()
         return reading
 
     def after_step(self) -> None:

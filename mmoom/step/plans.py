@@ -35,7 +35,7 @@ class Plan:
         ]
 
     def as_event(self) -> dict[str, Any]:
-        return dict(recompute=self.blocks, parts=self.parts)
+        return dict(recompute=self.blocks, parts=self.parts, early=self.early)
 
     def describe(self) -> str:
         names = list(self.blocks)

@@ -15,7 +15,6 @@ from mmoom.fit.recompute import Recomputer
 from mmoom.ranks.replicas import Replicas
 from mmoom.states import device_of
 from mmoom.step.buffers import Buffers
-from mmoom.step.histories import history_keepers
 from mmoom.step.journal import Journal
 from mmoom.trees import tensors_in
 
@@ -35,7 +34,6 @@ class Trainer:
         self.device = device_of(self.model)
         self.peers = self.replicas.peers
         self.buffers = Buffers(self.model)
-        self.history_keepers = history_keepers(self.model)
         self.recomputer = Recomputer(self.model)
 
         # The policies set these.

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from mmoom.states import Attributes, RandomState
+from mmoom.states import Attributes, AttributesAndLists, RandomState
 from mmoom.step.attempt import Attempt
-from mmoom.step.histories import Histories
 from mmoom.step.outcome import Outcome, Recipe, Status
 from mmoom.step.samples import Sample
 from mmoom.step.snapshot import BatchCopy, Gradients
@@ -26,8 +25,7 @@ class Transaction:
         )
         # The first step shows whether this model writes into its images.
         self._batch = BatchCopy(work.batch.data, with_large=trainer.changes_images is not False)
-        self._helpers = Attributes(work.helpers)
-        self._histories = Histories(trainer.history_keepers)
+        self._helpers = AttributesAndLists(work.helpers)
         self._chance_before = self._chance()
         self._chance_after: list[RandomState | Attributes] = []
 
@@ -82,5 +80,4 @@ class Transaction:
         self._batch.restore()
         for state in (*self._chance_before, self._helpers):
             state.restore()
-        self._histories.restore()
         torch.clear_autocast_cache()  # its casts belong to the abandoned graph

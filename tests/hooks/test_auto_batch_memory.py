@@ -79,7 +79,7 @@ def test_the_stock_step_returns_when_memory_does(train):
     run = train(
         'toy', [HOOK, passes, Call(before_train_iter=neighbour_exits), cap], iters=14, **TOY
     )
-    assert run.events('oom', 'relax')[0]['plan'] == dict(recompute={}, parts=1)
+    assert run.events('oom', 'relax')[0]['plan'] == dict(recompute={}, parts=1, early=False)
     assert passes.counts[-4:] == [1] * 4
     assert_same(run.weights, train('toy', iters=14, **TOY).weights)
 

@@ -158,6 +158,17 @@ def test_a_shortage_that_does_not_end_stops_the_run_and_saves_it(train, tmp_path
     assert_same(saved['state_dict'], train('toy', iters=2).weights)
 
 
+def test_a_run_that_loses_a_sample_from_every_batch_stops(train, tmp_path):
+    free = faults.Cap()
+    train('toy', [free], batch=3, iters=1)
+    dataset = dict(sizes=dict.fromkeys(range(2, 30, 3), 256))
+    hooks = [HOOK, faults.Cap(free.meter.peak * 2)]
+    with pytest.raises(TrainingStopped, match="5 batches in a row had a sample that doesn't fit"):
+        train('toy', hooks, batch=3, iters=10, dataset=dataset, work_dir=tmp_path / 'stopped')
+    saved = torch.load(tmp_path / 'stopped' / 'mmoom_iter_4.pth')
+    assert_same(saved['state_dict'], train('toy', hooks, batch=3, dataset=dataset).weights)
+
+
 def test_mmseg_batches_are_split(tmp_path):
     pytest.importorskip('mmseg.models')
     from mmengine.structures import PixelData

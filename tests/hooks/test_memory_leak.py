@@ -224,5 +224,5 @@ def test_a_capped_run_dies_near_the_forecast_and_resumes_from_its_checkpoint(tra
 
 
 def test_a_wrong_argument_names_the_fix():
-    with pytest.raises(TypeError, match='must be True or False'):
+    with pytest.raises(ValueError, match='must be True or False'):
         MemoryLeakHook(stop_on_leak='no')

@@ -77,10 +77,12 @@ def test_a_models_own_step_is_split_and_its_teacher_moves_once(train, style):
     assert_same(run.weights, train(own(style), batch=5).weights, atol=1e-6)
 
 
-def test_a_step_that_calls_backward_itself_is_not_split_at_the_wrong_scale(train):
+def test_a_step_that_calls_backward_itself_is_not_split_at_the_wrong_scale(tmp_path):
     hooks = [*ALL_HOOKS, faults.Inject('head', range(4), at_most_two)]
+    run = build(own('own_backward'), hooks, batch=4, work_dir=tmp_path)
     with pytest.raises(TrainingStopped, match=r'OwnStep.train_step calls loss.backward\(\) itself'):
-        train(own('own_backward'), hooks, batch=4)
+        run.runner.train()
+    assert len(run.events('error', 'stop')) == 1
 
 
 @pytest.mark.parametrize(
@@ -97,6 +99,7 @@ def test_a_step_that_cannot_be_rolled_back_is_refused_in_its_first_iteration(
     with pytest.raises(TrainingStopped, match=words):
         run.runner.train()
     assert run.runner.iter == 0
+    assert len(run.events('unsupported', 'stop')) == 1 and not run.events('error')
 
 
 def test_several_optimizers_are_refused_by_name(train):

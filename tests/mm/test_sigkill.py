@@ -31,7 +31,6 @@ def die_while_saving_a_rescue_checkpoint(folder):
             torch.save = half_a_file
             save_rescue_checkpoint(runner, 'low_memory.pth', for_resume=True)
 
-    torch.set_num_threads(1)
     guarded(folder, Call(before_train_iter=save))
 
 

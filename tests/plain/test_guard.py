@@ -117,6 +117,7 @@ def test_the_state_is_plain_data_and_is_taken_back():
     [
         (dict(accumulate=0), pytest.raises(ValueError, match='accumulate')),
         (dict(clip_grad_norm=math.nan), pytest.raises(ValueError, match='clip_grad_norm')),
+        (dict(stop_on_leak='no'), pytest.raises(ValueError, match='stop_on_leak')),
         (dict(), pytest.raises(TypeError, match='a tensor with one value')),
     ],
 )

@@ -109,13 +109,16 @@ def test_lazy_modules_sparse_arguments_and_masks_built_on_first_use_train():
         assert not guard.skipped
 
 
-@pytest.mark.parametrize('norm', ['lazy', 'added', 'nested', 'registered'])
+@pytest.mark.parametrize('norm', ['lazy', 'added', 'nested', 'registered', 'appended'])
 def test_buffers_that_appear_during_the_run_are_rolled_back(norm):
     model = nn.Sequential(nn.Linear(3, 4), nn.LazyBatchNorm1d() if norm == 'lazy' else nn.Tanh())
     guard = guard_for(model)
     guard.step(lambda rows: model(rows).square().mean(), torch.randn(4, 3))
     if norm == 'added':
         model[1] = nn.BatchNorm1d(4)
+    elif norm == 'appended':
+        del model[2:]
+        model.append(nn.BatchNorm1d(4))
     elif norm == 'nested':
         model[1].norm = nn.BatchNorm1d(4)
         model[1].forward = model[1].norm.forward
@@ -126,6 +129,31 @@ def test_buffers_that_appear_during_the_run_are_rolled_back(norm):
     guard.step(lambda rows: model(rows).square().mean(), torch.full((4, 3), math.nan))
     assert guard.skipped
     assert_same(dict(model.named_buffers()), before)
+
+
+class Positions(nn.Module):
+    """As rotary embeddings do, it builds its table again for a longer input."""
+
+    def __init__(self):
+        super().__init__()
+        self.length = 2
+        self.register_buffer('table', torch.arange(2.0))
+
+    def forward(self, rows):
+        if len(rows) > self.length:
+            self.length, self.table = len(rows), torch.arange(len(rows)).float()
+        return rows + self.table[: len(rows), None]
+
+
+class SetUpOnce(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.cache = 0, {}
+
+    def forward(self, rows):
+        if not self.cache:
+            self.cache['ready'], self.scale = True, 2
+        return rows * self.scale
 
 
 class FirstMean(nn.Module):
@@ -142,10 +170,16 @@ class FirstMean(nn.Module):
 
 @pytest.mark.parametrize(
     'layer',
-    [FirstMean, nn.LazyBatchNorm1d, lambda: torch.jit.script(nn.BatchNorm1d(4))],
-    ids=['filled_on_first_use', 'lazy', 'scripted'],
+    [
+        FirstMean,
+        Positions,
+        SetUpOnce,
+        nn.LazyBatchNorm1d,
+        lambda: torch.jit.script(nn.BatchNorm1d(4)),
+    ],
+    ids=['filled_on_first_use', 'rebuilt', 'set_up_once', 'lazy', 'scripted'],
 )
-def test_a_nan_in_the_first_batch_leaves_no_trace_in_unusual_buffers(layer):
+def test_a_nan_in_the_first_batch_leaves_no_trace_in_unusual_layers(layer):
     def weights_after(*batches):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(3, 4), layer())

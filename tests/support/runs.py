@@ -15,6 +15,7 @@ from mmengine.runner import Runner
 import mmoom  # noqa: F401 (registers the hooks)
 from mmoom.events import read_events
 from tests.support import data, toy, zoo  # noqa: F401 (they register types)
+from tools.stacks import ROOT, one_thread_environ
 
 ALL_HOOKS = [dict(type=name) for name in ('NaNSkipHook', 'AutoBatchHook', 'MemoryLeakHook')]
 _NAMES = itertools.count()
@@ -139,7 +140,9 @@ def train(*args, **kwargs):
 
 def in_own_process(script, folder):
     """The exit status and the events of a script that trains in `sys.argv[1]`."""
-    status = subprocess.call([sys.executable, '-c', script, folder], cwd=Path(__file__).parents[2])
+    # As in conftest.py. With two threads, conda's torch 2.1 can hang in the toy's backward.
+    command, environ = [sys.executable, '-c', script, folder], one_thread_environ()
+    status = subprocess.call(command, cwd=ROOT, env=environ)
     [file] = folder.glob('*/mmoom/events*')
     return status, list(read_events(file))
 
