@@ -4,8 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
+from mmoom import Guard
 from mmoom.events import read_events
 from mmoom.report.write import write_report
 from tests.support.runs import ALL_HOOKS, Call
@@ -13,15 +15,22 @@ from tests.support.runs import ALL_HOOKS, Call
 HERE = Path(__file__).parent
 
 
-def test_events_of_version_1_are_read_and_reported(tmp_path):
-    sample = HERE / 'events_v1.jsonl'
+@pytest.mark.parametrize(
+    ('name', 'words'),
+    [
+        ('events_v1.jsonl', ['image_0007.png', 'model.head.history', 'recompute']),
+        ('events_v1_rarer.jsonl', ['fp32', 'split', 'CPU', 'stopped']),
+    ],
+)
+def test_events_of_version_1_are_read_and_reported(tmp_path, name, words):
+    sample = HERE / name
     assert list(read_events(sample)) == [
         json.loads(line) for line in sample.read_text().splitlines()
     ]
     (tmp_path / 'mmoom').mkdir()
     shutil.copy(sample, tmp_path / 'mmoom' / 'events_rank0.jsonl')
     summary = write_report(tmp_path)
-    assert all(word in summary for word in ('image_0007.png', 'model.head.history', 'recompute'))
+    assert [word for word in words if word in summary] == words
 
 
 def resumed_with(state, train, tmp_path):
@@ -43,6 +52,13 @@ def resumed_with(state, train, tmp_path):
 def test_checkpoint_state_of_version_1_is_taken_back_whole(train, tmp_path):
     state = json.loads((HERE / 'state_v1.json').read_text())
     assert json.loads(json.dumps(resumed_with(state, train, tmp_path)[1])) == state
+
+
+def test_a_guards_state_of_version_1_is_taken_back_whole():
+    state, model = json.loads((HERE / 'guard_state_v1.json').read_text()), torch.nn.Linear(1, 1)
+    guard = Guard(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    guard.load_state_dict(state)
+    assert guard.state_dict() == state
 
 
 def test_state_from_a_newer_release_is_passed_over_with_a_warning(train, tmp_path):
