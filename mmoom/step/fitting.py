@@ -13,6 +13,7 @@ from mmoom.fit.budget import budget_for
 from mmoom.fit.ladder import Blocks, Unfit, build_ladder, heaviest_modules
 from mmoom.fit.oom import collect_garbage
 from mmoom.fit.optimizer_room import has_room, sliced, steps_by_group
+from mmoom.step.counts import warning_of_counts
 from mmoom.step.headroom import Headroom
 from mmoom.step.measuring import Measurer
 from mmoom.step.oom_news import OutOfMemoryNews
@@ -174,7 +175,9 @@ class Fitter:
         return step.attempt(weighed) if isinstance(weighed, Recipe) else weighed
 
     def _build_ladder(self, step: Transaction, size: int) -> None:
-        if profiled := self._measurer.profile(step, size):
+        with warning_of_counts(self._trainer.model, self._trainer.journal):
+            profiled = self._measurer.profile(step, size)
+        if profiled:
             root, count = profiled
             samples = len(step.work.batch.loads())
             ladder: list[Blocks] = []

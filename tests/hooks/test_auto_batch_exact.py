@@ -91,8 +91,22 @@ DROP_BLOCK = {
 def test_a_retry_is_bit_exact_where_forward_counts_or_keeps_a_history(train, changes):
     late = faults.Inject('neck.fpn_convs.0', {1}, faults.fail_allocation, backward=True, times=1)
     run = train('faster_rcnn', [EXACT, late], changes=changes)
-    assert late.fired == 1
+    assert late.fired == 1 and "can't undo" not in run.log
     assert_same(run.weights, train('faster_rcnn', changes=changes).weights)
+
+
+def test_a_counter_and_a_list_that_a_retry_cannot_undo_are_named(train):
+    def count(head, *_):
+        head.calls += 1
+        head.seen.append(head.calls)
+
+    def add_counts(runner):
+        runner.model.head.calls, runner.model.head.seen = 0, []
+        runner.model.head.register_forward_hook(count)
+
+    late = faults.Inject('head', {1, 2}, faults.fail_allocation, backward=True, times=1)
+    run = train('toy', [HOOK, Call(before_train=add_counts), late])
+    assert run.log.count("adds to `head.calls`, `head.seen`, which a retry can't undo") == 1
 
 
 class Noisy(nn.Module):
