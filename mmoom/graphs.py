@@ -35,10 +35,14 @@ def release_saved_tensors(tensors: Iterable[Tensor]) -> None:
                 slot.register_hooks(lambda tensor: None, _refuse_to_unpack)
 
 
-def flush_failed_backward() -> None:
-    """After an error in backward, the engine holds its queued gradients until the next one."""
-    with torch.enable_grad():
-        torch.zeros((), requires_grad=True).backward()
+def flush_failed_backward(device: torch.device) -> None:
+    """After an error in backward, the engine holds its queued gradients until the next one.
+
+    Each device has a queue of its own. Empty tensors pass through it even when memory is full.
+    """
+    for place in {torch.device('cpu'), device}:
+        empty = torch.empty(0, device=place, requires_grad=True)
+        empty.backward(empty.detach())
 
 
 def _refuse_to_unpack(_: None) -> NoReturn:

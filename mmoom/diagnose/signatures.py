@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from enum import IntEnum
 
-from mmoom.diagnose.arithmetic import SHRINK_THE_TENSOR
+from mmoom.diagnose.arithmetic import SHRINK_THE_TENSOR, USE_LESS
 from mmoom.diagnose.findings import Finding
 from mmoom.diagnose.text import Pattern, loose, phrase
 
@@ -269,6 +269,16 @@ SIGNATURES = (
         'device-side assert triggered',
     ),
     BARE_CUDA,
+    _known(
+        Rank.SPECIFIC,
+        Finding(
+            'batch-too-large',
+            'The GPU ran out of memory, and torch failed to read the figures for its message. '
+            'That happens on MIG slices and Jetsons.',
+            USE_LESS,
+        ),
+        'NVML_SUCCESS ... CUDACachingAllocator',
+    ),
     _known(
         Rank.VAGUE,
         Finding(

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from mmoom.fit.meter import TensorMeter
+from mmoom.fit.oom import release_cached_memory
+from mmoom.leaks.cuda import CudaMemory
 
 
 class Budget:
@@ -38,12 +40,21 @@ class Budget:
     def capacity(self) -> int:
         return psutil.Process().memory_info().rss + psutil.virtual_memory().available
 
+    def unreserved(self) -> int:
+        """The bytes of a GPU that no step has needed yet."""
+        return 0
+
+    def excess(self) -> int:
+        """The bytes over the limit that the allocator holds and can't give back."""
+        return 0
+
 
 class CudaBudget(Budget):
     """The limit is the caching allocator's own, which counts reserved bytes."""
 
     def __init__(self, device: torch.device, limit: int | None) -> None:
         self._device = device
+        self._memory = CudaMemory(device)
         self._total = torch.cuda.get_device_properties(device).total_memory
         self._limit = None if limit is None else min(limit, self._total)
 
@@ -52,6 +63,8 @@ class CudaBudget(Budget):
         if self._limit is None:
             yield
             return
+        if self._over_limit():  # the allocator checks its limit only when its cache grows
+            release_cached_memory()
         # Older torch can't say what the fraction was.
         getter = getattr(torch.cuda, 'get_per_process_memory_fraction', lambda device: 1.0)
         before = getter(self._device)
@@ -70,8 +83,21 @@ class CudaBudget(Budget):
         return torch.cuda.max_memory_allocated(self._device)
 
     def capacity(self) -> int:
-        free, _ = torch.cuda.mem_get_info(self._device)
-        return min(free + torch.cuda.memory_reserved(self._device), self._limit or self._total)
+        return min(self._memory.room(self._reserved(), 0).capacity, self._limit or self._total)
+
+    def unreserved(self) -> int:
+        return self.capacity() - self._reserved()
+
+    def excess(self) -> int:
+        if self._over_limit():
+            release_cached_memory()
+        return self._over_limit()
+
+    def _over_limit(self) -> int:
+        return 0 if self._limit is None else max(0, self._reserved() - self._limit)
+
+    def _reserved(self) -> int:
+        return self._memory.counters()[1]
 
 
 class MeteredBudget(Budget):

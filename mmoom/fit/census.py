@@ -37,9 +37,9 @@ class Gpu:
 def count_holdings(model: nn.Module, optimizer: Optimizer | None) -> Holdings:
     parameters = list(model.parameters())
     return Holdings(
-        weights=_bytes([*parameters, *model.buffers()]),
-        gradients=_bytes(parameter.grad for parameter in parameters),
-        optimizer_state=0 if optimizer is None else _bytes(optimizer.state.values()),
+        weights=bytes_of([*parameters, *model.buffers()]),
+        gradients=bytes_of(parameter.grad for parameter in parameters),
+        optimizer_state=0 if optimizer is None else bytes_of(optimizer.state.values()),
     )
 
 
@@ -76,9 +76,7 @@ def _processes(index: int) -> dict[int, int]:
         import pynvml
     except ImportError:
         return {}
-    # NVML numbers all the machine's GPUs, whichever of them CUDA may see.
-    visible = os.environ.get('CUDA_VISIBLE_DEVICES')
-    name = visible.split(',')[index].strip() if visible else str(index)
+    name = _nvml_name(index)
     try:
         pynvml.nvmlInit()
         try:
@@ -95,7 +93,15 @@ def _processes(index: int) -> dict[int, int]:
     return {process.pid: process.usedGpuMemory for process in running if process.usedGpuMemory}
 
 
-def _bytes(values: Iterable[Any]) -> int:
+def _nvml_name(index: int) -> str:
+    """A UUID if torch knows it. NVML numbers all the machine's GPUs, and not in CUDA's order."""
+    visible = os.environ.get('CUDA_VISIBLE_DEVICES')
+    name = visible.split(',')[index].strip() if visible else str(index)
+    uuid = getattr(torch.cuda.get_device_properties(index), 'uuid', None)
+    return name if uuid is None or name.startswith('MIG-') else f'GPU-{uuid}'
+
+
+def bytes_of(values: Iterable[Any]) -> int:
     distinct = {id(tensor): tensor for tensor in _tensors(values)}
     return sum(_tensor_bytes(tensor) for tensor in distinct.values())
 

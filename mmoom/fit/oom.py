@@ -5,10 +5,14 @@ from __future__ import annotations
 import gc
 import re
 
+import torch
 from torch import Tensor
 
 _ALLOCATION_FAILED = re.compile(
-    r'(CUDA|HIP|NPU|XPU|MLU|MUSA|CPU|MPS backend)( error:)? out of memory'
+    r'(CUDA|HIP|NPU|XPU|MLU|MUSA|CPU|MPS backend)( (driver )?error:)? out of memory'
+    r'|Error \[CUDA\]: out of memory'  # Triton, as it loads a kernel
+    # On MIG slices and Jetsons, torch trips while it gathers the figures for its usual message.
+    r'|NVML_SUCCESS == .* INTERNAL ASSERT FAILED at \S*CUDACachingAllocator'
     r'|CU(DNN|BLAS|SOLVER|SPARSE|FFT)_(STATUS_)?ALLOC_FAILED'
     r'|CUDNN_STATUS_INTERNAL_ERROR_(HOST|DEVICE)_ALLOCATION_FAILED'
     r'|(HIP|ROC)BLAS_STATUS_(ALLOC_FAILED|MEMORY_ERROR)|miopenStatusAllocFailed'
@@ -31,6 +35,15 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     is_library_error = isinstance(error, RuntimeError) or type(error).__module__ == 'cv2'
     return is_library_error and bool(_ALLOCATION_FAILED.search(str(error)))
+
+
+def release_cached_memory() -> None:
+    """Give torch's unused GPU memory back to the driver.
+
+    torch does that by itself only for its own tensors. cuBLAS, NCCL and kernels that are loaded
+    on first use allocate outside its cache, and fail while the cache holds the card.
+    """
+    torch.cuda.empty_cache()  # it does nothing before CUDA has started
 
 
 def collect_garbage() -> int:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from mmoom.fit.chunks import is_separable, run_in_chunks
 from mmoom.fit.oom import is_out_of_memory
+from mmoom.fit.output_check import OutputSummary
 from mmoom.patching import patched, wrapped_forwards
 from mmoom.states import Attributes, RandomState, autocast_dtype, device_of
 from mmoom.torch_private import BUFFERS, all_modules, version
@@ -78,7 +79,7 @@ class Recomputer:
             self._frames.add(frame)
             with torch.autograd.graph.saved_tensors_hooks(frame.pack, frame.unpack):
                 output = run(*args, **kwargs)
-            frame.checksum = _checksum(output, self._device)
+            frame.first_output = OutputSummary(output, self._device)
             return output
 
         rows = {tensor.shape[:1] for tensor in tensors_in((args, kwargs))}
@@ -113,7 +114,8 @@ class _Frame:
         device: torch.device,
         replays: list[tuple[str, Tensor]],
     ) -> None:
-        self.checksum = torch.zeros((), device=device)
+        self.first_output: OutputSummary | None = None
+        self._device = device
         self._replays = replays
         self._name = name
         self._forward = forward
@@ -160,8 +162,10 @@ class _Frame:
             with ExitStack() as stack:
                 for context in (*self._surroundings, hooks):
                     stack.enter_context(context)
-                checksum = _checksum(self._forward(*args, **kwargs), self.checksum.device)
-            self._replays.append((self._name, (checksum - self.checksum).abs() > 1e-6 * checksum))
+                output = OutputSummary(self._forward(*args, **kwargs), self._device)
+            if self.first_output is None:
+                raise RuntimeError('it runs backward inside its own forward')
+            self._replays.append((self._name, output.differs_from(self.first_output)))
             if [(tensor.shape, tensor.dtype) for tensor in saved] != self._layouts:
                 raise RuntimeError('it saved other tensors')
             for reference, tensor in zip(self._slots, saved):
@@ -173,14 +177,7 @@ class _Frame:
             raise UnfitBlock(self._name, f'ran differently the second time: {error}') from error
         finally:
             saved.clear()  # a forward hook may keep the second graph, and with it this list
-            self._surroundings = []
-
-
-def _checksum(output: Any, device: torch.device) -> Tensor:
-    floats = [tensor.detach() for tensor in tensors_in(output) if tensor.is_floating_point()]
-    wide = [torch.promote_types(tensor.dtype, torch.float32) for tensor in floats]
-    norms = (torch.linalg.vector_norm(tensor, dtype=dtype) for tensor, dtype in zip(floats, wide))
-    return sum((norm.to(device, torch.float32) for norm in norms), torch.zeros((), device=device))
+            self._surroundings, self.first_output = [], None
 
 
 def _detached(tensor: Tensor) -> Tensor:

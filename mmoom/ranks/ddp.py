@@ -1,14 +1,15 @@
 """Attempts under DistributedDataParallel. docs/distributed.md has the argument for their safety.
 
-No rank may enter a collective that another will miss. So the ranks vote before each collective
-that the model makes, and a rank that fails still completes DDP's own all-reduces, with zeros.
+No rank may enter a collective that another will miss. So the ranks vote before the collectives
+that the model makes. A rank that fails still completes, with zeros, those that a vote has covered
+and DDP's own all-reduces.
 """
 
 from __future__ import annotations
 
 import functools
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, ContextManager, Iterator
 
@@ -23,10 +24,16 @@ from mmoom.ranks.group import GroupPeers
 from mmoom.ranks.peers import Peers
 from mmoom.ranks.reducer import Reducer
 from mmoom.ranks.replicas import PeerFailed, Replicas
+from mmoom.ranks.schedule import Schedule, small_collective
 from mmoom.trees import map_tensors, tensors_in
 
 # DDP broadcasts its bucket layout in the forward after its first round, or a static graph's second.
 _ROUNDS_WITH_BROADCASTS = 3
+# With fewer collectives in a step, watching DDP's buckets costs more than the votes that it saves.
+_WORTH_PROMISING = 4
+_STATUSES = 8
+_MOST_COLLECTIVES = 2**40
+_SECONDS_TO_NOTICE_A_DEATH = 1
 
 
 def replicas_for(model: nn.Module, peers: Peers) -> Replicas:
@@ -52,15 +59,17 @@ class DDPReplicas(Replicas):
         # A static graph's first round can't be completed with zeros, nor be started again.
         self._has_left_ddp = False
         self._is_alone = False
+        self._schedule = Schedule()
+        self._watches_buckets: bool | None = None
         self._begin(reduces=False)
 
     @contextmanager
     def attempt(self, reduces: bool) -> Iterator[None]:
         self._begin(reduces)
+        self._watch_buckets_when_useful()
         with ExitStack() as stack:
             for name in private.COLLECTIVES:
-                method = getattr(dist.ProcessGroup, name)
-                stack.enter_context(patched(dist.ProcessGroup, name, self._after_a_vote(method)))
+                stack.enter_context(patched(dist.ProcessGroup, name, self._after_a_vote(name)))
             forward = functools.partial(self._forward, self._ddp.forward)
             stack.enter_context(patched(self._ddp, 'forward', forward))
             yield
@@ -81,12 +90,13 @@ class DDPReplicas(Replicas):
         self._made_a_round = self._others_expect_a_round()
         if self._heard is not None:
             worst = self._heard
-            if self._made_a_round:
-                self._reducer.finish_round()
-        elif status and self._made_a_round:
-            worst = self._vote_while_finishing_round(status)
+            self._catch_up()
+        elif status and (self._made_a_round or self._schedule.promised):
+            worst = self._vote_while_catching_up(status)
+        elif worst := self._agree(status, is_last=True):
+            self._schedule.keep_promise(self._ddp.process_group)
         else:
-            worst = self._agree(status, is_last=True)
+            self._schedule.note_healthy_end()
         if self._is_learning_graph():
             self._made_a_round = self._reduces and self._learnt
             self._has_left_ddp = bool(worst) and not self._made_a_round
@@ -125,12 +135,31 @@ class DDPReplicas(Replicas):
         self._reduces = reduces
         self._is_open = True
         self._heard: int | None = None
-        self._has_entered = self._made_a_round = self._learnt = False
+        self._has_entered = self._made_a_round = self._learnt = self.was_misled = False
         self._would_sync_buffers = ddp.require_forward_param_sync
         may_rebuild = self._reducer.rounds < _ROUNDS_WITH_BROADCASTS
         # These collectives are made in C++, where no vote can come between.
         self._votes_on_entry = may_rebuild or bool(ddp.broadcast_buffers)
         self._reducer.reset()
+        self._schedule.begin(reduces)
+
+    def _watch_buckets_when_useful(self) -> None:
+        """A promise is safe only if no bucket can come between its collectives unseen."""
+        is_final = self._reducer.rounds >= _ROUNDS_WITH_BROADCASTS
+        is_useful = self._schedule.expected >= _WORTH_PROMISING
+        if self._watches_buckets is None and is_final and is_useful:
+            failed = False
+            try:
+                self._reducer.watch_buckets(self._before_bucket)
+            except Exception:  # such as no memory. A vote before each collective is only slower.
+                failed = True
+            self._watches_buckets = not self.peers.highest(failed)[0]
+
+    def _before_bucket(self) -> None:
+        if self._is_open and self._watches_buckets:
+            if self._schedule.promised:
+                self._vote()
+            self._schedule.note_break()
 
     def _is_learning_graph(self) -> bool:
         return self._ddp.static_graph and not self._reducer.rounds and not self._has_left_ddp
@@ -146,6 +175,7 @@ class DDPReplicas(Replicas):
             return forward(*args, **kwargs)
         if not self._is_alone and self._votes_on_entry:
             self._vote()
+            self._schedule.note_break()
         if self._is_alone or self._has_left_ddp:
             if not self._is_alone and ddp.will_sync_module_buffers():
                 private.broadcast_buffers(ddp)
@@ -172,16 +202,34 @@ class DDPReplicas(Replicas):
         for output in outputs:
             output.register_hook(lambda _: private.after_backward(vote_once))
 
-    def _after_a_vote(self, collective: Callable[..., Any]) -> Callable[..., Any]:
+    def _after_a_vote(self, name: str) -> Callable[..., Any]:
+        method, schedule = getattr(dist.ProcessGroup, name), self._schedule
+
         def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._is_open and group is not self.peers.group:
+            if not self._is_open or group is self.peers.group:
+                return method(group, *args, **kwargs)
+            small = small_collective(name, args) if group is self._ddp.process_group else None
+            if small is None:
                 self._vote()
-            return collective(group, *args, **kwargs)
+                schedule.note_break()
+                return method(group, *args, **kwargs)
+            if self._heard is not None or not schedule.is_promised(small):
+                self._vote()
+                schedule.promise(small, with_following=bool(self._watches_buckets))
+            work = method(group, *args, **kwargs)
+            schedule.note_made()
+            return work
 
         return call
 
-    def _vote_while_finishing_round(self, status: int) -> int:
-        """Some ranks may be waiting for this one's vote, and others for its buckets."""
+    def _catch_up(self) -> None:
+        """Join what the other ranks may have entered. Promised collectives precede any bucket."""
+        self._schedule.keep_promise(self._ddp.process_group)
+        if self._made_a_round:
+            self._reducer.finish_round()
+
+    def _vote_while_catching_up(self, status: int) -> int:
+        """Some ranks may be waiting for this one's vote, and others in a collective."""
         self.peers.require_contact()
         vote: Future[int] = Future()
 
@@ -194,10 +242,12 @@ class DDPReplicas(Replicas):
         # A daemon, since if the round fails (as on a ruined GPU) only our exit frees the others.
         threading.Thread(target=cast, daemon=True).start()
         try:
-            self._reducer.finish_round()
+            self._catch_up()
         except Exception as error:
+            if wait([vote], _SECONDS_TO_NOTICE_A_DEATH).done:
+                vote.result()  # it raises if the cause is a rank that died
             raise self.peers.give_up(
-                f"Rank {self.peers.rank} failed, and couldn't finish DDP's all-reduces: {error}"
+                f"Rank {self.peers.rank} failed, and couldn't finish its collectives: {error}"
             ) from error
         return vote.result()
 
@@ -208,7 +258,13 @@ class DDPReplicas(Replicas):
             raise PeerFailed
 
     def _agree(self, status: int, is_last: bool) -> int:
-        worst, someone_is_done, someone_goes_on = self.peers.highest(status, is_last, not is_last)
+        """The worst status among the faults that came first. Later ones may be their effects."""
+        earliness = _MOST_COLLECTIVES - self._schedule.made
+        first, someone_is_done, someone_goes_on = self.peers.highest(
+            status and earliness * _STATUSES + status, is_last, not is_last
+        )
+        first_earliness, worst = divmod(first, _STATUSES)
+        self.was_misled = first_earliness > earliness
         if someone_is_done and someone_goes_on and not worst:
             raise self.peers.give_up(
                 'The ranks made different numbers of collective calls in one step, such as a '

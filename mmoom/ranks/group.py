@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from mmoom.errors import TrainingStopped
-from mmoom.ranks.peers import Item, Peers
+from mmoom.ranks.peers import Item, LostContact, Peers
 from mmoom.torch_private import outside_modes
 
 # torch's own default. Rank 0 may be saving or evaluating while the others wait.
@@ -41,7 +41,8 @@ class GroupPeers(Peers):
 
     def highest(self, *values: int) -> tuple[int, ...]:
         with self._talking():
-            ballot = torch.tensor([*values] + [0] * (_BALLOT - len(values)), dtype=torch.int64)
+            padded = [*values] + [0] * (_BALLOT - len(values))
+            ballot = torch.tensor(padded, dtype=torch.int64, device='cpu')
             heard = torch.empty_like(ballot)
             for tag, (to, source) in enumerate(partners(self.rank, self.size)):
                 receiving = self.group.recv([heard], source, tag)
@@ -72,10 +73,11 @@ class GroupPeers(Peers):
             with outside_modes():  # memory_limit must not refuse a ballot
                 yield
         except RuntimeError as error:
-            raise self.give_up(
+            self._failure = (
                 f'Rank {self.rank} lost contact with another rank, which has died or is stuck. '
                 f"The cause is in that rank's output. ({error})"
-            ) from error
+            )
+            raise LostContact(self._failure) from error
 
 
 _SHARED: dict[tuple[Any, timedelta], GroupPeers] = {}

@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from mmoom.errors import TrainingStopped
+
 Item = TypeVar('Item')
+
+
+class LostContact(TrainingStopped):
+    """Another rank has died or is stuck."""
 
 
 class Peers:

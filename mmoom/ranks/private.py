@@ -16,6 +16,7 @@ COLLECTIVES = [
     for name in vars(getattr(dist, 'ProcessGroup', object))
     if re.match(r'_?(all_?(reduce|gather|to_?all)|broadcast|reduce|barrier|gather|scatter)', name)
 ]
+GATHERS_INTO_ONE_TENSOR = ('_allgather_base', 'all_gather_single')
 
 
 def arm_reducer(ddp: DistributedDataParallel, outputs: list[Tensor]) -> None:
@@ -23,6 +24,11 @@ def arm_reducer(ddp: DistributedDataParallel, outputs: list[Tensor]) -> None:
     ddp.reducer.prepare_for_forward()
     ddp.reducer._rebuild_buckets()
     ddp.reducer.prepare_for_backward(outputs)
+
+
+def parameters_by_bucket(ddp: DistributedDataParallel) -> list[list[Tensor]]:
+    """In the order of sending. For a moment it takes as much memory as the gradients."""
+    return [bucket.parameters() for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
 
 
 def broadcast_buffers(ddp: DistributedDataParallel) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from contextlib import ExitStack
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmoom.finite.check import alike
 from mmoom.graphs import nodes_behind
-from mmoom.ranks.private import arm_reducer
+from mmoom.ranks.buckets import BucketCountdown
+from mmoom.ranks.private import arm_reducer, parameters_by_bucket
 from mmoom.torch_private import flatten
 
 
@@ -37,6 +39,7 @@ class Reducer:
         self._arrived: list[int] = []
         self._outputs: list[Tensor] | None = None
         self._hooks = ExitStack()
+        self._countdown: BucketCountdown | None = None
         with torch.enable_grad():
             self._nodes = [nodes_behind([p.view_as(p)])[-1] for p in self._parameters]
         for index, node in enumerate(self._nodes):
@@ -45,10 +48,25 @@ class Reducer:
     def close(self) -> None:
         self._hooks.close()
 
+    def watch_buckets(self, before_sending: Callable[[], None]) -> None:
+        """Call it once DDP's buckets have their final layout."""
+        buckets = enumerate(parameters_by_bucket(self._ddp))
+        bucket_of = {parameter: bucket for bucket, members in buckets for parameter in members}
+        self._countdown = BucketCountdown([bucket_of[p] for p in self._parameters], before_sending)
+        for index, node in enumerate(self._nodes):
+            hook = functools.partial(self._countdown.before_gradient, index)
+            self._hooks.enter_context(node.register_prehook(hook))
+
     def reset(self, outputs: list[Tensor] | None = None) -> None:
         """`outputs` are those of a DDP forward that has just armed the reducer."""
         self._outputs = outputs
         self._arrived.clear()
+        if self._countdown is None:
+            return
+        if outputs and self._ddp.require_backward_grad_sync:
+            self._countdown.start(self._expected_gradients(outputs))
+        else:
+            self._countdown.stop()
 
     def note_round(self) -> None:
         if self._ddp.static_graph and not self.rounds:  # DDP has just learnt the same counts
@@ -66,12 +84,8 @@ class Reducer:
     def finish_round(self) -> None:
         if self._outputs is None or not self._arrived:
             self.run_round()
-            return
-        expected = self._each_round
-        if self.finds_unused:  # DDP has already marked the others as ready
-            reached = set(nodes_behind(self._outputs))
-            expected = Counter(i for i, node in enumerate(self._nodes) if node in reached)
-        self._feed(expected - Counter(self._arrived))
+        else:
+            self._feed(self._expected_gradients(self._outputs) - Counter(self._arrived))
 
     def run_round(self, only_kept: bool = False) -> None:
         """Average the gradients as they are. `only_kept` leaves missing ones missing."""
@@ -101,6 +115,12 @@ class Reducer:
             dist.all_reduce(flat, group=group)
             for gradient, values in zip(similar, flat.split([g.numel() for g in similar])):
                 gradient.copy_(values.view(gradient.shape))
+
+    def _expected_gradients(self, outputs: list[Tensor]) -> Counter[int]:
+        if not self.finds_unused:
+            return self._each_round
+        reached = set(nodes_behind(outputs))  # DDP marks the others as ready by itself
+        return Counter(index for index, node in enumerate(self._nodes) if node in reached)
 
     def _noting(self, index: int) -> Any:
         return lambda *_: self._arrived.append(index)

@@ -15,6 +15,9 @@ class PeerFailed(BaseException):
 class Replicas:
     """The model of one process alone, which has nothing to agree on."""
 
+    # After `settle`: this rank got zeros from one that had failed, which may explain its own fault.
+    was_misled = False
+
     def __init__(self) -> None:
         self.peers = Peers()
 

@@ -13,7 +13,7 @@ from mmengine.runner import Runner
 from torch import Tensor
 
 from mmoom.fit.budget import Budget, budget_for
-from mmoom.fit.oom import is_out_of_memory
+from mmoom.fit.oom import is_out_of_memory, release_cached_memory
 from mmoom.fit.parts import growth, lone_values_allowed
 from mmoom.graphs import flush_failed_backward
 from mmoom.patching import patched
@@ -109,14 +109,13 @@ class Trials:
         return stack
 
     def _clear(self) -> None:
-        flush_failed_backward()
+        flush_failed_backward(self._device)
         self._optimizer.zero_grad(set_to_none=True)
         self._optimizer.state.clear()  # a failed update leaves it half made
         if self._unused_scaler is not None:  # and the scaler refusing to unscale again
             self._wrapper.loss_scaler = copy.deepcopy(self._unused_scaler)
         gc.collect()
-        if self._device.type == 'cuda':
-            torch.cuda.empty_cache()
+        release_cached_memory()
 
     def _trained(self) -> list[Tensor]:
         groups = self._optimizer.param_groups

@@ -13,6 +13,7 @@ from mmoom.finite.bce import BCEShield
 from mmoom.finite.evidence import locals_of
 from mmoom.fit.oom import is_out_of_memory
 from mmoom.graphs import flush_failed_backward, release_saved_tensors
+from mmoom.ranks.peers import LostContact
 from mmoom.ranks.replicas import PeerFailed
 from mmoom.states import autocast_dtype
 from mmoom.step.oom_advice import explain_out_of_memory
@@ -59,7 +60,7 @@ class Attempt:
             fault = self._run_and_catch()
             # Only now are the exception and its frames' tensors gone.
             if not self._settled:
-                flush_failed_backward()
+                flush_failed_backward(self._trainer.device)
                 self._settle(fault)
         self._losses.clear()
         if self._outcome.status is Status.ERROR and not self._recipe.is_ours:
@@ -120,15 +121,25 @@ class Attempt:
             if self._settled:
                 self._explain_late(error)
                 raise
-            fault = classify_error(self._trainer, error, self._part)
+            can_free = self._trainer.catches_out_of_memory or self._gradients.are_on_device
+            fault = classify_error(self._trainer, error, self._part, retries_out_of_memory=can_free)
             self._release_graphs(error)
-            if fault.status is Status.ERROR and not self._recipe.is_ours:
-                with suppress(Exception):  # the others should hear of it, if they still can
-                    self._settle(fault)
+            is_for_the_user = fault.status is Status.ERROR and not self._recipe.is_ours
+            if is_for_the_user and not self._is_due_to_another_rank(fault):
                 raise
             traceback.clear_frames(error.__traceback__)  # in case user code keeps the exception
             return fault
         return None
+
+    def _is_due_to_another_rank(self, fault: Fault) -> bool:
+        """Tell the others of an error, if they can still hear. Did a fault of theirs come first?"""
+        try:
+            self._settle(fault)
+        except LostContact:
+            raise
+        except Exception:
+            return False
+        return self._trainer.replicas.was_misled
 
     def _run_passes(self) -> None:
         trainer, recipe = self._trainer, self._recipe
@@ -185,6 +196,7 @@ class Attempt:
         outcome, recipe, trainer = self._outcome, self._recipe, self._trainer
         outcome.status = Status(trainer.replicas.settle(fault.status if fault else Status.HEALTHY))
         if outcome.status:
+            fault = None if trainer.replicas.was_misled else fault
             faults, autocasts = zip(*trainer.peers.gather((fault, outcome.used_autocast)))
             outcome.faults, outcome.used_autocast = list(filter(None, faults)), any(autocasts)
         tolerated = Status.OVERFLOW if recipe.accepts_overflow else Status.HEALTHY

@@ -10,10 +10,11 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import nn
 
+from mmoom.errors import TrainingStopped
 from mmoom.fit.book import Load, PlanBook
 from mmoom.fit.budget import budget_for
 from mmoom.fit.elsewhere import moved_to
-from mmoom.fit.oom import collect_garbage, is_out_of_memory
+from mmoom.fit.oom import collect_garbage, is_out_of_memory, release_cached_memory
 from mmoom.states import device_of
 from mmoom.step.journal import Journal
 from mmoom.step.oom_advice import explain_out_of_memory
@@ -69,6 +70,8 @@ class Evaluator:
         def run(parts: Sequence[Part]) -> list[Any] | None:
             outputs = self._within_memory(lambda: [work.run(part) for part in parts], copy)
             work.forget()
+            if outputs is None:
+                release_cached_memory()
             return outputs
 
         for level in range(first, len(plans)):
@@ -126,15 +129,23 @@ class Evaluator:
                 explanation = '\n' + explain_out_of_memory(self._error, self._model, None, {})
         names = ', '.join(sample.name_and_size for sample in samples) or 'A sample'
         details: dict[str, Any] = dict(samples=as_event(samples), error=self._error[-1000:])
-        if not self._has_a_way_out:
-            cause = self._error.strip().splitlines()[-1]
+
+        def stop(cause: str) -> TrainingStopped:
             message = f"{names} doesn't fit in memory even alone: {cause}{explanation}"
-            raise self._journal.stop('oom', message, **details)
+            return self._journal.stop('oom', message, **details)
+
+        if not self._has_a_way_out:
+            raise stop(self._error.strip().splitlines()[-1])
 
         where = 'the CPU' if self._device.type != 'cpu' else 'the CPU outside memory_limit'
         message = f"{names} doesn't fit in memory even alone, so it runs on {where}.{explanation}"
         level = logging.DEBUG if self._has_used_cpu else logging.WARNING
         self._journal.record('oom', 'cpu', message, level, exact=False, **details)
         self._has_used_cpu = True
-        with moved_to(self._model, torch.device('cpu')):
-            return work.run(part)
+        try:
+            with moved_to(self._model, torch.device('cpu')):
+                return work.run(part)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise stop(f'on the CPU too, {error}') from error
+            raise

@@ -11,12 +11,12 @@ from typing import Any, ContextManager, Sequence
 from mmoom.fit.book import Load, PlanBook
 from mmoom.fit.budget import budget_for
 from mmoom.fit.ladder import Blocks, Unfit, build_ladder, heaviest_modules
-from mmoom.fit.oom import collect_garbage
+from mmoom.fit.oom import collect_garbage, release_cached_memory
 from mmoom.fit.optimizer_room import has_room, sliced, steps_by_group
 from mmoom.step.counts import warning_of_counts
 from mmoom.step.headroom import Headroom
 from mmoom.step.measuring import Measurer
-from mmoom.step.oom_news import OutOfMemoryNews
+from mmoom.step.oom_news import Freed, OutOfMemoryNews
 from mmoom.step.outcome import Outcome, Recipe, Status
 from mmoom.step.plans import Plan, first_levels, next_level, plans_for
 from mmoom.step.tally import Tally
@@ -65,17 +65,21 @@ class Fitter:
         self._ladder: list[Blocks] | None = None
         self._book = PlanBook()
         self._unfit = Unfit()
+        self._has_run_out = self._has_updated = False
         self._optimizer_has_room: bool | None = None
+        with trainer.journal.optional('read memory use'):
+            if excess := trainer.budget.excess():
+                self._news.over_limit(excess)
 
     def attempt(self, step: Transaction, recipe: Recipe) -> Outcome:
         """The outcome is OUT_OF_MEMORY only if the whole batch is to be skipped."""
         failed = None
-        if not self._trainer.has_run_out:
+        if not self._has_run_out:
             outcome = self._attempt_stock(step, recipe)
             if outcome.status is not Status.OUT_OF_MEMORY:
                 self._tally.add(lost=False)
                 return outcome
-            self._trainer.has_run_out, failed = True, outcome
+            self._has_run_out, failed = True, outcome
         outcome = self._climb(step, recipe, None, failed)
         if outcome.status is not Status.OUT_OF_MEMORY:
             self._tally.add(lost=False)
@@ -97,11 +101,7 @@ class Fitter:
         modules = dict(self._trainer.model.named_modules())
         ladder = state['ladder']
         if ladder is not None and all(name in modules for blocks in ladder for name in blocks):
-            self._ladder, self._book, self._trainer.has_run_out = (
-                ladder,
-                PlanBook(state['book']),
-                True,
-            )
+            self._ladder, self._book, self._has_run_out = ladder, PlanBook(state['book']), True
 
     def _attempt_stock(self, step: Transaction, recipe: Recipe) -> Outcome:
         if not self._headroom.is_measuring:
@@ -144,7 +144,8 @@ class Fitter:
                 plans = self._plans(size)
             just_freed = None
             if freed is None:
-                freed = just_freed = self._peers.highest(collect_garbage())[0]
+                freed = Freed(*self._peers.highest(collect_garbage(), step.bytes_moved_to_host))
+                just_freed = sum(freed)
             if (following := next_level(plans, level, just_freed)) is None:
                 return outcome
             levels.append(following)
@@ -220,9 +221,12 @@ class Fitter:
 
     def _make_room(self) -> ContextManager[None]:
         optimizer = self._trainer.optimizer
+        if self._has_run_out and not self._has_updated:  # its kernels are about to be loaded
+            release_cached_memory()
+        self._has_updated = True
         if not steps_by_group(optimizer):
             return nullcontext()
-        if self._optimizer_has_room is None and not self._trainer.has_run_out:
+        if self._optimizer_has_room is None and not self._has_run_out:
             self._optimizer_has_room = has_room(optimizer)
-        is_roomy = self._optimizer_has_room and not self._trainer.has_run_out
+        is_roomy = self._optimizer_has_room and not self._has_run_out
         return nullcontext() if is_roomy else sliced(optimizer)

@@ -25,7 +25,11 @@ class GuardedStep:
 
     def __call__(self, work: Work) -> Any:
         step = Transaction(self.trainer, work)
-        attempt = functools.partial(self.fitter.attempt, step) if self.fitter else step.attempt
+        attempt = (
+            functools.partial(self.fitter.attempt, step)
+            if self.fitter
+            else step.attempt_making_room
+        )
         with self.trainer.journal.recording_stops():
             outcome = self.skipper.attempt(step, attempt) if self.skipper else attempt(Recipe())
         if not outcome.done:

@@ -107,4 +107,6 @@ def _describe_gpu(gpu: Gpu) -> str:
     )
     others = [(use, pid) for pid, use in gpu.processes.items() if pid != os.getpid()]
     listed = [f'process {pid} has {size(use)}' for use, pid in sorted(others, reverse=True)[:3]]
+    if listed and os.getpid() not in gpu.processes:  # a container has process ids of its own
+        listed[-1] += ' (one of these may be this process)'
     return '; '.join([line, *listed]) + '.'

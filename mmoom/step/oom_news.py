@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from mmoom.errors import TrainingStopped
 from mmoom.step.oom_advice import explain_out_of_memory
@@ -16,8 +16,22 @@ from mmoom.torch_private import BatchNorm
 from mmoom.units import format_bytes
 
 
+class Freed(NamedTuple):
+    """The bytes that were freed before a plan was tried again."""
+
+    garbage: int
+    gradient_copy: int
+
+    def describe(self) -> str:
+        deeds = [f'{format_bytes(self.garbage)} of garbage was collected'] if self.garbage else []
+        if self.gradient_copy:
+            size = format_bytes(self.gradient_copy)
+            deeds.append(f"mmoom's copy of the gradients ({size}) was moved to the host")
+        return f', after {" and ".join(deeds)}' if deeds else ''
+
+
 class OutOfMemoryNews:
-    """All ranks call each method together."""
+    """All ranks call each method together, except `over_limit`."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.activations: dict[str, int] = {}
@@ -26,8 +40,8 @@ class OutOfMemoryNews:
         self._has_explained = False
         self._has_split = False
 
-    def rescued(self, step: Transaction, plan: Plan, failed: Outcome, freed: int | None) -> None:
-        """`freed` is given if the plan that failed then worked, after collecting that garbage."""
+    def rescued(self, step: Transaction, plan: Plan, failed: Outcome, freed: Freed | None) -> None:
+        """`freed` is given if the plan that failed then worked."""
         samples = self._samples(step, failed)
         message = f'iteration {self._journal.iteration} ran out of memory{self._place(failed)}'
         if freed is None:
@@ -35,8 +49,9 @@ class OutOfMemoryNews:
             message += f', and was run again {"" if plan.parts > 1 else "with "}{plan.describe()}.'
         else:
             action = 'collect'
-            garbage = f', after {format_bytes(freed)} of garbage was collected' if freed else ''
-            message += f', and fitted unchanged on a second try{garbage}.'
+            message += f', and fitted unchanged on a second try{freed.describe()}.'
+        if plan.parts == 1 and not self._has_explained and self._trainer.device.type != 'cpu':
+            message += ' On a GPU, rounding can still differ, as it does between two stock runs.'
         if samples:
             heaviest = max(samples, key=lambda sample: (_pixels(sample), sample.instances))
             message += f' The heaviest sample was {heaviest.name_and_size}.'
@@ -53,6 +68,14 @@ class OutOfMemoryNews:
             plan=plan.as_event(),
             exact=plan.parts == 1,
             **_details(failed, samples),
+        )
+
+    def over_limit(self, excess: int) -> None:
+        self._journal.say(
+            f'torch already reserves {format_bytes(excess)} more than memory_limit, and live '
+            "tensors keep it from being given back. So the limit can't work as asked. Raise it, "
+            'or call torch.cuda.empty_cache() before the model goes to the GPU.',
+            logging.WARNING,
         )
 
     def relaxed(self, plan: Plan) -> None:

@@ -7,6 +7,8 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
+from mmoom.fit.census import bytes_of
+from mmoom.fit.oom import is_out_of_memory
 from mmoom.torch_private import copies, version
 
 # Targets are smaller than this, and images larger.
@@ -23,13 +25,22 @@ class Gradients:
         self._before = [parameter.grad for parameter in parameters]
         self._present = [gradient for gradient in self._before if gradient is not None]
         self._values: Sequence[Tensor] | None = None
-        if accumulating and on_host:
-            self._values = [gradient.to('cpu', copy=True) for gradient in self._present]
-        elif accumulating:
-            self._values = copies(self._present)
+        if accumulating and not on_host:
+            self._values = _copies_if_they_fit(self._present)
+        self.are_on_host = accumulating and self._values is None
+        if self.are_on_host:
+            self._values = list(map(_copy_to_host, self._present))
 
-    def move_to_host(self) -> None:
-        self._values = self._values and [value.cpu() for value in self._values]
+    @property
+    def are_on_device(self) -> bool:
+        return any(value.device.type != 'cpu' for value in self._values or ())
+
+    def move_to_host(self) -> int:
+        """Return the bytes that this frees on the device."""
+        if self._values is None or not self.are_on_device:
+            return 0
+        self._values = list(map(_copy_to_host, self._values))
+        return bytes_of(self._values)
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -107,4 +118,18 @@ class BatchCopy:
 def _copy_of(tensor: Tensor, with_large: bool) -> Tensor | None:
     if tensor.numel() <= _SMALL_TENSOR:
         return tensor.clone()
-    return tensor.to('cpu', copy=True) if with_large else None
+    return _copy_to_host(tensor) if with_large else None
+
+
+def _copy_to_host(tensor: Tensor) -> Tensor:
+    """From a GPU it goes to pinned memory, and the host doesn't wait. Only copy it back."""
+    return tensor.to('cpu', copy=True, non_blocking=tensor.is_cuda and not tensor.is_sparse)
+
+
+def _copies_if_they_fit(tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    try:
+        return copies(tensors)
+    except Exception as error:
+        if is_out_of_memory(error):
+            return None
+        raise

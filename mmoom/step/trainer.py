@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mmoom.errors import TrainingStopped
-from mmoom.fit.budget import Budget
+from mmoom.fit.budget import budget_for
 from mmoom.fit.recompute import Recomputer
 from mmoom.ranks.replicas import Replicas
 from mmoom.states import device_of
@@ -39,11 +39,11 @@ class Trainer:
         # The policies set these.
         self.checks_finite = False
         self.catches_out_of_memory = False
-        self.budget = Budget()
+        self.budget = budget_for(self.device, None, self.resident_tensors)
         self.around_update: Callable[[], ContextManager[None]] = nullcontext
 
         # One step leaves these for the next.
-        self.has_run_out = False
+        self.copies_gradients_to_host = False
         self.window_has_gradients = False
         self.window_overflowed = False
         self.changes_images: bool | None = None

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from mmoom.fit.census import bytes_of
+from mmoom.fit.oom import release_cached_memory
 from mmoom.states import Attributes, AttributesAndLists, RandomState
 from mmoom.step.attempt import Attempt
 from mmoom.step.outcome import Outcome, Recipe, Status
@@ -20,9 +22,9 @@ class Transaction:
         self.work = work
         self._trainer = trainer
         trainer.buffers.save()
-        self._gradients = Gradients(
-            trainer.parameters(), trainer.window_has_gradients, on_host=trainer.has_run_out
-        )
+        self._gradients = self._save_gradients()
+        self.bytes_moved_to_host = 0
+        self._has_just_run_out = False
         # The first step shows whether this model writes into its images.
         self._batch = BatchCopy(work.batch.data, with_large=trainer.changes_images is not False)
         self._helpers = AttributesAndLists(work.helpers)
@@ -32,6 +34,8 @@ class Transaction:
     def attempt(self, recipe: Recipe) -> Outcome:
         """Afterwards the step is either done, or as it was at the start."""
         trainer = self._trainer
+        if self._has_just_run_out:
+            release_cached_memory()
         outcome = Attempt(trainer, self.work, recipe, self._gradients, self._batch).run()
         trainer.changes_images = trainer.changes_images or self._batch.large_was_changed
         if outcome.done:
@@ -39,9 +43,16 @@ class Transaction:
             trainer.window_overflowed = bool(outcome.status) and not outcome.updated
         else:
             self._roll_back()
-        if outcome.status is Status.OUT_OF_MEMORY:  # our own copy must not cost the user a plan
-            self._gradients.move_to_host()
+        self._has_just_run_out = outcome.status is Status.OUT_OF_MEMORY
+        if self._has_just_run_out:  # our own copy must not cost the user a plan
+            trainer.copies_gradients_to_host = True
+            self.bytes_moved_to_host += self._gradients.move_to_host()
         return outcome
+
+    def attempt_making_room(self, recipe: Recipe) -> Outcome:
+        """Without AutoBatchHook, an attempt runs out of memory only if our copy may be why."""
+        outcome = self.attempt(recipe)
+        return self.attempt(recipe) if outcome.status is Status.OUT_OF_MEMORY else outcome
 
     def samples(self) -> list[Sample]:
         found = []
@@ -67,6 +78,18 @@ class Transaction:
                 self.work.update(trainer.window_overflowed)
             trainer.window_has_gradients = trainer.window_overflowed = False
         return self.work.skip()
+
+    def _save_gradients(self) -> Gradients:
+        """Copying on the device is quicker, so the copy returns there once there is room."""
+        trainer = self._trainer
+        parameters, accumulating = trainer.parameters(), trainer.window_has_gradients
+        if accumulating and trainer.copies_gradients_to_host:
+            # Twice, since the step's own new gradients may not be in the cache yet.
+            needed = 2 * bytes_of(parameter.grad for parameter in parameters)
+            trainer.copies_gradients_to_host = trainer.budget.unreserved() <= needed
+        gradients = Gradients(parameters, accumulating, on_host=trainer.copies_gradients_to_host)
+        trainer.copies_gradients_to_host |= gradients.are_on_host
+        return gradients
 
     def _chance(self) -> list[RandomState | Attributes]:
         return [RandomState(self._trainer.device), Attributes(self.work.resizers)]

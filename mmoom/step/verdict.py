@@ -75,14 +75,16 @@ def inspect_backward(trainer: Trainer) -> Fault | None:
     return Fault(Status.OVERFLOW if overflowed else Status.NON_FINITE, rank, 'gradients')
 
 
-def classify_error(trainer: Trainer, error: Exception, part: int) -> Fault:
+def classify_error(
+    trainer: Trainer, error: Exception, part: int, *, retries_out_of_memory: bool
+) -> Fault:
     rank = trainer.peers.rank
     if isinstance(error, UnfitBlock):
         where = 'chunks' if error.only_chunked else 'block'
         return Fault(Status.UNFIT_BLOCK, rank, where, str(error), [error.name])
     status = Status.ERROR
     if is_out_of_memory(error):
-        if trainer.catches_out_of_memory:
+        if retries_out_of_memory:
             status = Status.OUT_OF_MEMORY
     elif trainer.checks_finite:
         with trainer.journal.optional('look for non-finite values behind an error'):
