@@ -1,31 +1,62 @@
-import collections
-import collections.abc
 import gc
 import os
 
 import pytest
 import torch
 from hypothesis import settings
-from mmengine.logging import MessageHub
-from mmengine.visualization import Visualizer
 
-# mmrotate 1.0.0rc1 imports this name, which Python 3.10 removed.
-collections.Sequence = collections.abc.Sequence
-# mmengine 0.10 can't read its own checkpoints on torch 2.6 or later without it.
-os.environ['TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD'] = '1'
-torch.set_num_threads(1)
+from tests.support import devices
+from tools.stacks import DEVICE_VARIABLE, DEVICES
 
 settings.register_profile('seeded', derandomize=True, deadline=None, database=None)
 settings.load_profile('seeded')
 
 
+def pytest_addoption(parser):
+    parser.addoption('--device', choices=DEVICES, default=devices.name(), help='where models run')
+
+
+def pytest_configure(config):
+    os.environ[DEVICE_VARIABLE] = config.getoption('device')
+    try:
+        devices.set_up()
+    except RuntimeError as error:
+        raise pytest.UsageError(str(error)) from error
+    if devices.name() == 'cuda' and not torch.cuda.is_available():
+        raise pytest.UsageError(f'--device cuda: torch {torch.__version__} finds no GPU.')
+
+
+def pytest_report_header():
+    return f'device: {devices.description()}, torch {torch.__version__}'
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker in item.iter_markers('only_on'):
+            if devices.name() not in marker.args:
+                item.add_marker(pytest.mark.skip(reason=marker.kwargs['reason']))
+        if item.get_closest_marker('whole_card') and 'PYTEST_XDIST_WORKER' in os.environ:
+            item.add_marker(pytest.mark.skip(reason='it fills the GPU, so run it alone with -n0'))
+
+
 @pytest.fixture(autouse=True)
 def without_earlier_tests_memory():
     """Their tensors and workers would vanish in the middle of a test that measures memory."""
+    from mmengine.logging import MessageHub
+    from mmengine.visualization import Visualizer
+
     for kind in (MessageHub, Visualizer):  # mmengine keeps every run's
         kind._instance_dict.clear()
     gc.collect()
     gc.freeze()  # so that the hooks' own collections pass over all that was imported
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def tensors_on_device():
+    """New tensors and modules are on the tests' device, as after `torch.set_default_device`."""
+    with devices.as_default():
+        yield
 
 
 @pytest.fixture

@@ -11,17 +11,21 @@ import stacks
 
 _PASSED, _NONE_SELECTED = 0, 5  # pytest's exit statuses
 # Slow tests run once: on the stack with mmdet 3.3, unless they need mmyolo or mmrotate.
-_SLOW_TESTS = {'legacy': 'yolov7,oriented_rcnn', 'latest': ''}
+# The demo also runs on the simulated device.
+_SLOW_TESTS = {'legacy': 'yolov7,oriented_rcnn', 'latest': '', 'simulated': 'test_demo'}
 
 
 def default_stacks() -> list[stacks.Stack]:
-    return [stacks.STABLE, stacks.LEGACY, stacks.LATEST] if stacks.find_conda() else [stacks.SOURCE]
+    if stacks.find_conda():
+        return [stacks.STABLE, stacks.LEGACY, stacks.LATEST, stacks.SIMULATED]
+    print('The simulated CUDA device is left out: it needs micromamba, mamba or conda on PATH.')
+    return [stacks.SOURCE]
 
 
-def pytest_arguments(stack_name: str) -> list[str]:
+def pytest_arguments(stack: stacks.Stack) -> list[str]:
     arguments = ['-n', '2', '--dist', 'loadgroup']
-    if stack_name in _SLOW_TESTS:
-        arguments += ['-p', 'tools.slow_tests', f'--slow-ids={_SLOW_TESTS[stack_name]}']
+    if stack.name in _SLOW_TESTS:
+        arguments += ['-p', 'tools.slow_tests', f'--slow-ids={_SLOW_TESTS[stack.name]}']
     return arguments
 
 
@@ -37,10 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     statuses = {}
     for stack in [stacks.STACKS[ours.stack]] if ours.stack else default_stacks():
-        command = [str(stacks.ensure(stack)), '-m', 'pytest', *pytest_arguments(stack.name)]
+        command = [str(stacks.ensure(stack)), '-m', 'pytest', *pytest_arguments(stack)]
         print(f'\nTesting on the {stack.name} stack', flush=True)
+        environment = {**stacks.one_thread_environ(), stacks.DEVICE_VARIABLE: stack.device}
         statuses[stack.name] = subprocess.call(
-            [*command, *theirs], cwd=stacks.ROOT, env=stacks.one_thread_environ()
+            [*command, *theirs], cwd=stacks.ROOT, env=environment
         )
     verdicts = {_PASSED: 'passed', _NONE_SELECTED: 'no test selected'}
     print('\n' + '; '.join(f'{name}: {verdicts.get(s, "FAILED")}' for name, s in statuses.items()))

@@ -15,6 +15,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 STACKS_DIR = ROOT / '.stacks'
+DEVICES = ('cpu', 'simulated', 'cuda')
+DEVICE_VARIABLE = 'MMOOM_TEST_DEVICE'
+# mmdet without compiled operators, for which tests/support/mmcv_ops.py stands in.
+LITE_MMDET = (
+    'mmengine==0.10.7 mmcv-lite==2.1.0 mmdet==3.3.0 addict yapf platformdirs termcolor '
+    'terminaltables pycocotools shapely setuptools==80.9.0'
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Stack:
     takes: str
     conda: str
     pip: tuple[str, ...]
+    device: str = 'cpu'
 
 
 _CONDA_COMMON = (
@@ -76,6 +84,15 @@ SOURCE = Stack(
         _HEADLESS_OPENCV,
     ),
 )
+# conda-forge's torch, since the simulated device needs a build without CUDA.
+SIMULATED = Stack(
+    'simulated',
+    'about two minutes',
+    'python=3.12 pytorch=2.13.0=cpu* torchvision scipy matplotlib-base psutil pyyaml rich six '
+    'tqdm pip',
+    (f'--no-deps {LITE_MMDET} opencv-python-headless==4.12.0.88', _TEST_TOOLS),
+    device='simulated',
+)
 # For benchmarks. This Composer is the last that runs on the torch of conda-forge's mmcv 2.1.
 BENCH = Stack(
     'bench',
@@ -86,7 +103,7 @@ BENCH = Stack(
         f'numpy<2 setuptools<80 {_TEST_TOOLS}',
     ),
 )
-STACKS = {stack.name: stack for stack in (STABLE, LEGACY, LATEST, SOURCE, BENCH)}
+STACKS = {stack.name: stack for stack in (STABLE, LEGACY, LATEST, SOURCE, SIMULATED, BENCH)}
 
 
 def find_conda() -> str | None:
@@ -126,6 +143,13 @@ def ensure(stack: Stack) -> Path:
     return python
 
 
+def python_for(device: str, on_cpu: Stack | None = None) -> Path:
+    """No stack has a torch for every card and driver, so a real GPU uses the caller's Python."""
+    if device == 'cuda':
+        return Path(sys.executable)
+    return ensure(SIMULATED if device == 'simulated' else on_cpu or mmdet_stack())
+
+
 def environ() -> dict[str, str]:
     """The caller's environment, less what would mix their packages into a stack."""
     kept = {name: value for name, value in os.environ.items() if name != 'PYTHONPATH'}
@@ -135,6 +159,19 @@ def environ() -> dict[str, str]:
 def one_thread_environ() -> dict[str, str]:
     """For processes that run side by side, a core each."""
     return {**environ(), **{f'{pool}_NUM_THREADS': '1' for pool in ('OMP', 'MKL', 'OPENBLAS')}}
+
+
+def device_environ(device: str, *python_path: object) -> dict[str, str]:
+    """The variables that put any Python process on `device`, as it starts."""
+    variables = {DEVICE_VARIABLE: device}
+    if device == 'cpu':
+        variables['CUDA_VISIBLE_DEVICES'] = ''
+    else:
+        python_path = (ROOT / 'tests' / 'support' / 'startup', ROOT, *python_path)
+    if device == 'cuda':  # the caller's Python, with the caller's packages
+        python_path += tuple(filter(None, os.environ.get('PYTHONPATH', '').split(os.pathsep)))
+        variables['PYTHONNOUSERSITE'] = os.environ.get('PYTHONNOUSERSITE', '')
+    return {**variables, 'PYTHONPATH': os.pathsep.join(map(str, python_path))}
 
 
 def _create_command(stack: Stack, prefix: Path) -> list[str]:

@@ -50,6 +50,10 @@ MEMORY_LIMIT = (
     'CPU out of memory. Tried to allocate 2.0 MiB with 61.5 MiB of tensors in use; memory_limit '
     'allows 62.0 MiB.'
 )
+MIG = (
+    'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at '
+    '"../c10/cuda/CUDACachingAllocator.cpp":1154, please report a bug to PyTorch.\n'
+)
 SIGKILL = (
     'ERROR:torch.distributed.elastic.multiprocessing.api:failed (exitcode: -9) local_rank: 0\n'
 )
@@ -62,6 +66,7 @@ UNCLEAR = []
 # name: (text, exactly its causes in order)
 CASES = {
     'full': (FULL, ['batch-too-large']),
+    'mig-slice': (MIG, ['batch-too-large']),
     'full-with-a-little-spare': (
         modern('20.00 MiB', '23.64 GiB', '6.00 MiB', '22.90 GiB', '260.00 MiB', own('23.62 GiB')),
         ['batch-too-large'],

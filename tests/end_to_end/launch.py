@@ -11,7 +11,8 @@ import torch
 from mmengine import Config
 
 from mmoom.events import read_events
-from tests.support import zoo
+from tests.support import devices, zoo
+from tools.stacks import device_environ
 
 ROOT = Path(__file__).resolve().parents[2]
 BCCD = ROOT.parent / 'shared' / 'data' / 'bccd'
@@ -49,15 +50,14 @@ class Launched:
 
 
 def launch(config, work_dir, *arguments, python=sys.executable, environment=None):
-    """`config` is a file or a dict. The process starts outside the checkout, so can't import it."""
+    """`config` is a file or a dict. On the CPU, the process can't import from the checkout."""
     work_dir.mkdir()
     if isinstance(config, dict):
         Config(config).dump(str(work_dir / 'config.py'))
         config = work_dir / 'config.py'
     command = [python, ROOT / 'tools' / 'train.py', config, '--work-dir', work_dir, *arguments]
     settings = dict(
-        PYTHONPATH=str(Path(__file__).parent / 'plugins'),
-        CUDA_VISIBLE_DEVICES='',
+        device_environ(devices.name(), Path(__file__).parent / 'plugins'),
         **{f'{pool}_NUM_THREADS': '1' for pool in ('OMP', 'MKL', 'OPENBLAS')},
     )
     done = subprocess.run(

@@ -16,7 +16,11 @@ import torch
 from tests.end_to_end.launch import BCCD, ROOT
 from tests.end_to_end.scenarios import FaultySet
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group('data_limit')]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group('data_limit'),
+    pytest.mark.only_on('cpu', reason='other devices put the checkout on the import path'),
+]
 
 # Without an index pip can't fetch another torch, so it fails if it wants one.
 OFFLINE = ('--no-index', '--no-build-isolation', '--no-cache-dir')

@@ -17,6 +17,7 @@ def test_retinanet_trains_through_a_zero_size_box_and_names_its_image(tmp_path):
 
 
 @pytest.mark.xdist_group('data_limit')
+@pytest.mark.only_on('cpu', reason="RLIMIT_DATA limits the host's memory")
 def test_the_data_limit_kills_stock_rtmdet(data_limit, tmp_path):
     run = data_limit.train([], tmp_path / 'run')
     assert run.status != 0
@@ -26,5 +27,6 @@ def test_the_data_limit_kills_stock_rtmdet(data_limit, tmp_path):
 
 
 @pytest.mark.xdist_group('data_limit')
+@pytest.mark.only_on('cpu', reason="RLIMIT_DATA limits the host's memory")
 def test_rtmdet_finishes_under_the_data_limit_with_the_uncapped_weights(data_limit, tmp_path):
     data_limit.check_rtmdet_finishes_with_the_same_weights(tmp_path / 'run')

@@ -25,6 +25,9 @@ def torchrun(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.only_on(
+    'cpu', reason='its launcher is set up for CPU ranks; tests/ranks has the others'
+)
 def test_rtmdet_survives_one_ranks_faults_under_torchrun(tmp_path):
     def train(name, hooks):
         loader = voc_loader(tmp_path / 'shapes', 'train', COLOURS, batch=2, side=128)

@@ -25,6 +25,7 @@ def stand_in_gpus(monkeypatch, *readings):
         is_initialized=lambda: True,
         device_count=lambda: len(readings),
         mem_get_info=mem_get_info,
+        get_device_properties=lambda index: SimpleNamespace(),  # as on a torch with no UUIDs
         memory_reserved=lambda index: int(readings[index][1] * GIB),
         memory_allocated=lambda index: int(readings[index][1] * GIB / 2),
     ).items():
@@ -99,3 +100,18 @@ def test_processes_are_those_of_the_card_that_cuda_calls_zero(monkeypatch, visib
     if visible:
         monkeypatch.setenv('CUDA_VISIBLE_DEVICES', visible)
     assert read_gpus(nn.Identity())[0].processes == expected
+
+
+def test_the_card_is_found_by_its_uuid_where_nvml_numbers_it_differently(monkeypatch):
+    stand_in_gpus(monkeypatch, (1, 1))
+    stand_in_nvml(monkeypatch, {0: {1: 5}, 'GPU-ab': {3: 7}})
+    monkeypatch.setattr(torch.cuda, 'get_device_properties', lambda _: SimpleNamespace(uuid='ab'))
+    assert read_gpus(nn.Identity())[0].processes == {3: 7}
+
+
+@pytest.mark.only_on('cuda', reason='it needs the real NVML')
+def test_nvml_lists_a_process_as_large_as_this_one():
+    pytest.importorskip('pynvml')
+    held = torch.ones(2**28, dtype=torch.uint8, device='cuda')
+    (gpu,) = read_gpus(nn.Identity())
+    assert max(gpu.processes.values()) >= gpu.reserved >= held.numel()

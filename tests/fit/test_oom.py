@@ -20,6 +20,11 @@ from mmoom.fit.oom import is_out_of_memory
         'NPU out of memory. Tried to allocate 2.00 MiB',
         'DefaultCPUAllocator: not enough memory: you tried to allocate 4096 bytes.',
         'std::bad_alloc',
+        'CUDA driver error: out of memory',
+        'Triton Error [CUDA]: out of memory',
+        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830',
+        'NVML_SUCCESS == DriverAPI::get()->nvmlInit_v2_() INTERNAL ASSERT FAILED at '
+        '"/pytorch/c10/cuda/CUDACachingAllocator.cpp":963',
     ],
 )
 def test_each_backends_failed_allocation_is_recognised(text):
@@ -40,6 +45,7 @@ def test_real_failures_on_the_host_are_recognised(allocate):
         RuntimeError('CUDA error: an illegal memory access was encountered; CUDA out of memory'),
         RuntimeError('cuDNN error: CUDNN_STATUS_EXECUTION_FAILED'),
         RuntimeError('could not create a primitive descriptor for a convolution'),
+        RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "PeerToPeerAccess.cpp":83'),
         ValueError('the label "CUDA out of memory" is unknown'),
     ],
 )

@@ -4,7 +4,7 @@ from mmengine.model import BaseTTAModel
 from mmengine.structures import BaseDataElement
 
 from mmoom import TrainingStopped
-from tests.support import faults
+from tests.support import card, devices, faults
 from tests.support.data import file_name
 from tests.support.runs import Call, build
 
@@ -51,6 +51,7 @@ def test_two_fifths_of_the_memory_give_the_same_predictions_in_order(tmp_path, m
     )
 
 
+@card.sized_for_the_cpu
 def test_a_sample_too_large_for_the_limit_runs_outside_it_and_is_named(tmp_path):
     val = dict(length=4, batch=4, sizes={2: 256})
     run, seen = evaluate(tmp_path, 'toy', [dict(HOOK, memory_limit='1MiB')], val=val)
@@ -60,6 +61,7 @@ def test_a_sample_too_large_for_the_limit_runs_outside_it_and_is_named(tmp_path)
     assert file_name(2) in event['message']
 
 
+@card.sized_for_the_cpu
 def test_a_peak_that_does_not_depend_on_the_batch_is_survived(tmp_path):
     def encode_all_prompts(runner):
         runner.model.head.register_forward_hook(lambda *_: [torch.empty(2**20)].clear())
@@ -79,7 +81,7 @@ def test_where_the_cpu_itself_is_full_the_sample_is_named_and_not_dropped(tmp_pa
 
 
 def test_validation_losses_after_the_predictions_are_merged(tmp_path):
-    run = build('toy', [dict(HOOK, memory_limit='1MiB')], work_dir=tmp_path, val=dict(batch=4))
+    run = build('toy', [HOOK], work_dir=tmp_path, val=dict(batch=4))
     forward, hook = run.model.forward, run.runner.hooks[-1]
     run.model.forward = lambda inputs, **kwargs: [
         *forward(inputs, **kwargs),
@@ -90,7 +92,8 @@ def test_validation_losses_after_the_predictions_are_merged(tmp_path):
     with torch.no_grad():
         whole = run.model.eval().val_step(batch)
         hook.before_val_iter(run.runner, 0)
-        joined = run.model.val_step(batch)
+        with faults.TensorMeter(2**20):
+            joined = run.model.val_step(batch)
     assert run.events('oom', 'split') and len(joined) == 5
     torch.testing.assert_close(joined[-1].loss, whole[-1].loss)
 
@@ -108,7 +111,10 @@ def test_each_view_of_test_time_augmentation_is_split_by_sample(tmp_path):
 
     wrap = Call(before_run=lambda runner: setattr(runner, 'model', Averaged(runner.model)))
     val = dict(batch=4, size=64, transforms=[two_views])
-    run, seen = evaluate(tmp_path, 'toy', [wrap, dict(HOOK, memory_limit='1MiB')], 'test', val=val)
+    limited = [dict(HOOK, memory_limit='1MiB')]
+    if devices.name() != 'cpu':
+        limited = [HOOK, faults.Cap(2**20, 'test')]
+    run, seen = evaluate(tmp_path, 'toy', [wrap, *limited], 'test', val=val)
     assert run.events('oom', 'split')
     torch.testing.assert_close(
         scores(seen), scores(evaluate(tmp_path, 'toy', [wrap], 'test', val=val)[1])

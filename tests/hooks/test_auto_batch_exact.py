@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from torch import nn
 
 from mmoom import AutoBatchHook, TrainingStopped
 from mmoom.torch_private import OperatorMode
-from tests.support import faults, runs
+from tests.diagnose.cases import MIG
+from tests.support import card, faults, runs
 from tests.support.runs import ALL_HOOKS, Call, assert_same
 from tests.support.toy import Toy
 
@@ -260,6 +262,7 @@ def test_targets_that_the_loss_changed_in_place_are_restored(train):
     assert failure.fired == 1
 
 
+@card.sized_for_the_cpu
 def test_memory_limit_caps_the_run_and_keeps_the_weights(train):
     free, watch = faults.Cap(), faults.Cap()
     stock = train('toy', [free], **TOY)
@@ -317,8 +320,17 @@ def test_a_failure_inside_the_optimizer_is_neither_retried_nor_saved(train, tmp_
 
     with pytest.raises(TrainingStopped, match="in the optimizer's step") as raised:
         train('toy', [HOOK, Call(before_train=break_optimizer)], work_dir=tmp_path)
-    assert "can't allocate" in str(raised.value.__cause__)
+    assert re.search("can't allocate|CUDA out of memory", str(raised.value.__cause__))
     assert steps == [1] and not list(tmp_path.glob('*.pth'))
+
+
+def test_the_assert_that_a_failed_allocation_raises_on_a_mig_slice_is_rescued(train):
+    def fail(_):
+        raise RuntimeError(MIG)
+
+    run = train('toy', [EXACT, faults.Inject('head', {1}, fail, times=1)])
+    assert 'batch-too-large' in run.events('oom')[0]['message']
+    assert_same(run.weights, train('toy').weights)
 
 
 def test_a_device_side_assert_reaches_the_user_unchanged(train):

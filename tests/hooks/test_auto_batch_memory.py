@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support import faults
+from tests.support import card, faults
 from tests.support.runs import Call, assert_same
 
 HOOK = dict(type='AutoBatchHook')
@@ -94,6 +94,7 @@ def test_plans_survive_a_resume(train, tmp_path):
     assert passes.counts == [2]
 
 
+@card.sized_for_the_cpu
 def test_the_advice_names_a_batch_that_fits_and_is_not_far_off(train):
     hook = dict(HOOK, memory_limit=stock_peak(train, **TOY) * 5)
     (advice,) = train('toy', [hook], **TOY).events('headroom')

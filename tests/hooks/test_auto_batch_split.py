@@ -7,7 +7,7 @@ from torch import nn
 
 from mmoom import TrainingStopped
 from mmoom.torch_private import BatchNorm
-from tests.support import faults, runs
+from tests.support import card, faults, runs
 from tests.support.data import file_name
 from tests.support.faults import AtMost
 from tests.support.runs import ALL_HOOKS, Call, assert_same
@@ -145,6 +145,7 @@ def test_a_sample_that_cannot_fit_alone_is_left_out_and_named(train):
     assert_same(run.weights, train('toy', batch=2, iters=1, changes=FROZEN).weights)
 
 
+@card.sized_for_the_cpu
 def test_if_no_sample_fits_the_run_stops_and_says_what_holds_the_memory(train):
     with pytest.raises(TrainingStopped, match=r'(?s)not even one sample fits.*Weights take'):
         train('toy', [dict(HOOK, memory_limit='100KiB')], size=128)

@@ -6,9 +6,12 @@ import torch
 from tests.support import faults
 from tests.support.runs import ALL_HOOKS, Call, assert_same
 
-pytestmark = pytest.mark.skipif(
-    torch.__version__ < '2.6', reason="this torch can't compile mmengine's preprocessor"
-)
+pytestmark = [
+    pytest.mark.skipif(
+        torch.__version__ < '2.6', reason="this torch can't compile mmengine's preprocessor"
+    ),
+    pytest.mark.only_on('cpu', 'cuda', reason="the compiler can't trace the simulated kernels"),
+]
 
 
 @pytest.fixture

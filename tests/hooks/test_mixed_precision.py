@@ -9,8 +9,8 @@ from tests.support.runs import ALL_HOOKS, assert_same
 
 
 @pytest.fixture(autouse=True)
-def amp_on_cpu(monkeypatch):
-    amp.enable_on_cpu(monkeypatch)
+def with_amp(monkeypatch):
+    amp.enable(monkeypatch)
 
 
 def optim(scale=dict(init_scale=256.0), **more):  # noqa: B006 (never changed)
@@ -75,7 +75,7 @@ def test_recomputing_under_autocast_gives_the_same_weights(train):
     )
     assert capped.events('oom', 'recompute') and not capped.events('oom', 'split')
     assert_same(capped.weights, stock.weights)
-    assert not torch.is_autocast_cpu_enabled()
+    assert not torch.is_autocast_cpu_enabled() and not torch.is_autocast_enabled()
 
 
 def test_a_scaler_may_take_many_long_windows_to_find_its_scale(train):

@@ -43,7 +43,7 @@ def test_the_first_non_finite_module_is_named_with_its_input_range_and_sample(tr
     seen = []
 
     def spoil_second_sample(output):
-        return output * torch.tensor([1, math.nan]).view(2, 1, 1, 1)
+        return output * output.new_tensor([1, math.nan]).view(2, 1, 1, 1)
 
     hooks = [
         HOOK,

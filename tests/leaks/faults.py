@@ -47,7 +47,7 @@ def running_sum(mib=0.5):
     def add(module, _, output):
         if module.training:
             feature = output if torch.is_tensor(output) else output[0]
-            module.total += (feature.mean() * torch.ones(int(mib * MIB) // 4)).mean()
+            module.total += (feature.mean() * feature.new_ones(int(mib * MIB) // 4)).mean()
 
     def install(runner):
         _part(runner).total = 0

@@ -9,12 +9,14 @@ from torch import nn
 from mmoom import Guard, TrainingStopped
 from mmoom.events import read_events
 from mmoom.fit.meter import TensorMeter
-from tests.support import faults
-from tests.support.plain import batches, by_hand, guarded, make_model
+from tests.support import amp, faults
+from tests.support.plain import batches, by_hand, guarded, limited_to, make_model
 from tests.support.runs import assert_same
 
+NEEDS_SCATTER = pytest.mark.only_on('cpu', 'cuda', reason="the simulated device can't scatter")
 
-@pytest.mark.parametrize('wrap', [None, nn.DataParallel])
+
+@pytest.mark.parametrize('wrap', [None, pytest.param(nn.DataParallel, marks=NEEDS_SCATTER)])
 @pytest.mark.parametrize('accumulate', [1, 3])
 @pytest.mark.parametrize('bad', [set(), {0, 2}, {3, 4, 5}])
 def test_a_loop_ends_as_one_written_by_hand_without_the_bad_batches(wrap, accumulate, bad):
@@ -23,9 +25,7 @@ def test_a_loop_ends_as_one_written_by_hand_without_the_bad_batches(wrap, accumu
 
 
 def test_a_grad_scaler_keeps_its_overflows_and_loses_only_a_true_nan():
-    if not hasattr(torch.amp, 'GradScaler'):
-        pytest.skip('this torch has no GradScaler for the CPU')
-    scalers = [torch.amp.GradScaler('cpu', init_scale=2.0**22) for _ in range(2)]
+    scalers = [amp.grad_scaler(init_scale=2.0**22) for _ in range(2)]
     weights, _ = guarded(batches(12, {9}), scaler=scalers[0])
     assert_same(weights, by_hand(batches(12), omit={9}, scaler=scalers[1]))
     assert scalers[0].get_scale() == scalers[1].get_scale() < 2**22
@@ -58,7 +58,8 @@ def test_running_out_of_memory_is_rescued(tmp_path, share, action, atol):
             module.register_forward_hook(lambda *_: None)
         return model
 
-    weights, _ = guarded(data, memory_limit=int(limit), log_dir=tmp_path, wrap=make, **settings)
+    with limited_to(limit) as option:
+        weights, _ = guarded(data, log_dir=tmp_path, wrap=make, **settings, **option)
     events = read_events(tmp_path / 'mmoom' / 'events_rank0.jsonl')
     assert next(event['action'] for event in events if event['kind'] == 'oom') == action
     assert_same(weights, expected, atol=atol)
@@ -125,5 +126,5 @@ def test_wrong_use_names_the_fix(arguments, expectation):
     model = make_model()
     with expectation:
         Guard(model, torch.optim.SGD(model.parameters(), lr=0.1), **arguments).step(
-            model, torch.randn(2, 3, 8, 8)
+            model, batches(1)[0][0]
         )

@@ -7,6 +7,7 @@ import torch
 from mmoom import TrainingStopped, split_on_oom
 from tests.support import faults
 
+pytestmark = pytest.mark.usefixtures('tensors_on_device')
 Pair = namedtuple('Pair', 'first second')
 
 
@@ -25,7 +26,7 @@ def fitting_only(most, function, sizes=None):
     'function',
     [
         lambda x, mask, scale: x * mask * scale,
-        lambda x, mask, scale: (x.numpy(), None),
+        lambda x, mask, scale: (x.cpu().numpy(), None),
         lambda x, mask, scale: dict(scores=x, levels=[x[:, :1], x[:, :2], x[:, :3], x, x]),
         lambda x, mask, scale: [dict(boxes=row[row > 9]) for row in x],
         lambda x, mask, scale: Pair(x, mask),

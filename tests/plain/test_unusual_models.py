@@ -10,8 +10,13 @@ from torch import nn
 from mmoom import Guard
 from mmoom.fit.meter import TensorMeter
 from tests.support import faults
-from tests.support.plain import batches, make_model
+from tests.support.plain import batches, limited_to, make_model
 from tests.support.runs import assert_same
+
+pytestmark = pytest.mark.usefixtures('tensors_on_device')
+NEEDS_SPARSE = pytest.mark.only_on(
+    'cpu', 'cuda', reason='the simulated device has no sparse tensors'
+)
 
 
 def guard_for(model, **options):
@@ -58,7 +63,8 @@ def test_a_block_with_its_own_generator_is_not_recomputed():
         generator = torch.Generator()
 
         def forward(self, x):
-            return (x * (torch.rand(x.shape, generator=self.generator) > 0.5)).tanh().exp()
+            draws = torch.rand(x.shape, generator=self.generator, device='cpu').to(x.device)
+            return (x * (draws > 0.5)).tanh().exp()
 
     def run(**options):
         model = make_model()
@@ -74,7 +80,8 @@ def test_a_block_with_its_own_generator_is_not_recomputed():
         return model.state_dict(), meter.peak
 
     expected, peak = run()
-    assert_same(run(memory_limit=int(peak * 0.8), exact_only=True)[0], expected)
+    with limited_to(peak * 0.8) as option:
+        assert_same(run(exact_only=True, **option)[0], expected)
 
 
 def test_a_large_batch_of_rows_gets_bit_exact_plans():
@@ -91,9 +98,11 @@ def test_a_large_batch_of_rows_gets_bit_exact_plans():
         return model.state_dict(), meter.peak
 
     expected, peak = run()
-    assert_same(run(memory_limit=int(peak * 0.7), exact_only=True)[0], expected)
+    with limited_to(peak * 0.7) as option:
+        assert_same(run(exact_only=True, **option)[0], expected)
 
 
+@NEEDS_SPARSE
 def test_lazy_modules_sparse_arguments_and_masks_built_on_first_use_train():
     model = nn.Sequential(nn.LazyLinear(4))
     model.register_buffer('mask', torch.empty(0))
@@ -171,7 +180,7 @@ class FirstMean(nn.Module):
 @pytest.mark.parametrize(
     'layer',
     [
-        FirstMean,
+        pytest.param(FirstMean, marks=NEEDS_SPARSE),
         Positions,
         SetUpOnce,
         nn.LazyBatchNorm1d,

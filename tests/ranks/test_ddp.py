@@ -1,10 +1,10 @@
-"""Real gloo processes. The checks that run on each rank are in support/distributed.py."""
+"""Real processes, on gloo or NCCL. What each rank checks is in support/distributed.py."""
 
 import pytest
 import torch
 
+from tests.support import card, plain, zoo
 from tests.support import distributed as jobs
-from tests.support import plain, zoo
 
 pytestmark = pytest.mark.xdist_group('ranks')  # one worker keeps the processes
 
@@ -18,8 +18,19 @@ SET_UPS = {
     'static_graph': dict(model=SYNCED, ddp=dict(static_graph=True)),
     'bucket_views': dict(model=PLAIN, ddp=dict(gradient_as_bucket_view=True), counts=2),
 }
+# Buckets of about two blocks, so that the blocks' order decides when one is sent.
+BUCKETS = dict(bucket_cap_mb=0.004)
+ERRATIC = {
+    'erratic': dict(model=dict(erratic=True), ddp=BUCKETS),
+    'erratic_find_unused': dict(
+        model=dict(erratic=True, branchy=True), ddp=dict(BUCKETS, find_unused_parameters=True)
+    ),
+}
 each_set_up = pytest.mark.parametrize('set_up', SET_UPS)
 two_and_three = pytest.mark.parametrize('size', [2, 3])
+NOTICES_A_DEATH = pytest.mark.only_on(
+    'cpu', 'simulated', reason='inside a collective, NCCL leaves a dead rank to the launcher'
+)
 
 
 @pytest.fixture
@@ -86,15 +97,40 @@ def test_all_ranks_use_the_plan_of_the_one_that_is_short(on_ranks, share, splits
     ('size', 'set_up'),
     [
         (2, 'find_unused'),
+        (2, 'erratic'),
+        pytest.param(3, 'erratic_find_unused', marks=pytest.mark.slow),
         pytest.param(2, 'static_graph', marks=pytest.mark.slow),
         pytest.param(3, 'accumulation', marks=pytest.mark.slow),
     ],
 )
 def test_a_soak_with_random_faults_ends_with_identical_ranks(on_ranks, size, set_up):
-    arguments = {'ddp': None, 'counts': 1, **SET_UPS[set_up]}
+    arguments = {'ddp': None, 'counts': 1, **{**SET_UPS, **ERRATIC}[set_up]}
     if set_up == 'find_unused' and torch.__version__ < '2.2':
         arguments['counts'] = 1  # stock DDP there forgets what a window's earlier batches used
     on_ranks(size, jobs.soak, **arguments)
+
+
+@pytest.mark.parametrize(
+    ('model', 'collectives'),
+    [(dict(synced=True), 4), pytest.param(dict(sync_bn=True), 8, marks=card.needs_cuda)],
+)
+def test_one_vote_covers_the_collectives_that_the_last_step_made(on_ranks, model, collectives):
+    first, second = on_ranks(2, jobs.votes_in_each_step, model=model)
+    assert first == second and first[0] > collectives
+    assert first[-1] <= 3  # one before each of DDP's two buckets, and one at the end
+
+
+@card.needs_cuda
+@pytest.mark.parametrize('backward', [False, True])
+def test_sync_batch_norm_survives_faults_on_one_rank(on_ranks, backward):
+    set_up = dict(model=dict(sync_bn=True), ddp=dict(bucket_cap_mb=25))
+    on_ranks(2, jobs.nan_on_one_rank, bad=(0, 5), **set_up)
+    place = dict(module='backbone.2.0', backward=backward, at=(0, 5))
+    on_ranks(2, jobs.out_of_memory_on_one_rank, **place, **set_up)
+
+
+def test_an_error_that_a_failed_ranks_zeros_caused_does_not_end_the_run(on_ranks):
+    assert on_ranks(2, jobs.zeros_raise_on_the_healthy_rank) == [1, 0]
 
 
 def test_a_sharded_optimizer_works_and_is_saved_by_all_ranks_together(on_ranks):
@@ -130,9 +166,18 @@ def test_uneven_collectives_are_an_error_and_not_a_hang(on_ranks):
     assert all('different numbers of collective calls' in message for message in messages)
 
 
-@pytest.mark.parametrize('job', [jobs.a_rank_is_stuck, jobs.a_rank_dies])
-def test_a_stuck_or_dead_rank_ends_the_others(on_ranks, job):
-    assert 'lost contact with another rank' in on_ranks(2, job, expect=1)[0]
+def test_a_stuck_rank_ends_the_others(on_ranks):
+    assert 'lost contact with another rank' in on_ranks(2, jobs.a_rank_is_stuck, expect=1)[0]
+
+
+@pytest.mark.parametrize(
+    'module',
+    ['backbone.0.0', pytest.param('backbone.2.0', marks=NOTICES_A_DEATH)],
+    ids=['before_a_vote', 'between_promised_collectives'],
+)
+def test_a_dead_rank_ends_the_others(on_ranks, module):
+    (message,) = on_ranks(2, jobs.a_rank_dies, module=module, expect=1)
+    assert 'lost contact with another rank' in message
 
 
 def test_a_plain_loop_is_guarded_under_ddp(on_ranks):

@@ -10,7 +10,7 @@ from mmengine.registry import HOOKS, MODELS
 from mmoom.cli import main
 from mmoom.leaks.limits import HostLimits, Room
 from tests.sizing.configs import choices_in, largest_in, train_with, write_config
-from tests.support import amp
+from tests.support import amp, card
 from tests.support.runs import assert_same
 from tests.support.toy import Toy
 
@@ -56,6 +56,7 @@ def assert_fits_and_is_close(path, answer, limit):
     ('model', 'limit'),
     [pytest.param('retinanet', '20MiB', marks=pytest.mark.slow), ('yolov7', '16MiB')],
 )
+@card.sized_for_the_cpu
 def test_a_detector_trains_at_the_answer_and_not_far_above(tmp_path, fit, model, limit):
     # yolov5_collate stacks its images, so they must have one size.
     length, sizes = (12, {}) if model == 'yolov7' else (24, {13: 96})
@@ -68,6 +69,7 @@ def test_a_detector_trains_at_the_answer_and_not_far_above(tmp_path, fit, model,
 
 
 @pytest.mark.slow
+@card.sized_for_the_cpu
 def test_a_batch_resize_is_measured_at_its_largest_size(tmp_path, fit):
     path = write_config(tmp_path, 'yolox', batch=2, dataset=dict(length=2, size=64))
     resize = 'model.data_preprocessor.batch_augments.0'
@@ -77,6 +79,7 @@ def test_a_batch_resize_is_measured_at_its_largest_size(tmp_path, fit):
     assert f"'{small}'" in fit(path, '--memory-limit', '20MiB', '--cfg-options', small)
 
 
+@card.sized_for_the_cpu
 def test_one_large_image_in_a_thousand_sets_the_answer(tmp_path, fit):
     path = write_config(tmp_path, dataset=dict(length=1000, size=8, sizes={777: 64}))
     answer = fit(path, '--memory-limit', '20MiB')
@@ -84,6 +87,7 @@ def test_one_large_image_in_a_thousand_sets_the_answer(tmp_path, fit):
     assert_fits_and_is_close(path, answer, '20MiB')
 
 
+@card.sized_for_the_cpu
 def test_optimizer_state_and_accumulated_gradients_count(tmp_path, fit):
     path = write_config(tmp_path, batch=32, optim_wrapper=ADAMW, dataset=dict(length=40))
     path.write_text(path.read_text().replace("'Toy'", "'Weighty'"))
@@ -92,8 +96,9 @@ def test_optimizer_state_and_accumulated_gradients_count(tmp_path, fit):
     assert largest_in(fit(path, '--memory-limit', '10MiB', '--gpus', '2')) < largest_in(answer)
 
 
+@card.sized_for_the_cpu
 def test_optimizer_state_counts_while_the_scaler_skips_updates(tmp_path, fit, monkeypatch):
-    amp.enable_on_cpu(monkeypatch)
+    amp.enable(monkeypatch)
     answers = []
     for scale in (1.0, 2.0**60):
         wrapper = dict(ADAMW, type='AmpOptimWrapper', loss_scale=dict(init_scale=scale))
@@ -104,6 +109,7 @@ def test_optimizer_state_counts_while_the_scaler_skips_updates(tmp_path, fit, mo
 
 
 @pytest.mark.parametrize('reduction', ['mean', 'sum'])
+@card.sized_for_the_cpu
 def test_the_printed_options_train_to_the_weights_of_the_recipe(tmp_path, fit, reduction):
     path = write_config(
         tmp_path,
@@ -121,6 +127,7 @@ def test_the_printed_options_train_to_the_weights_of_the_recipe(tmp_path, fit, r
     assert_same(train_with(path, options).weights, train_with(path, original).weights, atol=1e-6)
 
 
+@card.sized_for_the_cpu
 def test_only_the_ema_hook_runs_and_nothing_is_written(tmp_path, fit, monkeypatch):
     calls = []
 
@@ -139,6 +146,7 @@ def test_only_the_ema_hook_runs_and_nothing_is_written(tmp_path, fit, monkeypatc
 
 
 @pytest.mark.parametrize('arguments', [[], ['--memory-limit', '1TiB']])
+@pytest.mark.only_on('cpu', reason="it is about the host's memory")
 def test_a_cpu_is_given_half_of_its_free_memory_at_most(tmp_path, fit, monkeypatch, arguments):
     room = Room(8 * 2**20, 2**30, "the cgroup's limit")
     monkeypatch.setattr(HostLimits, 'tightest', lambda *_: room)
@@ -149,13 +157,17 @@ def test_a_cpu_is_given_half_of_its_free_memory_at_most(tmp_path, fit, monkeypat
 
 def test_the_search_ends_at_the_size_of_the_dataset(tmp_path, fit):
     path = write_config(tmp_path, batch=2, dataset=dict(length=9, size=8))
-    assert fit(path, '--memory-limit', '64MiB').startswith('Largest batch: 9 or more.')
+    assert fit(path, '--memory-limit', '1GiB').startswith('Largest batch: 9 or more.')
 
 
 @pytest.mark.parametrize(
     ('arguments', 'complaint'),
     [
-        ('--memory-limit 100KiB', 'not even one sample fits in 100.0 KiB'),
+        pytest.param(
+            '--memory-limit 100KiB',
+            'not even one sample fits in 100.0 KiB',
+            marks=card.sized_for_the_cpu,
+        ),
         ('--memory-limit lots', 'not an amount of memory'),
         ('--gpus 0', '--gpus must be 1 or more'),
         ('--cfg-options amp', 'KEY=VALUE'),

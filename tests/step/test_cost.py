@@ -1,41 +1,44 @@
 """What a healthy step costs, as counts. benchmarks/cost.py has the times."""
 
+import copy
+
 import pytest
 import torch
+import torch.nn.functional as F
 
-from mmoom.patching import patched
-from mmoom.torch_private import OperatorMode
-from tests.support import faults
+from mmoom import Guard
+from tests.support import amp, faults, syncs
+from tests.support.plain import batches, make_model
 from tests.support.runs import ALL_HOOKS
 
-_WAITING_OPERATORS = ('_local_scalar_dense', 'nonzero', 'equal', 'is_nonzero', 'masked_select')
+
+@pytest.mark.parametrize(
+    ('model', 'optim'),
+    [
+        ('toy', {}),
+        ('toy', dict(accumulative_counts=2, clip_grad=dict(max_norm=1))),
+        ('toy', dict(type='AmpOptimWrapper', loss_scale=dict(init_scale=256.0))),
+        ('yolox', {}),
+        ('rtmdet', {}),
+    ],
+)
+def test_a_healthy_step_waits_for_the_device_twice_more(train, monkeypatch, model, optim):
+    if 'loss_scale' in optim:
+        amp.enable(monkeypatch)
+    stock, guarded = syncs.EachIteration(), syncs.EachIteration()
+    settings = dict(size=64, iters=12 if model == 'toy' else 4)
+    train(model, [stock], optim=copy.deepcopy(optim), **settings)
+    train(model, [*ALL_HOOKS, guarded], optim=copy.deepcopy(optim), **settings)
+    assert guarded.counts[1:] == [count + 2 for count in stock.counts[1:]]
 
 
-class Waits(faults.AroundStep):
-    """Counts the calls of the last step that would make the host wait for a GPU."""
-
-    def around(self, runner, step, *args, **kwargs):
-        self.count, outer, tolist = 0, self, torch.Tensor.tolist
-
-        class Operators(OperatorMode):
-            def dispatch(self, operator, args, kwargs):
-                outer.count += operator.__name__.split('.')[0] in _WAITING_OPERATORS
-                return operator(*args, **kwargs)
-
-        def counted_tolist(tensor):
-            self.count += 1
-            return tolist(tensor)
-
-        with Operators(), patched(torch.Tensor, 'tolist', counted_tolist):
-            return step(*args, **kwargs)
-
-
-@pytest.mark.parametrize('model', ['toy', 'yolox'])
-def test_a_healthy_step_waits_for_the_device_twice_more(train, model):
-    stock, guarded = Waits(), Waits()
-    train(model, [stock], size=64)
-    train(model, [*ALL_HOOKS, guarded], size=64)
-    assert guarded.count == stock.count + 2
+def test_a_healthy_step_of_guard_waits_for_the_device_twice():
+    model, counts = make_model(), []
+    guard = Guard(model, torch.optim.SGD(model.parameters(), lr=0.1), accumulate=2)
+    for batch in batches(12, size=64):
+        with syncs.counted(counts):
+            guard.step(lambda images, labels: F.cross_entropy(model(images), labels), *batch)
+    assert counts[1:] == [2] * 11
 
 
 @pytest.mark.parametrize(('window', 'copies'), [(1, 0), (2, 1)])

@@ -69,3 +69,10 @@ def test_what_the_error_itself_shows_outranks_later_readings(monkeypatch):
     stand_in_gpus(monkeypatch, (0.01, 1))
     for error, cause in (FULL, 'batch-too-large'), (CASES['exabyte'][0], 'single-allocation'):
         assert explain_out_of_memory(error, nn.Identity(), None, {}).startswith(cause)
+
+
+def test_in_a_container_this_process_is_not_taken_for_a_neighbour(monkeypatch):
+    stand_in_gpus(monkeypatch, (0.01, 15.2))
+    stand_in_nvml(monkeypatch, {0: {os.getpid() + 1: int(15.9 * GIB)}})
+    advice = explain_out_of_memory(BARE, nn.Identity(), None, {})
+    assert advice.startswith('batch-too-large') and 'one of these may be this process' in advice

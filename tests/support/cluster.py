@@ -1,4 +1,4 @@
-"""Real gloo processes on this machine, kept for a whole test module since starting them is slow."""
+"""Real processes on this machine, kept for a whole test module since starting them is slow."""
 
 import gc
 import multiprocessing
@@ -6,21 +6,36 @@ import os
 import queue
 import traceback
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from tests.support import devices
+from tools.stacks import device_environ
+
 _PATIENCE = 300
 
 
-def _serve(rank, size, store, jobs, results):
-    import tests.conftest  # noqa: F401 (the same settings as in the parent)
+def _backend(rank, size):
+    if devices.name() != 'cuda':
+        return 'gloo'
+    os.environ['LOCAL_RANK'] = str(rank % torch.cuda.device_count())
+    torch.cuda.set_device(int(os.environ['LOCAL_RANK']))
+    os.environ['NCCL_SOCKET_IFNAME'] = 'lo'
+    if size > torch.cuda.device_count():
+        # NCCL refuses two ranks on one card, unless it takes them for two hosts.
+        os.environ.update(NCCL_HOSTID=f'rank{rank}', NCCL_NET='Socket')
+    return 'nccl'
 
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+
+def _serve(rank, size, store, jobs, results):
+    devices.set_up()
+    os.environ.update(RANK=str(rank), LOCAL_RANK='0', WORLD_SIZE=str(size))
     os.environ['GLOO_SOCKET_IFNAME'] = os.environ.get('GLOO_SOCKET_IFNAME', 'lo')
     dist._DEFAULT_FIRST_BUCKET_BYTES = 1024  # so that a small model has several buckets
     timeout = timedelta(seconds=_PATIENCE)
-    dist.init_process_group('gloo', f'file://{store}', timeout, size, rank)
+    dist.init_process_group(_backend(rank, size), f'file://{store}', timeout, size, rank)
     for function, arguments in iter(jobs.get, None):
         gc.freeze()  # each rescue collects garbage, which is slow over all that was imported
         try:
@@ -39,8 +54,9 @@ class Cluster:
             context.Process(target=_serve, args=(rank, size, folder / 'store', jobs, self._results))
             for rank, jobs in enumerate(self._jobs)
         ]
-        for process in self._processes:
-            process.start()
+        with mock.patch.dict(os.environ, device_environ(devices.name())):
+            for process in self._processes:
+                process.start()
 
     def run(self, function, expect=None, **arguments):
         """Call `function` on every rank, and return the first `expect` results in rank order."""

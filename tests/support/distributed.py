@@ -14,14 +14,15 @@ from torch import nn
 
 from mmoom import TrainingStopped
 from mmoom.patching import patched
-from tests.support import faults, runs
+from mmoom.ranks.group import current_peers
+from tests.support import devices, faults, runs
 from tests.support.cluster import assert_ranks_agree
 from tests.support.data import file_name
 from tests.support.runs import ALL_HOOKS, Call, assert_same
 from tests.support.toy import Toy
 
 
-class _SumOverRanks(torch.autograd.Function):
+class SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx, values):
         values = values.clone()
@@ -35,35 +36,58 @@ class SyncCentre(nn.Module):
     """Has collectives in both passes, as SyncBatchNorm does, which itself needs a GPU."""
 
     def forward(self, x):
-        return x - _SumOverRanks.apply(x.mean((0, 2, 3), keepdim=True)) / dist.get_world_size()
+        return x - SumOverRanks.apply(x.mean((0, 2, 3), keepdim=True)) / dist.get_world_size()
 
 
 @MODELS.register_module(force=True)
 class Networked(Toy):
-    """`branchy` uses one more layer on some ranks, depending on the data."""
+    """A Toy whose ranks talk to each other.
 
-    def __init__(self, synced=False, branchy=False):
+    synced: two blocks have collectives. sync_bn: every BatchNorm is torch's SyncBatchNorm.
+    branchy: some ranks use one more layer, depending on the data.
+    erratic: every block has collectives. Their number and the blocks' order change now and then.
+    """
+
+    def __init__(self, synced=False, sync_bn=False, branchy=False, erratic=False):
         super().__init__(dropout=0.0)
         for block in self.backbone[1::2] if synced else ():
             block.append(SyncCentre())
-        self.branch = nn.Conv2d(3, 3, 1) if branchy else None
+        if sync_bn:
+            nn.SyncBatchNorm.convert_sync_batchnorm(self.backbone)
+        channels = 8 if erratic else 3
+        self.branch = nn.Conv2d(channels, channels, 1) if branchy else None
+        self.erratic = erratic
+
+    def _erratic_backbone(self, x, iteration, branches):
+        rng = random.Random(iteration // 3)
+        for block in (self.backbone[0], *rng.sample(list(self.backbone[1:]), 3)):
+            x = block(x)
+            for _ in range(rng.choice([2, 2, 2, 2, 1])):
+                x = SyncCentre()(x).tanh()
+        # Last, since stock DDP needs its buckets at the same places among the collectives.
+        return self.branch(x) if branches else x
 
     def forward(self, inputs, data_samples, mode):
-        if self.branch is not None and data_samples[0].img_id % 5 < 2:
+        branches = self.branch is not None and data_samples[0].img_id % 5 < 2
+        if self.erratic:
+            iteration = data_samples[0].img_id // (2 * dist.get_world_size())
+            self.backbone.forward = lambda x: self._erratic_backbone(x, iteration, branches)
+        elif branches:
             inputs = self.branch(inputs)
         return super().forward(inputs, data_samples, mode)
 
 
 def build(folder, model, hooks, ddp=None, **settings):
     def wrap(runner, _, module):
-        # mmengine passes device_ids, which CPU modules refuse.
         options = {'broadcast_buffers': False, 'bucket_cap_mb': 0.002, **(ddp or {})}
-        return MMDistributedDataParallel(module, **options)
+        if devices.name() != 'cpu':  # mmengine always passes this, and CPU modules refuse it
+            options['device_ids'] = [torch.cuda.current_device()]
+        return MMDistributedDataParallel(module.to(devices.device()), **options)
 
     if model == 'rtmdet':
         settings.update(changes={'use_syncbn': False}, size=settings.get('size', 64))
     if isinstance(model, dict):
-        model = dict(model, type='Networked')
+        model = {'type': 'Networked', **model}
     name = [f'run{random.SystemRandom().random()}']
     dist.broadcast_object_list(name)
     with patched(Runner, 'wrap_model', wrap):
@@ -142,14 +166,19 @@ def buckets_sent_before_a_failure(folder, model, module):
     return before[0], len(sent)
 
 
+def limited_to(size, phase='train'):
+    """On CUDA, memory_limit would count whole segments, so a meter stands in."""
+    if devices.name() == 'cpu' or size is None:
+        return [dict(type='AutoBatchHook', memory_limit=size)]
+    return [dict(type='AutoBatchHook'), faults.Cap(size, phase)]
+
+
 def one_rank_is_capped(folder, model, share, ddp=None):
     settings = dict(ddp=ddp, batch=4, size=32)
     free = faults.Cap()
     stock = train(folder, model, [free], **settings)
     limit = int(free.meter.peak * share) if dist.get_rank() == 1 else None
-    run = train(
-        folder, model, [ALL_HOOKS[0], dict(type='AutoBatchHook', memory_limit=limit)], **settings
-    )
+    run = train(folder, model, [ALL_HOOKS[0], *limited_to(limit)], **settings)
     plans = [event['plan'] for event in run.events('oom') if 'plan' in event]
     if plans[-1]['parts'] == 1:
         assert_like(run, stock)
@@ -195,6 +224,41 @@ def soak(folder, model, ddp, counts):
     assert_like(run, train(folder, model, reference, **settings, **window(counts)))
 
 
+def votes_in_each_step(folder, model, **settings):
+    votes, peers = [], current_peers()
+    highest = peers.highest
+
+    def counting(*values):
+        votes[-1] += 1
+        return highest(*values)
+
+    hooks = [Call(before_train_iter=lambda _: votes.append(0)), *ALL_HOOKS[:2]]
+    start = Call('LOWEST', before_train=lambda _: setattr(peers, 'highest', counting))
+    with patched(peers, 'highest', highest):
+        run = train(folder, model, [*hooks, start], dict(bucket_cap_mb=25), iters=6, **settings)
+    stock = train(folder, model, [], dict(bucket_cap_mb=25), iters=6, **settings)
+    assert_same(run.weights, stock.weights)
+    return votes
+
+
+def zeros_raise_on_the_healthy_rank(folder):
+    """Rank 0 checks a sum that rank 1, which has failed, joins with zeros."""
+    raised = []
+
+    def count_ranks(output):
+        count = SumOverRanks.apply(output.new_ones(1))
+        if count.item() != 2:
+            raised.append(KeyError('a rank is missing'))
+            raise raised[-1]
+
+    check = faults.Inject('backbone.3.0', range(6), count_ranks)
+    failure = faults.Inject('backbone.2.0', {5}, faults.fail_allocation, times=1, rank=1)
+    run = train(folder, dict(synced=True), [*ALL_HOOKS, check, failure], iters=6)
+    assert [event['ranks'] for event in run.events('oom') if 'ranks' in event] == [[1]]
+    assert_like(run, train(folder, dict(synced=True), [], iters=6))
+    return len(raised)
+
+
 def ordinary_error(folder, backward):
     def boom(_):
         raise KeyError('boom')
@@ -205,8 +269,8 @@ def ordinary_error(folder, backward):
     return repr(raised.value)
 
 
-def a_rank_dies(folder):
-    hooks = [*ALL_HOOKS, faults.Inject('backbone.0.0', {4}, lambda _: os._exit(9), rank=1)]
+def a_rank_dies(folder, module):
+    hooks = [*ALL_HOOKS, faults.Inject(module, {4}, lambda _: os._exit(9), rank=1)]
     with pytest.raises(TrainingStopped) as raised:
         train(folder, dict(synced=True), hooks, iters=6)
     return str(raised.value)
@@ -251,9 +315,9 @@ def sharded_optimizer_stops_together(folder):
 
 
 def validation_on_one_full_rank(folder):
-    limit = '1MiB' if dist.get_rank() == 1 else None
+    limit = 2**20 if dist.get_rank() == 1 else None
     seen = []
-    for hooks in ([dict(type='AutoBatchHook', memory_limit=limit)], []):
+    for hooks in (limited_to(limit, 'val'), []):
         run = build(folder, {}, hooks, val=dict(length=15, batch=4, size=64))
         run.runner.val()
         seen.append(getattr(run.runner.val_evaluator.metrics[0], 'seen', []))

@@ -7,6 +7,7 @@ from mmengine.hooks import Hook
 
 from mmoom.fit.meter import TensorMeter
 from mmoom.patching import patched
+from tests.support import devices
 
 
 def inner(runner):
@@ -14,8 +15,9 @@ def inner(runner):
 
 
 def fail_allocation(*_):
-    """A real error from the allocator."""
-    torch.empty(2**50, dtype=torch.uint8)
+    """A real error from the allocator of the tests' device."""
+    size = 2**50 if devices.name() == 'cpu' else torch.cuda.mem_get_info()[1] + 1
+    torch.empty(size, dtype=torch.uint8, device=devices.device())
 
 
 class AroundStep(Hook):
@@ -77,7 +79,7 @@ class Omit(AroundStep):
 def average_gradients(model):
     """A parameter that no rank used keeps having no gradient, as in DDP."""
     for parameter in model.parameters():
-        users = torch.tensor(int(parameter.grad is not None))
+        users = torch.tensor(int(parameter.grad is not None), device=parameter.device)
         torch.distributed.all_reduce(users)
         if users:
             parameter.grad = (

@@ -1,6 +1,7 @@
 """A plain PyTorch loop, written by hand and with mmoom.Guard."""
 
-from contextlib import nullcontext
+import math
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmoom import Guard
+from mmoom.fit.meter import TensorMeter
+from tests.support import devices
 from tests.support.runs import assert_same
 
 
@@ -19,18 +22,28 @@ def make_model(frozen=False):
         for index in range(4)
     ]
     model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
-    return model.train(not frozen)
+    return model.train(not frozen).to(devices.device())
 
 
 def batches(count, bad=(), size=8, seed=0):
-    rng = torch.Generator().manual_seed(seed)
+    drawn = dict(generator=torch.Generator().manual_seed(seed), device='cpu')
     data = [
-        (torch.randn(8, 3, size, size, generator=rng), torch.randint(3, (8,), generator=rng))
+        (torch.randn(8, 3, size, size, **drawn), torch.randint(3, (8,), **drawn))
         for _ in range(count)
     ]
     for index in bad:
         data[index][0][1, 0, 0, 0] = float('nan')
-    return data
+    return [tuple(tensor.to(devices.device()) for tensor in batch) for batch in data]
+
+
+@contextmanager
+def limited_to(size):
+    """Yields Guard's options. On CUDA, memory_limit would count whole segments, so a meter does."""
+    if devices.name() == 'cpu':
+        yield dict(memory_limit=size and int(size))
+        return
+    with TensorMeter(size or math.inf):
+        yield {}
 
 
 def _set_up(frozen, wrap, scaler):
@@ -38,7 +51,7 @@ def _set_up(frozen, wrap, scaler):
     model = wrap(inner) if wrap else inner
 
     def compute_loss(images, labels):
-        with torch.autocast('cpu', torch.float16) if scaler else nullcontext():
+        with torch.autocast(images.device.type, torch.float16) if scaler else nullcontext():
             return F.cross_entropy(model(images), labels)
 
     return inner, model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), compute_loss
@@ -78,7 +91,10 @@ def under_ddp(folder):
         wrap=lambda m: DistributedDataParallel(m, broadcast_buffers=False), accumulate=2
     )
     data = batches(6, {3} if rank else (), size=64, seed=rank)
-    weights, guard = guarded(data, memory_limit=None if rank else '11MiB', **settings)
+    with limited_to(None if rank else 11 * 2**20) as option, devices.as_default():
+        weights, guard = guarded(data, **option, **settings)
     # By hand, each batch is averaged at once, which rounds differently.
-    assert_same(weights, by_hand(batches(6, size=64, seed=rank), omit={3}, **settings), atol=1e-6)
+    with devices.as_default():
+        expected = by_hand(batches(6, size=64, seed=rank), omit={3}, **settings)
+    assert_same(weights, expected, atol=1e-6)
     return guard.state_dict()

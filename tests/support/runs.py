@@ -14,8 +14,10 @@ from mmengine.runner import Runner
 
 import mmoom  # noqa: F401 (registers the hooks)
 from mmoom.events import read_events
-from tests.support import data, toy, zoo  # noqa: F401 (they register types)
-from tools.stacks import ROOT, one_thread_environ
+from tests.support import data, devices, toy, zoo  # noqa: F401 (they register types)
+from tools.stacks import ROOT, device_environ, one_thread_environ
+
+devices.set_up()  # for benchmarks and scripts. Under pytest it has already run.
 
 ALL_HOOKS = [dict(type=name) for name in ('NaNSkipHook', 'AutoBatchHook', 'MemoryLeakHook')]
 _NAMES = itertools.count()
@@ -140,9 +142,9 @@ def train(*args, **kwargs):
 
 def in_own_process(script, folder):
     """The exit status and the events of a script that trains in `sys.argv[1]`."""
-    # As in conftest.py. With two threads, conda's torch 2.1 can hang in the toy's backward.
-    command, environ = [sys.executable, '-c', script, folder], one_thread_environ()
-    status = subprocess.call(command, cwd=ROOT, env=environ)
+    # With two threads, conda's torch 2.1 can hang in the toy's backward.
+    environ = {**one_thread_environ(), **device_environ(devices.name())}
+    status = subprocess.call([sys.executable, '-c', script, folder], cwd=ROOT, env=environ)
     [file] = folder.glob('*/mmoom/events*')
     return status, list(read_events(file))
 
@@ -150,4 +152,4 @@ def in_own_process(script, folder):
 def assert_same(actual, expected, atol=0.0):
     """Two dicts of tensors are finite and equal: bit for bit, unless `atol` is given."""
     assert expected and all(torch.isfinite(value).all() for value in expected.values())
-    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=atol)
+    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=atol, check_device=False)

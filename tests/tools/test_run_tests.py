@@ -49,12 +49,12 @@ def test_slow_tests_run_only_where_they_must(run_tests, suite, capfd, arguments,
 @pytest.mark.parametrize(
     ('statuses', 'expected'),
     [
-        ((0, 0, 0), 0),
-        ((1, 0, 0), 1),
-        ((0, 0, 2), 1),
-        ((0, -9, 0), 1),
-        ((5, 0, 5), 0),
-        ((5,) * 3, 1),
+        ((0, 0, 0, 0), 0),
+        ((1, 0, 0, 0), 1),
+        ((0, 0, 0, 2), 1),
+        ((0, -9, 0, 0), 1),
+        ((5, 0, 5, 5), 0),
+        ((5,) * 4, 1),
     ],
 )
 def test_any_failure_or_no_test_at_all_fails_the_command(
@@ -71,4 +71,5 @@ def test_conda_on_path_decides_the_stacks(run_tests, tmp_path, monkeypatch):
     monkeypatch.setenv('PATH', os.fspath(tmp_path))
     assert [stack.name for stack in run_tests.default_stacks()] == ['source']
     (tmp_path / 'mamba').touch(mode=0o755)
-    assert [stack.name for stack in run_tests.default_stacks()] == ['stable', 'legacy', 'latest']
+    names = [stack.name for stack in run_tests.default_stacks()]
+    assert names == ['stable', 'legacy', 'latest', 'simulated']
