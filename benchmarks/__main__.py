@@ -12,6 +12,7 @@ from tools import stacks
 BENCHMARKS = {
     'cost': (stacks.STABLE, "a healthy step's time, alone and under DDP"),
     'plans': (stacks.LEGACY, "each exact plan's memory and time"),
+    'gpu_memory': (stacks.SIMULATED, "limits under CUDA's allocator, and the update's distance"),
     'peers': (stacks.BENCH, 'other trainers, under the same caps and faults'),
     'bccd': (stacks.BENCH, 'mAP after real training; it takes the folder of the BCCD set'),
     'sweep': (stacks.STABLE, "the toolboxes' shipped configs"),
@@ -27,11 +28,12 @@ def main() -> int:
         epilog='\n'.join(f'{name:16}{what}' for name, (_, what) in BENCHMARKS.items()),
         formatter_class=RawDescriptionHelpFormatter,
     )
+    parser.add_argument('--device', choices=stacks.DEVICES, default='cpu', help='default: cpu')
     parser.add_argument('name', choices=BENCHMARKS, metavar='NAME', help='one of those below')
     parser.add_argument('arguments', nargs=REMAINDER, help="the benchmark's own")
     args = parser.parse_args()
-    python = stacks.ensure(BENCHMARKS[args.name][0])
-    environment = {**stacks.one_thread_environ(), 'PYTHONPATH': str(stacks.ROOT)}
+    python = stacks.python_for(args.device, on_cpu=BENCHMARKS[args.name][0])
+    environment = {**stacks.one_thread_environ(), **stacks.device_environ(args.device, stacks.ROOT)}
     command = [str(python), '-W', 'ignore', '-m', f'benchmarks.{args.name}', *args.arguments]
     return subprocess.call(command, env=environment)
 

@@ -1,6 +1,7 @@
 """What the three hooks cost on a healthy step, alone and under DDP.
 
-    python3 -m benchmarks cost [--pairs N] [narrowed] [control] [full] [scaling] [ddp]
+    python3 -m benchmarks cost [--pairs N] [narrowed] [control] [full] [scaling] [ddp] [votes]
+    python3 -m benchmarks --device cuda cost gpu
 
 Two Runners with the same seed, one with the hooks, take the same batches in turn. Each row is
 the median of the pairs' time ratios, with its 95% bootstrap interval. Use an idle machine.
@@ -14,17 +15,21 @@ import functools
 import platform
 import tempfile
 import time
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
 import numpy as np
 import torch
+from mmengine.model import BaseModel
+from mmengine.registry import MODELS
 from mmengine.runner import Runner, set_random_seed
 
 from mmoom.patching import patched
 from mmoom.ranks.group import current_peers
-from tests.support import distributed, runs
+from tests.support import devices, distributed, runs
 from tests.support.cluster import Cluster
+from tests.support.distributed import SumOverRanks
 
 WARM_UP = 12
 NARROWED = dict(batch=8, size=192)
@@ -63,11 +68,18 @@ def steady_the_cpu() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
+def wait_for_the_device() -> None:
+    if devices.name() != 'cpu':
+        torch.cuda.synchronize()
+
+
 def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) -> np.ndarray:
     """Seconds for (stock, guarded) steps, with every hook of the iteration."""
     steady_the_cpu()
+    devices.use_repeatable_kernels(False)
     settings = dict(iters=WARM_UP + pairs, log_level='ERROR')
-    both = [started(build(its_hooks, **settings).runner) for its_hooks in ([], hooks)]
+    stock, guarded = (build(its_hooks, **settings) for its_hooks in ([], hooks))
+    both = [started(run.runner) for run in (stock, guarded)]
     times = np.zeros((WARM_UP + pairs, 2))
     for index, row in enumerate(times):
         for side in (0, 1) if index % 2 else (1, 0):
@@ -76,12 +88,13 @@ def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) ->
             set_random_seed(index)
             if both[side].distributed:
                 torch.distributed.barrier()
+            wait_for_the_device()
             start = time.perf_counter()
             loop.run_iter(batch)
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
+            wait_for_the_device()
             row[side] = time.perf_counter() - start
-    if not torch.cuda.is_available():  # both sides did the same arithmetic, and nothing was skipped
+    assert not guarded.events('non_finite', 'skip') and not guarded.events('oom')
+    if devices.name() != 'cuda':  # a GPU's default kernels don't repeat themselves
         runs.assert_same(*(runner.model.state_dict() for runner in both))
     return times[WARM_UP:]
 
@@ -100,13 +113,36 @@ def row_for(name: str, times: np.ndarray) -> str:
 
 def alone(model: Any, pairs: int, hooks: list[Any] = runs.ALL_HOOKS, **settings: Any) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
-        build = functools.partial(runs.build, model, work_dir=folder, optim=GENTLE, **settings)
+        settings['optim'] = {**GENTLE, **settings.get('optim', {})}
+        build = functools.partial(runs.build, model, work_dir=folder, **settings)
         return timed_pairs(build, pairs, hooks)
 
 
 def on_each_rank(folder: Path, ddp: dict[str, Any], pairs: int) -> np.ndarray:
     settings = dict(ddp=dict(bucket_cap_mb=25, **ddp), optim=GENTLE, **NARROWED)
     build = functools.partial(distributed.build, folder, 'rtmdet', **settings)
+    return timed_pairs(build, pairs, runs.ALL_HOOKS)
+
+
+@MODELS.register_module()
+class SyncedLayers(BaseModel):
+    """As many layers as RTMDet-tiny has SyncBN layers, each with a collective in both passes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(256, 256) for _ in range(76))
+
+    def forward(self, **_: Any) -> dict[str, torch.Tensor]:
+        rows = torch.randn(64, 256, device=devices.device())
+        for layer in self.layers:
+            rows = layer(rows)
+            rows = rows - SumOverRanks.apply(rows.mean(0)) / torch.distributed.get_world_size()
+        return dict(loss=rows.square().mean())
+
+
+def synced_layers_on_each_rank(folder: Path, ddp: dict[str, Any], pairs: int) -> np.ndarray:
+    settings = dict(ddp=dict(bucket_cap_mb=25, **ddp), optim=GENTLE)
+    build = functools.partial(distributed.build, folder, dict(type='SyncedLayers'), **settings)
     return timed_pairs(build, pairs, runs.ALL_HOOKS)
 
 
@@ -144,31 +180,55 @@ def scaling(pairs: int) -> Iterator[str]:
     yield row_for(f'8 blocks, iterations {9 * pairs} to {10 * pairs}', times[-pairs:])
 
 
+@contextmanager
+def two_ranks() -> Iterator[Callable[..., Any]]:
+    """Yields a function that runs another on both ranks, and returns the first rank's result."""
+    with tempfile.TemporaryDirectory() as folder, closing(Cluster(2, Path(folder))) as cluster:
+        yield lambda job, **arguments: cluster.run(job, folder=Path(folder), **arguments)[0]
+
+
 def ddp(pairs: int) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        cluster = Cluster(2, Path(folder))
-        try:
-            for name, options in DDP_OPTIONS.items():
-                count = pairs // 2 if options else pairs
-                arguments = dict(folder=Path(folder), ddp=options, pairs=count)
-                yield row_for(f'rtmdet, 2 ranks, {name}', cluster.run(on_each_rank, **arguments)[0])
-            vote = cluster.run(seconds_per_vote, folder=Path(folder))[0]
-            yield f'| One vote of 2 ranks | | {vote * 1e3:.2f} ms | | |'
-        finally:
-            cluster.close()
+    with two_ranks() as run:
+        for name, options in DDP_OPTIONS.items():
+            times = run(on_each_rank, ddp=options, pairs=pairs // 2 if options else pairs)
+            yield row_for(f'rtmdet, 2 ranks, {name}', times)
+        yield f'| One vote of 2 ranks | | {run(seconds_per_vote) * 1e3:.2f} ms | | |'
+
+
+def votes(pairs: int) -> Iterator[str]:
+    with two_ranks() as run:
+        for name in ('default', 'find_unused_parameters'):
+            times = run(synced_layers_on_each_rank, ddp=DDP_OPTIONS[name], pairs=pairs)
+            yield row_for(f'152 collectives, 2 ranks, {name}', times)
+
+
+def gpu(pairs: int) -> Iterator[str]:
+    """Sizes that people train at. They are too slow for a CPU."""
+    for name, model, more in (
+        ('rtmdet_tiny', 'rtmdet_tiny', {}),
+        ('rtmdet_tiny, fp16', 'rtmdet_tiny', dict(optim=dict(type='AmpOptimWrapper'))),
+        ('rtmdet_tiny, accumulating 4', 'rtmdet_tiny', dict(optim=dict(accumulative_counts=4))),
+        ('rtmdet_tiny, no hooks on either side', 'rtmdet_tiny', dict(hooks=[])),
+        ('retinanet_r50', 'retinanet_r50', {}),
+    ):
+        yield row_for(f'{name}, 8 x 640 px', alone(model, pairs, batch=8, size=640, **more))
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (narrowed, control, full, scaling, ddp)}
+    groups = {
+        group.__name__: group for group in (narrowed, control, full, scaling, ddp, votes, gpu)
+    }
     parser = argparse.ArgumentParser(prog='python3 -m benchmarks cost', description=__doc__)
-    parser.add_argument('groups', nargs='*', help=f'any of {", ".join(groups)}; all by default')
+    parser.add_argument(
+        'groups', nargs='*', help=f'any of {", ".join(groups)}; all but gpu by default'
+    )
     parser.add_argument('--pairs', type=int, default=300)
     args = parser.parse_args()
     if set(args.groups) - set(groups) or args.pairs < 2:
         parser.error(f'choose groups from {", ".join(groups)}, and at least 2 pairs')
     torch.set_num_threads(1)
     print('| Model | Stock step | Added | Ratio | Of the totals |\n|---|---|---|---|---|')
-    for name in args.groups or groups:
+    for name in args.groups or [name for name in groups if name != 'gpu']:
         for row in groups[name](args.pairs):
             print(row, flush=True)
 

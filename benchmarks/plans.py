@@ -17,7 +17,6 @@ import time
 
 import torch
 
-import tests.conftest  # noqa: F401 (one thread, and what mmrotate needs to be imported)
 from benchmarks.cost import started, steady_the_cpu
 from mmoom.fit.ladder import Blocks, Unfit, build_ladder
 from mmoom.fit.meter import TensorMeter

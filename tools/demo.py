@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
 import stacks
@@ -14,6 +15,9 @@ from demokit import summary, training, voc
 
 # MemoryLeakHook needs about 90 iterations to be sure of a leak, and an epoch has 32.
 _FEWEST_EPOCHS = 3
+# By device: how much larger the images are, and the cap. CUDA reserves up to 20 MiB at a time, and
+# cuDNN adds workspaces, so on a real GPU only larger images set the epochs clearly apart.
+_SIZES = dict(cpu=(1, '32MiB'), simulated=(1, '44MiB'), cuda=(4, '560MiB'))
 
 
 def parse_arguments() -> Namespace:
@@ -27,6 +31,12 @@ def parse_arguments() -> Namespace:
         type=Path,
         default=stacks.ROOT / 'work_dirs' / 'demo' / time.strftime('%Y%m%d_%H%M%S'),
         help='a new or empty folder; default: work_dirs/demo/<time>',
+    )
+    parser.add_argument('--device', choices=stacks.DEVICES, default='cpu', help='default: cpu')
+    parser.add_argument(
+        '--reference',
+        action='store_true',
+        help='also train without the faults, and compare weights',
     )
     args = parser.parse_args()
     if args.epochs < _FEWEST_EPOCHS:
@@ -45,15 +55,18 @@ def show(log_line: str) -> None:
 
 def main(args: Namespace) -> int:
     selection = voc.select(args.folder) if args.folder else None  # before the long set-up
-    python = stacks.ensure(stacks.mmdet_stack())
+    python = stacks.python_for(args.device)
     work_dir = args.work_dir.resolve()
     work_dir.mkdir(parents=True, exist_ok=True)
-    environment = {**stacks.one_thread_environ(), 'PYTHONPATH': str(stacks.ROOT / 'tools')}
+    environment = stacks.one_thread_environ()
+    environment.update(stacks.device_environ(args.device, stacks.ROOT / 'tools'))
     if selection is None:
         drawn = work_dir / 'shapes'
         subprocess.run([python, '-m', 'demokit.shapes', drawn], env=environment, check=True)
         selection = voc.select(drawn)
     environment.update(DEMO_DATA=str(selection.save(work_dir)), DEMO_EPOCHS=str(args.epochs))
+    scale, limit = _SIZES[args.device]
+    environment.update(DEMO_SCALE=str(scale), DEMO_MEMORY_LIMIT=limit)
 
     print(
         f'Training RTMDet on {selection.folder} twice, side by side, with the same three faults:\n'
@@ -61,15 +74,25 @@ def main(args: Namespace) -> int:
         'The log of the run with the hooks:',
         flush=True,
     )
-    with training.launched(python, 'without_hooks', work_dir, environment) as stock:
-        with training.launched(python, 'with_hooks', work_dir, environment) as guarded:
-            for line in guarded.follow():
-                show(line.replace(f'{selection.folder}/JPEGImages/', ''))
-        stock.process.wait()
+    names = ['with_hooks', 'without_hooks', *(['reference'] if args.reference else [])]
+    with ExitStack() as stack:
+        guarded, stock, *references = (
+            stack.enter_context(training.launched(python, name, work_dir, environment))
+            for name in names
+        )
+        for line in guarded.follow():
+            show(line.replace(f'{selection.folder}/JPEGImages/', ''))
+        for run in (stock, *references):
+            run.process.wait()
 
-    print(f'\n{summary.compare(stock.result(), guarded.result())}\n', flush=True)
+    print(f'\n{summary.compare(stock.result(), guarded.result())}', flush=True)
+    failed = guarded.process.returncode
+    if references and not failed:
+        checkpoints = [run.folder / f'epoch_{args.epochs}.pth' for run in (guarded, *references)]
+        failed = subprocess.call([python, '-m', 'demokit.weights', *checkpoints], env=environment)
+    print(flush=True)
     report = [python, '-m', 'mmoom', 'report', guarded.folder]
-    return int(bool(subprocess.call(report, env=environment) or guarded.process.returncode))
+    return int(bool(subprocess.call(report, env=environment) or failed))
 
 
 if __name__ == '__main__':

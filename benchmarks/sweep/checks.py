@@ -14,7 +14,6 @@ from typing import Any, Callable
 import torch
 from mmengine import Config
 
-import tests.conftest  # noqa: F401 (one thread, and what mmrotate needs to import)
 from benchmarks.sweep.narrowing import smaller
 from benchmarks.sweep.targets import DATASETS, with_masks
 from mmoom.torch_private import BatchNorm

@@ -1,4 +1,4 @@
-# A narrow RTMDet that meets three faults. tools/demo.py runs the two configs that extend this one.
+# A narrow RTMDet that meets three faults. tools/demo.py runs the configs that extend this one.
 _base_ = 'mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py'
 
 # ruff: noqa: E402 (mmengine may take a file that starts with an import for a new-style config)
@@ -20,7 +20,8 @@ model = dict(
     test_cfg=dict(nms_pre=200, max_per_img=50),
 )
 
-small, large = (96, 96), (128, 128)
+scale = int(os.environ.get('DEMO_SCALE', '1'))
+small, large = (96 * scale,) * 2, (128 * scale,) * 2
 load = [dict(type='LoadImageFromFile'), dict(type='LoadAnnotations', with_bbox=True)]
 finish = [
     dict(type='RandomFlip', prob=0.5),
@@ -64,7 +65,7 @@ default_hooks = dict(logger=dict(interval=16), checkpoint=dict(interval=max_epoc
 log_processor = dict(window_size=16)
 
 # Fault 2: the last epoch's larger images need more than this. The first epochs fit.
-memory_limit = '32MiB'
+memory_limit = os.environ.get('DEMO_MEMORY_LIMIT', '32MiB')
 # RTMDet's own two hooks, set for a run this short.
 custom_hooks = [
     dict(_base_.custom_hooks[0], momentum=0.1, gamma=10),

@@ -1,4 +1,4 @@
 _base_ = 'rtmdet_faults.py'
 
-# The same cap, counted by the same meter, with nothing to catch its error.
+# The same cap, counted in the same way, with nothing to catch its error.
 custom_hooks = _base_.custom_hooks + [dict(type='MemoryCapHook', limit=_base_.memory_limit)]

@@ -10,7 +10,8 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, TRANSFORMS
 from mmengine.runner import Runner
 
-from mmoom.fit.meter import TensorMeter
+from mmoom.fit.budget import budget_for
+from mmoom.states import device_of
 from mmoom.trees import tensors_in
 from mmoom.units import parse_bytes
 
@@ -45,15 +46,32 @@ class MemoryCapHook(Hook):
     """AutoBatchHook's `memory_limit` without the hook: a step that needs more fails."""
 
     def __init__(self, limit: str) -> None:
-        self._meter = TensorMeter(parse_bytes(limit))
+        self._limit = parse_bytes(limit)
 
     def before_train(self, runner: Runner) -> None:
         model, step = runner.model, runner.model.train_step
 
+        def resident() -> list[Any]:
+            optimizer_state = tensors_in(list(runner.optim_wrapper.optimizer.state.values()))
+            return [*model.parameters(), *model.buffers(), *optimizer_state]
+
         def capped_step(data: Any, optim_wrapper: Any) -> Any:
-            optimizer_state = tensors_in(list(optim_wrapper.optimizer.state.values()))
-            self._meter.adopt([*model.parameters(), *model.buffers(), *optimizer_state])
-            with self._meter:
+            with budget.enforced():
                 return step(data, optim_wrapper)
 
+        budget = budget_for(device_of(model), self._limit, resident)
         model.train_step = capped_step
+
+
+@HOOKS.register_module()
+class OmitSpoiledBatchesHook(Hook):
+    """For the reference run: a batch with a NaN pixel never reaches the model."""
+
+    def before_train(self, runner: Runner) -> None:
+        step = runner.model.train_step
+
+        def step_or_omit(data: Any, optim_wrapper: Any) -> Any:
+            is_spoiled = any(image.isnan().any() for image in data['inputs'])
+            return {} if is_spoiled else step(data, optim_wrapper)
+
+        runner.model.train_step = step_or_omit

@@ -49,8 +49,7 @@ def launched(
             [python, _ROOT / 'tools' / 'train.py', config, '--work-dir', folder],
             stdout=console,
             stderr=subprocess.STDOUT,
-            # The cap is sized for the CPU's count of tensors, which a GPU's allocator would exceed.
-            env={**environment, 'CUDA_VISIBLE_DEVICES': '', 'PYTHONUTF8': '1'},
+            env={**environment, 'PYTHONUTF8': '1'},
         )
     try:
         yield Training(folder, process)
