@@ -182,6 +182,7 @@ class Detector:
             'workers': 'in the dataloader workers',
         }.get(name, 'in host memory')
         finding = Finding('unknown', name, place, growth.rate, self._gauges.room(name))
+        finding.may_be_cudnn = name in ('heap', 'resident') and 'device' in self._reading
         lasting = growth.span >= _UNNAMED_SPAN and growth.rate * growth.span >= _UNNAMED_RISE
         if suspicion.census is None:
             finding.cause = 'workers'

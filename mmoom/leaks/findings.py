@@ -17,6 +17,10 @@ _LEAK_ADVICE = {
     ),
     'unknown': 'No attribute that the search reached holds it: suspect native code or a local.',
 }
+_CUDNN_PLANS = (
+    ' If inputs have many sizes, it may be cuDNN, which keeps up to about 2 GiB of plans. '
+    'TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT=1000 lowers that.'
+)
 # cause: (what grows, advice)
 _LOOKALIKES = {
     'peak': (
@@ -46,6 +50,7 @@ class Finding:
     holders: list[Holder] = field(default_factory=list)
     occasions: dict[str, float] = field(default_factory=dict)  # bytes each time
     garbage_type: str | None = None
+    may_be_cudnn: bool = False
 
     @property
     def is_leak(self) -> bool:
@@ -57,6 +62,8 @@ class Finding:
 
     def describe(self, last_iteration: int | None) -> str:
         advice = _LEAK_ADVICE[self.cause] if self.is_leak else _LOOKALIKES[self.cause][1]
+        if self.cause == 'unknown' and self.may_be_cudnn:
+            advice += _CUDNN_PLANS
         if not self.rate:
             return (
                 f'{self._subject()} has jumped {self.place}, and leaves '

@@ -65,7 +65,7 @@ class Fitter:
         self._ladder: list[Blocks] | None = None
         self._book = PlanBook()
         self._unfit = Unfit()
-        self._has_run_out = self._has_updated = False
+        self._has_run_out = False
         self._optimizer_has_room: bool | None = None
         with trainer.journal.optional('read memory use'):
             if excess := trainer.budget.excess():
@@ -221,12 +221,12 @@ class Fitter:
 
     def _make_room(self) -> ContextManager[None]:
         optimizer = self._trainer.optimizer
-        if self._has_run_out and not self._has_updated:  # its kernels are about to be loaded
-            release_cached_memory()
-        self._has_updated = True
-        if not steps_by_group(optimizer):
-            return nullcontext()
-        if self._optimizer_has_room is None and not self._has_run_out:
-            self._optimizer_has_room = has_room(optimizer)
+        can_slice = steps_by_group(optimizer)
+        if self._optimizer_has_room is None:  # the first update
+            self._optimizer_has_room = not self._has_run_out and (
+                not can_slice or has_room(optimizer)
+            )
+            if not self._optimizer_has_room:  # its kernels are about to be loaded
+                release_cached_memory()
         is_roomy = self._optimizer_has_room and not self._has_run_out
-        return nullcontext() if is_roomy else sliced(optimizer)
+        return sliced(optimizer) if can_slice and not is_roomy else nullcontext()

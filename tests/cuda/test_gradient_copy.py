@@ -72,6 +72,22 @@ def test_the_copy_never_costs_a_run_that_fits_and_still_undoes_a_skip(train, hoo
     assert_same(guarded.weights, expected)
 
 
+@pytest.mark.only_on('simulated', reason='it tells the simulated driver when to allocate')
+def test_the_test_of_the_optimizers_room_leaves_room_for_its_kernels(monkeypatch):
+    from tests.support.simulated_cuda import memory
+
+    def load_kernels():
+        memory.driver_allocate(card.mib(100))
+        step()
+
+    model = large_layers().cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=True)
+    step, optimizer.step = optimizer.step, load_kernels
+    with card.of_size(2.6 * torch.cuda.memory_reserved()):
+        Guard(model, optimizer).step(lambda rows: model(rows).sum(), torch.ones(1, WIDTH).cuda())
+        assert memory.outside
+
+
 @pytest.mark.parametrize('failing', [4, 5])
 def test_after_a_passing_failure_steps_cost_what_they_did(train, failing):
     def note_copies(runner):

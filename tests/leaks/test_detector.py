@@ -78,3 +78,10 @@ def test_nothing_is_searched_without_growth(searches):
 def test_fruitless_searches_become_rare(searches):
     assert findings_of(ScriptedGauges(heap=lambda i: i % 300 * MIB), 20_000) == []
     assert 0 < searches.call_count < 40
+
+
+@pytest.mark.parametrize('on_gpu', [False, True])
+def test_on_a_gpu_host_growth_with_no_holder_points_at_cudnns_plans(on_gpu):
+    device = dict(device=lambda i: GIB) if on_gpu else {}
+    [(_, finding)] = findings_of(ScriptedGauges(heap=lambda i: i * MIB, **device), 1000)
+    assert ('cuDNN' in finding.describe(None)) == on_gpu
