@@ -103,7 +103,7 @@ def as_markdown(results: Sequence[Result]) -> str:
 def install(python: Path, wheels: Path, folder: Path) -> None:
     files = sorted(wheels.glob('*.whl'))
     if not files:
-        sys.exit(f'{wheels} has no wheels. Get them with --download on a machine with a network.')
+        raise FileNotFoundError(f'{wheels} has no wheels. Get them with --download.')
     options = ['--quiet', '--no-index', '--no-deps', '--no-compile', '--target', folder]
     subprocess.run([python, '-m', 'pip', 'install', *options, *files], check=True)
 
