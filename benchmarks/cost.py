@@ -25,8 +25,8 @@ from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from mmengine.runner import Runner, set_random_seed
 
-from mmoom.patching import patched
-from mmoom.ranks.group import current_peers
+from mmoom.distributed.group import current_peers
+from mmoom.utils.patching import patched
 from tests.support import devices, distributed, runs
 from tests.support.cluster import Cluster
 from tests.support.distributed import SumOverRanks

@@ -18,8 +18,8 @@ from typing import Any, Callable
 import torch
 
 from mmoom import MemoryLeakHook
-from mmoom.leaks.census import take_census
-from mmoom.mm.leak_roots import roots_of
+from mmoom.integrations.mmengine.runner import roots_of
+from mmoom.leaks.object_sizes import take_census
 from tests.leaks import faults
 from tests.support.runs import Call, Run, build
 

@@ -18,12 +18,12 @@ import time
 import torch
 
 from benchmarks.cost import started, steady_the_cpu
-from mmoom.fit.ladder import Blocks, Unfit, build_ladder
-from mmoom.fit.meter import TensorMeter
-from mmoom.fit.profile import Profiler
-from mmoom.fit.recompute import Recomputer
-from mmoom.mm.layout import select
-from mmoom.step.plans import Plan
+from mmoom.integrations.mmengine.batch_layout import select
+from mmoom.memory.tensor_meter import TensorMeter
+from mmoom.oom.plan import Plan
+from mmoom.oom.profile import Profiler
+from mmoom.oom.rescues.choose_blocks import Blocks, Unfit, build_ladder
+from mmoom.oom.rescues.recompute import Recomputer
 from tests.support import runs, zoo
 
 NARROWED = ('rtmdet', 'oriented_rcnn', 'yolov7', 'detr', 'retinanet')

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import mmoom
-from mmoom.fit.meter import TensorMeter  # stands in for a small GPU
+from mmoom.memory.tensor_meter import TensorMeter  # stands in for a small GPU
 
 
 class TextEncoder(nn.Module):

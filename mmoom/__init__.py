@@ -4,8 +4,8 @@ from mmoom.errors import TrainingStopped
 from mmoom.hooks.auto_batch import AutoBatchHook
 from mmoom.hooks.memory_leak import MemoryLeakHook
 from mmoom.hooks.nan_skip import NaNSkipHook
-from mmoom.plain.guard import Guard
-from mmoom.plain.inference import split_on_oom
+from mmoom.integrations.pytorch.guard import Guard
+from mmoom.integrations.pytorch.split_on_oom import split_on_oom
 from mmoom.version import __version__
 
 __all__ = [

@@ -38,7 +38,7 @@ def _declare_report(parser: ArgumentParser) -> None:
 
 
 def _report(args: Namespace) -> str:
-    from mmoom.report.write import write_report  # matplotlib is slow to import
+    from mmoom.commands.report.write import write_report  # matplotlib is slow to import
 
     return write_report(args.work_dir, args.output)
 
@@ -64,7 +64,7 @@ def _declare_fit(parser: ArgumentParser) -> None:
 
 
 def _fit(args: Namespace) -> str:
-    from mmoom.sizing.command import fit
+    from mmoom.commands.fit.command import fit
 
     return fit(args.config, args.cfg_options, args.memory_limit, args.gpus)
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from mmoom.cli import main
+from tests.commands.report.sample_run import write_eventful_run
 from tests.diagnose.cases import FULL
-from tests.report.sample_run import write_eventful_run
 
 
 def test_python_dash_m_reads_stdin_and_prints_only_json():

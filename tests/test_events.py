@@ -7,7 +7,7 @@ import pytest
 
 from mmoom import events
 from mmoom.events import EventFile, read_events
-from mmoom.step.journal import Journal
+from mmoom.journal import Journal
 
 
 def test_events_are_strict_json_and_a_cut_line_is_passed_over(tmp_path):

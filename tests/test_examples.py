@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from examples import full_gpu, half_precision_matcher, text_encoder
-from tests.fit.test_census import GIB, stand_in_gpus, stand_in_nvml
+from tests.memory.test_cuda import GIB, stand_in_gpus, stand_in_nvml
 
 
 def test_the_text_encoders_own_input_is_split_with_the_same_result(capsys, caplog):
@@ -20,8 +20,8 @@ def test_a_bare_error_in_scatter_says_that_a_smaller_batch_will_not_help(capsys)
 
 
 def test_it_points_at_the_device_that_is_full(capsys, monkeypatch):
-    explain = 'mmoom.step.evaluation.explain_out_of_memory'
-    from mmoom.step.oom_advice import explain_out_of_memory
+    explain = 'mmoom.oom.evaluation.explain_out_of_memory'
+    from mmoom.oom.explain import explain_out_of_memory
 
     def with_stand_in_gpus(*args):
         stand_in_gpus(monkeypatch, (12, 3), (0.01, 0))

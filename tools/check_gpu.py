@@ -57,10 +57,14 @@ def stages(device: str, scratch: Path, voc_folder: Path | None) -> list[list[Ste
     cost = ['gpu', '--pairs', 60] if device == 'cuda' else ['control', '--pairs', 4]
     return [
         [
-            Step('Tests on one rank', [*pytest, '--ignore=tests/ranks', '-n', workers]),
+            Step('Tests on one rank', [*pytest, '--ignore=tests/distributed', '-n', workers]),
             Step('Demo', [*demo, '--work-dir', scratch / 'demo', *filter(None, [voc_folder])]),
         ],
-        [Step('Tests on several ranks', [*pytest, 'tests/ranks', '-n', max(1, workers // 3)])],
+        [
+            Step(
+                'Tests on several ranks', [*pytest, 'tests/distributed', '-n', max(1, workers // 3)]
+            )
+        ],
         [Step('Tests that fill the card', [*pytest, 'tests/cuda', '-m', 'whole_card'])],
         [Step('Cost of a healthy step', ['-m', 'benchmarks.cost', *cost])],
         [Step('Memory limits', ['-m', 'benchmarks.gpu_memory'])],

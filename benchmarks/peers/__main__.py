@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from benchmarks.cost import steady_the_cpu
 from benchmarks.peers import in_mmengine, other_trainers
 from benchmarks.peers.task import Task
-from mmoom.fit.oom import is_out_of_memory
+from mmoom.memory.allocation_errors import is_out_of_memory
 
 Method = Callable[[Task], in_mmengine.Trained]
 MODELS = ('rtmdet', 'retinanet')

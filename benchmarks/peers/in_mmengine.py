@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks.peers.task import BATCH, POISONED_BATCH, Task
 from mmoom.events import read_events
-from mmoom.fit.oom import is_out_of_memory
+from mmoom.memory.allocation_errors import is_out_of_memory
 from tests.support import faults, runs
 
 Trained = tuple[nn.Module, str]

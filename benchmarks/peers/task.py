@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from benchmarks.cost import started
-from mmoom.fit.meter import TensorMeter
+from mmoom.memory.tensor_meter import TensorMeter
 from tests.support import data, runs
 
 BATCH, BATCHES, SIZE = 8, 6, 192

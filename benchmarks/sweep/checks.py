@@ -16,7 +16,7 @@ from mmengine import Config
 
 from benchmarks.sweep.narrowing import smaller
 from benchmarks.sweep.targets import DATASETS, with_masks
-from mmoom.torch_private import BatchNorm
+from mmoom.utils.torch_private import BatchNorm
 from tests.support import faults, runs, zoo
 from tests.support.runs import ALL_HOOKS, Call, Run
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mmoom.diagnose.allocator import Reading
 from mmoom.diagnose.findings import Finding
-from mmoom.units import format_bytes as size
+from mmoom.utils.units import format_bytes as size
 
 _GIB = 2**30
 # A CUDA context with its kernels and NCCL's buffers can take this much outside the allocator.

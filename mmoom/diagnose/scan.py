@@ -14,7 +14,7 @@ from mmoom.diagnose.findings import Cause, Diagnosis, Finding
 from mmoom.diagnose.places import Place, at_place, judge_bare_error, place_of
 from mmoom.diagnose.signatures import Rank, Signature
 from mmoom.diagnose.text import CONTEXT_CHARS, Window, quote, squeeze, windows
-from mmoom.units import format_bytes, parse_bytes
+from mmoom.utils.units import format_bytes, parse_bytes
 
 _MAX_DEVICES = 64
 _HOST_REQUEST = re.compile(r'toallocate(\d{1,20}(?:\.\d{0,6})?(?:bytes|[kmgtpe]i?b))')

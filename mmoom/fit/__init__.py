@@ -1,1 +1,1 @@
-"""Plans that need less memory, and which one to use for a batch."""
+"""The first release showed this path in an example, so it stays."""

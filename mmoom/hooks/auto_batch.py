@@ -9,14 +9,14 @@ from mmengine.model import BaseTTAModel, is_model_wrapper
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
-from mmoom.hooks.guard import GuardHook
-from mmoom.mm.interception import Interception
-from mmoom.mm.journal import journal_of
-from mmoom.mm.prediction import PredictStep
+from mmoom.hooks.base import GuardHook
+from mmoom.integrations.mmengine.predict_step import PredictStep
+from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.oom.evaluation import Evaluator
+from mmoom.oom.policy import FitOptions
 from mmoom.registry import register
-from mmoom.states import device_of
-from mmoom.step.evaluation import Evaluator
-from mmoom.step.fitting import FitOptions
+from mmoom.utils.forward_state import device_of
+from mmoom.utils.patching import Interception
 
 
 @register

@@ -8,14 +8,16 @@ from mmengine.hooks import Hook, LoggerHook
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import Runner
 
-from mmoom.leaks.process import trim_forked_workers
-from mmoom.mm.journal import journal_of
-from mmoom.mm.leak_roots import roots_of
-from mmoom.mm.peers import peers_of
-from mmoom.mm.rescue import bytes_to_save, remember_epoch_start, save_rescue_checkpoint
+from mmoom.integrations.mmengine.checkpoint import (
+    bytes_to_save,
+    remember_epoch_start,
+    save_rescue_checkpoint,
+)
+from mmoom.integrations.mmengine.runner import journal_of, peers_of, roots_of
+from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
+from mmoom.memory.process import trim_forked_workers
 from mmoom.registry import register
-from mmoom.states import device_of
-from mmoom.step.leak_watch import LeakWatch, checked_stop_on_leak
+from mmoom.utils.forward_state import device_of
 
 
 @register

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from mmoom.hooks.guard import GuardHook
+from mmoom.hooks.base import GuardHook
+from mmoom.nonfinite.policy import SkipOptions
 from mmoom.registry import register
-from mmoom.step.skipping import SkipOptions
 
 
 @register

@@ -6,12 +6,12 @@ import gc
 from contextlib import contextmanager
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 
-from mmoom.leaks.census import Census, take_census
-from mmoom.leaks.findings import Finding
-from mmoom.leaks.garbage import collect_garbage
 from mmoom.leaks.gauges import Gauges
 from mmoom.leaks.holders import Holder, growing_holders
+from mmoom.leaks.messages import Finding
+from mmoom.leaks.object_sizes import Census, take_census
 from mmoom.leaks.trend import BLOCK, Floors, Growth, Trend
+from mmoom.memory.garbage import collect_garbage
 
 MIB = 2**20
 OCCASIONS = ('epoch', 'validation', 'skipped batch')

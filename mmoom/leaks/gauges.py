@@ -7,9 +7,9 @@ from collections import deque
 
 import torch
 
-from mmoom.leaks.cuda import CudaMemory
-from mmoom.leaks.limits import HostLimits, Room, shared_memory_room
-from mmoom.leaks.process import Workers, footprint, heap_bytes
+from mmoom.memory.cuda import CudaMemory
+from mmoom.memory.host_limits import HostLimits, Room, shared_memory_room
+from mmoom.memory.process import Workers, footprint, heap_bytes
 
 # Gauges that ask the kernel or the driver are read once in this many iterations.
 _SLOW_STRIDE = 5

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from mmoom.leaks.census import Census, Entry
+from mmoom.leaks.object_sizes import Census, Entry
 
 
 class Holder(NamedTuple):

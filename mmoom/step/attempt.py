@@ -9,21 +9,27 @@ from typing import Any, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from mmoom.finite.bce import BCEShield
-from mmoom.finite.evidence import locals_of
-from mmoom.fit.oom import is_out_of_memory
-from mmoom.graphs import flush_failed_backward, release_saved_tensors
-from mmoom.ranks.peers import LostContact
-from mmoom.ranks.replicas import PeerFailed
-from mmoom.states import autocast_dtype
-from mmoom.step.oom_advice import explain_out_of_memory
-from mmoom.step.outcome import Fault, Outcome, Recipe, Status, Until
-from mmoom.step.snapshot import BatchCopy, Gradients
-from mmoom.step.trainer import Trainer
-from mmoom.step.verdict import Loss, classify_error, inspect_backward, inspect_forward, logged_loss
+from mmoom.distributed.peers import LostContact
+from mmoom.distributed.replicas import PeerFailed
+from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.nonfinite.bce import BCEShield
+from mmoom.nonfinite.checks import (
+    Loss,
+    classify_error,
+    inspect_backward,
+    inspect_forward,
+    logged_loss,
+)
+from mmoom.nonfinite.exceptions import locals_of
+from mmoom.oom.explain import explain_out_of_memory
+from mmoom.step.context import Trainer
+from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
+from mmoom.step.snapshots import BatchCopy, Gradients
 from mmoom.step.work import Work
-from mmoom.torch_private import never_compile, vetted_autocast
-from mmoom.trees import tensors_in
+from mmoom.utils.autograd import flush_failed_backward, release_saved_tensors
+from mmoom.utils.forward_state import autocast_dtype
+from mmoom.utils.torch_private import never_compile, vetted_autocast
+from mmoom.utils.trees import tensors_in
 
 
 class _PassIsOver(BaseException):

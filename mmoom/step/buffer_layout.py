@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
-from mmoom.finite.check import kind_of
-from mmoom.torch_private import BatchNorm, all_modules, buffers_of, children_of
+from mmoom.utils.tensors import kind_of
+from mmoom.utils.torch_private import BatchNorm, all_modules, buffers_of, children_of
 
 
 class Place(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Iterator
 import torch
 from torch import Tensor, nn
 
-from mmoom.finite.check import alike, is_sound, joined
-from mmoom.states import Attributes
 from mmoom.step.buffer_layout import BufferLayout, Place
-from mmoom.torch_private import BatchNorm, buffer_named, buffers_of
+from mmoom.utils.forward_state import Attributes
+from mmoom.utils.tensors import alike, is_sound, joined
+from mmoom.utils.torch_private import BatchNorm, buffer_named, buffers_of
 
 
 class Buffers:

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from mmoom.fit.census import bytes_of
-from mmoom.fit.oom import release_cached_memory
-from mmoom.states import Attributes, AttributesAndLists, RandomState
+from mmoom.memory.allocation_errors import release_cached_memory
+from mmoom.memory.gpu_users import bytes_of
 from mmoom.step.attempt import Attempt
-from mmoom.step.outcome import Outcome, Recipe, Status
+from mmoom.step.context import Trainer
+from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.samples import Sample
-from mmoom.step.snapshot import BatchCopy, Gradients
-from mmoom.step.trainer import Trainer
+from mmoom.step.snapshots import BatchCopy, Gradients
 from mmoom.step.work import Work
+from mmoom.utils.forward_state import Attributes, AttributesAndLists, RandomState
 
 
 class Transaction:

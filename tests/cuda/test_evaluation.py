@@ -6,7 +6,7 @@ from torch import nn
 
 from mmoom import split_on_oom
 from mmoom.cli import main
-from tests.sizing.configs import choices_in, largest_in, train_with, write_config
+from tests.commands.fit.configs import choices_in, largest_in, train_with, write_config
 from tests.support import card, devices
 from tests.support.card import mib, side
 from tests.support.data import file_name

@@ -26,7 +26,7 @@ def torchrun(folder):
 
 @pytest.mark.slow
 @pytest.mark.only_on(
-    'cpu', reason='its launcher is set up for CPU ranks; tests/ranks has the others'
+    'cpu', reason='its launcher is set up for CPU ranks; tests/distributed has the others'
 )
 def test_rtmdet_survives_one_ranks_faults_under_torchrun(tmp_path):
     def train(name, hooks):

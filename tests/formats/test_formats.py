@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from mmoom import Guard
+from mmoom.commands.report.write import write_report
 from mmoom.events import read_events
-from mmoom.report.write import write_report
 from tests.support.runs import ALL_HOOKS, Call
 
 HERE = Path(__file__).parent

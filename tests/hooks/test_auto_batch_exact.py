@@ -13,7 +13,7 @@ from mmengine.registry import MODELS
 from torch import nn
 
 from mmoom import AutoBatchHook, TrainingStopped
-from mmoom.torch_private import OperatorMode
+from mmoom.utils.torch_private import OperatorMode
 from tests.diagnose.cases import MIG
 from tests.support import card, faults, runs
 from tests.support.runs import ALL_HOOKS, Call, assert_same

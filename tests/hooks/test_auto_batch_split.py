@@ -6,7 +6,7 @@ from mmengine.registry import MODELS
 from torch import nn
 
 from mmoom import TrainingStopped
-from mmoom.torch_private import BatchNorm
+from mmoom.utils.torch_private import BatchNorm
 from tests.support import card, faults, runs
 from tests.support.data import file_name
 from tests.support.faults import AtMost

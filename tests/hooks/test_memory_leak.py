@@ -11,8 +11,8 @@ from mmengine.hooks import Hook
 from mmengine.runner import BaseLoop
 
 from mmoom import MemoryLeakHook, TrainingStopped
-from mmoom.leaks.process import heap_bytes
-from mmoom.mm.journal import journal_of
+from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.memory.process import heap_bytes
 from tests.leaks import faults
 from tests.leaks.faults import MIB, block
 from tests.support.runs import ALL_HOOKS, Call, assert_same, in_own_process

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmoom.torch_private import OperatorMode
+from mmoom.utils.torch_private import OperatorMode
 from tests.support import faults, runs, zoo
 from tests.support.data import file_name
 from tests.support.runs import Call, assert_same

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from mmengine.hooks import Hook
 
-from mmoom.leaks.process import footprint
+from mmoom.memory.process import footprint
 from tests.support.runs import Call
 
 MIB = 2**20

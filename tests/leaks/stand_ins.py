@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from mmoom.leaks.limits import Room
+from mmoom.memory.host_limits import Room
 
 MIB = 2**20
 GIB = 2**30

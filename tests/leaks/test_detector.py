@@ -3,8 +3,8 @@ from unittest import mock
 import pytest
 
 from mmoom.leaks import detector as module
-from mmoom.leaks.census import Census
 from mmoom.leaks.detector import Detector
+from mmoom.leaks.object_sizes import Census
 from tests.leaks.stand_ins import GIB, MIB, ScriptedGauges
 
 

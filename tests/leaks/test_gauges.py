@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mmoom.leaks.gauges import Gauges
-from mmoom.leaks.process import footprint, heap_bytes
+from mmoom.memory.process import footprint, heap_bytes
 from tests.leaks.faults import MIB, block
 
 CPU = torch.device('cpu')
@@ -25,7 +25,7 @@ def test_a_gauge_rises_by_the_size_of_a_tensor(gauge):
 
 
 def test_without_proc_the_resident_size_comes_from_psutil():
-    with mock.patch('mmoom.leaks.process.open', side_effect=FileNotFoundError, create=True):
+    with mock.patch('mmoom.memory.process.open', side_effect=FileNotFoundError, create=True):
         assert footprint().private > 50 * MIB
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from mmoom.leaks.census import take_census
 from mmoom.leaks.holders import growing_holders
+from mmoom.leaks.object_sizes import take_census
 from tests.leaks.faults import MIB, block
 
 
@@ -24,7 +24,7 @@ class Box:
 @pytest.fixture(autouse=True)
 def without_libraries_globals(monkeypatch):
     """Walking those takes a second or two. The hook's own tests do."""
-    monkeypatch.setattr('mmoom.leaks.census._LIBRARY_GLOBALS', frozenset())
+    monkeypatch.setattr('mmoom.leaks.object_sizes._LIBRARY_GLOBALS', frozenset())
 
 
 def holders_of(root, grow, memory='host', rise=MIB):

@@ -56,7 +56,7 @@ def with_peak(work):
 def of_size(size):
     """A real card is shared with other tests, so there only torch's allocator is held to this."""
     if devices.name() == 'simulated':
-        from mmoom.patching import patched
+        from mmoom.utils.patching import patched
         from tests.support.simulated_cuda import memory
 
         with patched(memory, 'total', int(size)), patched(memory, 'outside', 0):

@@ -13,8 +13,8 @@ from mmengine.runner import Runner
 from torch import nn
 
 from mmoom import TrainingStopped
-from mmoom.patching import patched
-from mmoom.ranks.group import current_peers
+from mmoom.distributed.group import current_peers
+from mmoom.utils.patching import patched
 from tests.support import devices, faults, runs
 from tests.support.cluster import assert_ranks_agree
 from tests.support.data import file_name

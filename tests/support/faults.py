@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import torch
 from mmengine.hooks import Hook
 
-from mmoom.fit.meter import TensorMeter
-from mmoom.patching import patched
+from mmoom.memory.tensor_meter import TensorMeter
+from mmoom.utils.patching import patched
 from tests.support import devices
 
 

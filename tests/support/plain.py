@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmoom import Guard
-from mmoom.fit.meter import TensorMeter
+from mmoom.memory.tensor_meter import TensorMeter
 from tests.support import devices
 from tests.support.runs import assert_same
 

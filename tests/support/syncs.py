@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from mmengine.hooks import Hook
 
-from mmoom.patching import patched
-from mmoom.torch_private import OperatorMode
+from mmoom.utils.patching import patched
+from mmoom.utils.torch_private import OperatorMode
 from tests.support import devices
 
 _WAITING_OPERATORS = ('_local_scalar_dense', 'nonzero', 'equal', 'is_nonzero', 'masked_select')

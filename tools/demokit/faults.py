@@ -10,10 +10,10 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, TRANSFORMS
 from mmengine.runner import Runner
 
-from mmoom.fit.budget import budget_for
-from mmoom.states import device_of
-from mmoom.trees import tensors_in
-from mmoom.units import parse_bytes
+from mmoom.memory.budget import budget_for
+from mmoom.utils.forward_state import device_of
+from mmoom.utils.trees import tensors_in
+from mmoom.utils.units import parse_bytes
 
 
 @TRANSFORMS.register_module()

@@ -1,0 +1,1 @@
+"""The commands `mmoom fit` and `mmoom report`."""

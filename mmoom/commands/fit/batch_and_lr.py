@@ -1,0 +1,86 @@
+"""The config's batch and learning rate, and the options that keep them at another batch size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Mapping
+
+from mmoom.commands.fit.schedule import rescaled_schedule
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Mapping[str, Any]
+    gpus: int = 1
+
+    def __post_init__(self) -> None:
+        for key in ('model', 'train_dataloader', 'train_cfg', 'optim_wrapper'):
+            if not isinstance(self.config.get(key), dict):
+                raise ValueError(f'the config has no {key}, so there is no training to measure.')
+        if self.config.get('strategy'):
+            raise ValueError("the config has a strategy, and only mmengine's Runner is measured.")
+        for name, value in (('batch_size', self.batch), ('accumulative_counts', self.accumulation)):
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f'{name} must be a whole number above 0, not {value!r}.')
+        if not isinstance(self._optimizer.get('lr'), (int, float)):
+            raise ValueError('the config must give optim_wrapper.optimizer.lr as a number.')
+
+    @property
+    def batch(self) -> int:
+        return self.config['train_dataloader'].get('batch_size', 1)
+
+    @property
+    def accumulation(self) -> int:
+        return self.config['optim_wrapper'].get('accumulative_counts', 1)
+
+    @property
+    def per_update(self) -> int:
+        """On one GPU."""
+        return self.batch * self.accumulation
+
+    @property
+    def tuned_for(self) -> int | None:
+        return (self.config.get('auto_scale_lr') or {}).get('base_batch_size')
+
+    @property
+    def scales_itself(self) -> bool:
+        return bool(self.tuned_for and self.config['auto_scale_lr'].get('enable'))
+
+    @property
+    def follows_gradient_scale(self) -> bool:
+        """Adam and its kin divide the gradient's scale out."""
+        kind = self._optimizer.get('type', '')
+        return 'SGD' in getattr(kind, '__name__', kind)
+
+    def largest_divisor(self, most: int) -> int:
+        return max(n for n in range(1, min(most, self.per_update) + 1) if not self.per_update % n)
+
+    def accumulation_for(self, batch: int) -> int:
+        return max(1, round(self.per_update / batch))
+
+    def options_for(self, batch: int, loss_is_summed: bool) -> dict[str, Any]:
+        """The learning rate follows the samples in an update, linearly."""
+        accumulation = self.accumulation_for(batch)
+        factor = batch * accumulation / self.per_update
+        options: dict[str, Any] = {
+            'train_dataloader.batch_size': batch,
+            'optim_wrapper.accumulative_counts': accumulation,
+        }
+        # Accumulation averages its steps, so a summed loss's gradient follows one step's batch.
+        growth = batch / self.batch if loss_is_summed else 1
+        lr = self._optimizer['lr'] * factor / growth
+        if self.scales_itself:  # it ignores accumulation, so apply it here, to the old batch
+            lr *= self.batch * self.gpus / (self.tuned_for or 1)
+        options['optim_wrapper.optimizer.lr'] = lr
+        if self.scales_itself:
+            options['auto_scale_lr.enable'] = False
+        if growth != 1 and (decay := self._optimizer.get('weight_decay')):
+            options['optim_wrapper.optimizer.weight_decay'] = decay * growth
+        if growth != 1 and (clipping := self.config['optim_wrapper'].get('clip_grad')):
+            for key in {'max_norm', 'clip_value'} & set(clipping):
+                options[f'optim_wrapper.clip_grad.{key}'] = clipping[key] * growth
+        return {**options, **rescaled_schedule(self.config, self.batch / batch, factor / growth)}
+
+    @property
+    def _optimizer(self) -> Mapping[str, Any]:
+        return self.config['optim_wrapper'].get('optimizer') or {}

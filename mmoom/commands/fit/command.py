@@ -1,0 +1,45 @@
+"""From a config file to the answer."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import redirect_stdout
+from typing import Sequence
+
+from mmengine import Config
+
+from mmoom.commands.fit.batch_and_lr import Recipe
+from mmoom.commands.fit.build_runner import dicts_in, rehearse
+from mmoom.commands.fit.cfg_options import parse_options
+from mmoom.commands.fit.measure import measure
+from mmoom.commands.fit.messages import answer
+from mmoom.oom.policy import FitOptions
+
+
+def fit(path: str, given: Sequence[str], memory_limit: str | None, gpus: int) -> str:
+    """`given` are the words of --cfg-options. Progress goes to stderr."""
+    if gpus < 1:
+        raise ValueError(f'--gpus must be 1 or more, not {gpus}.')
+    limit = FitOptions(memory_limit).limit
+    with redirect_stdout(sys.stderr):  # datasets and checkpoint loaders print
+        config = _load(path, given)
+        recipe, limit = Recipe(config, gpus), limit or _limit_of_the_hook(config)
+        found = rehearse(config, lambda runner: measure(runner, config, recipe, limit, print))
+    return answer(found, recipe, given)
+
+
+def _load(path: str, given: Sequence[str]) -> Config:
+    options = parse_options(given)
+    try:
+        config = Config.fromfile(path)
+        config.merge_from_dict(options)
+    except Exception as error:  # a config is a program, so it can raise anything
+        raise ValueError(f"{path} can't be loaded. {type(error).__name__}: {error}") from error
+    return config
+
+
+def _limit_of_the_hook(config: Config) -> int | None:
+    for hook in dicts_in([config.get('custom_hooks'), config.get('default_hooks')]):
+        if 'AutoBatchHook' in str(hook.get('type')):
+            return FitOptions(hook.get('memory_limit')).limit
+    return None

@@ -1,0 +1,147 @@
+"""Find a dataset's heaviest samples, without loading all of a large one."""
+
+from __future__ import annotations
+
+import copy
+import heapq
+import itertools
+import random
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
+
+from mmoom.integrations.mmengine.sample_flaws import targets_of
+from mmoom.utils.trees import leaves, tensors_in
+
+_MOST_ANNOTATIONS = 200_000
+_SUSPECTS = 16  # of each kind
+# A random pipeline is asked this often, so that its largest scale comes up.
+_FEWEST_DRAWS = 256
+_MOST_DRAWS = 20_000
+_MOST_VALUES = 2**31  # about 700 images of 1333 x 800
+_KEPT = 32  # a crowded image's masks can take 100 MB
+
+
+class Weight(NamedTuple):
+    height: int
+    width: int
+    values: int
+    instances: int
+
+    @property
+    def overall(self) -> int:
+        return self.values * (1 + self.instances)
+
+
+# A batch is padded to its tallest and its widest image, which may be two images.
+_EXTREMES: list[Callable[[Weight], Any]] = [
+    lambda weight: (weight.height, weight.overall),
+    lambda weight: (weight.width, weight.overall),
+    lambda weight: (weight.values, weight.overall),
+    lambda weight: (weight.instances, weight.overall),
+]
+
+
+@dataclass(eq=False)
+class Draw:
+    index: int
+    weight: Weight
+    sample: Any
+
+
+class Pool:
+    """The heaviest of the samples that may share a batch."""
+
+    def __init__(self) -> None:
+        self.extremes: list[Draw] = []
+        self._heaviest: dict[int, Draw] = {}
+
+    def offer(self, draw: Draw) -> None:
+        rivals = [*self.extremes, draw]
+        winners = [max(rivals, key=lambda one: key(one.weight)) for key in _EXTREMES]
+        self.extremes = list(dict.fromkeys(winners))
+        self._heaviest[draw.index] = max(self._heaviest.get(draw.index, draw), draw, key=_overall)
+        if len(self._heaviest) > _KEPT:
+            del self._heaviest[min(self._heaviest.values(), key=_overall).index]
+
+    def batches(self, size: int) -> Iterator[list[Any]]:
+        """Copies, since steps change their targets in place."""
+        taken = {draw.index for draw in self.extremes}
+        others = [draw for draw in self._heaviest.values() if draw.index not in taken]
+        others.sort(key=_overall, reverse=True)
+        # Repeating a rare crowded image would measure a batch that never comes.
+        filler = itertools.cycle(others[len(others) // 2 :] or self.extremes)
+        for first in itertools.combinations(self.extremes, min(size, len(self.extremes))):
+            draws = itertools.islice(itertools.chain(first, others, filler), size)
+            yield [copy.deepcopy(draw.sample) for draw in draws]
+
+
+class Survey:
+    """`by_orientation`: the sampler never puts portraits and landscapes in one batch."""
+
+    def __init__(self, by_orientation: bool) -> None:
+        self.seen: set[int] = set()
+        self.annotations_read = 0
+        self._by_orientation = by_orientation
+        self._pools: dict[Any, Pool] = {}
+        self._pipelines = 0
+
+    def look_through(self, dataset: Any) -> None:
+        """Call it once for each pipeline that the dataset will have."""
+        self._pipelines += 1
+        order = random.Random(0).sample(range(len(dataset)), min(len(dataset), _MOST_ANNOTATIONS))
+        annotated = {index: weight for index in order if (weight := _annotated(dataset, index))}
+        self.annotations_read = len(annotated)
+        suspects = _suspects(annotated)
+        # Suspects come several times, as each draw may give another scale or crop.
+        first = [*suspects, *suspects, *suspects]
+        values = 0
+        for count, index in enumerate(itertools.chain(first, itertools.cycle(order))):
+            is_spent = values > _MOST_VALUES or count >= min(len(first) + len(order), _MOST_DRAWS)
+            if is_spent and count >= _FEWEST_DRAWS:
+                return
+            sample = dataset[index]
+            weight = _weigh(sample)
+            values += weight.values
+            shape = annotated.get(index, weight)
+            group = self._pipelines, self._by_orientation and shape.width < shape.height
+            self._pools.setdefault(group, Pool()).offer(Draw(index, weight, sample))
+            self.seen.add(index)
+
+    def batches(self, size: int) -> Iterator[list[Any]]:
+        for pool in self._pools.values():
+            yield from pool.batches(size)
+
+    def extremes(self) -> Sequence[Draw]:
+        return [draw for pool in self._pools.values() for draw in pool.extremes]
+
+
+def _overall(draw: Draw) -> int:
+    return draw.weight.overall
+
+
+def _weigh(sample: Any) -> Weight:
+    images = tensors_in(sample.get('inputs', sample) if isinstance(sample, dict) else sample)
+    elements = [leaf for leaf in leaves(sample) if hasattr(leaf, 'metainfo')]
+    height, width = (1, 1, *max((image.shape for image in images), key=len, default=()))[-2:]
+    values = sum(image.numel() for image in images)
+    return Weight(height, width, values, targets_of(elements, None).count)
+
+
+def _annotated(dataset: Any, index: int) -> Weight | None:
+    if not hasattr(dataset, 'get_data_info'):
+        return None
+    info = dataset.get_data_info(index)
+    height, width = int(info.get('height') or 1), int(info.get('width') or 1)
+    weight = Weight(height, width, height * width, len(info.get('instances') or ()))
+    return weight if weight.overall > 1 else None
+
+
+def _suspects(annotated: dict[int, Weight]) -> list[int]:
+    """A resize that keeps the ratio makes the most elongated image the longest one."""
+    keys = [*_EXTREMES, lambda w: w.height / w.width, lambda w: w.width / w.height]
+    found = [
+        index
+        for key in keys
+        for index in heapq.nlargest(_SUSPECTS, annotated, key=lambda i: key(annotated[i]))
+    ]
+    return list(dict.fromkeys(found))

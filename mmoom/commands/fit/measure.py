@@ -1,0 +1,107 @@
+"""Measure a prepared Runner: its limit, its heaviest samples, and its largest batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Callable
+
+import torch
+from mmengine import Config
+from mmengine.dataset import Compose
+from mmengine.runner import Runner
+
+from mmoom.commands.fit.batch_and_lr import Recipe
+from mmoom.commands.fit.build_runner import dicts_in
+from mmoom.commands.fit.heaviest_samples import Survey
+from mmoom.commands.fit.search import largest_fitting
+from mmoom.commands.fit.trial import Trials
+from mmoom.memory.budget import CudaBudget
+from mmoom.memory.host_limits import HostLimits
+from mmoom.memory.process import footprint
+from mmoom.utils.forward_state import device_of
+from mmoom.utils.patching import patched
+from mmoom.utils.torch_private import BatchNorm
+from mmoom.utils.units import format_bytes
+
+# Other batches draw other positives, and CUDA's allocator fragments over a long run.
+_USABLE = 0.98
+_USABLE_ON_CUDA = 0.95
+# The meter sees neither kernels' scratch space nor what the C allocator keeps.
+_HOST_SHARE = 0.5
+_NCCL_BUFFERS = 512 * 2**20
+_LARGEST_BATCH = 4096
+
+
+@dataclass
+class Measurement:
+    largest: int
+    is_capped: bool  # the search ended before memory did
+    peak: int
+    limit: int
+    limit_name: str
+    survey: Survey
+    dataset_size: int
+    loss_is_summed: bool
+    has_live_batch_norm: bool
+
+
+def measure(
+    runner: Runner, config: Config, recipe: Recipe, limit: int | None, say: Callable[[str], None]
+) -> Measurement:
+    dataset_size = len(runner.train_dataloader.dataset)
+    if not dataset_size:
+        raise ValueError('the training set is empty.')
+    say('Looking for the heaviest samples.')
+    survey = _survey(runner, config)
+    device = device_of(runner.model)
+    limit, limit_name = _limit(device, limit, recipe.gpus > 1)
+    usable = int(limit * (_USABLE_ON_CUDA if device.type == 'cuda' else _USABLE))
+    trials = Trials(runner, usable, recipe.gpus > 1)
+    peaks: dict[int, int | None] = {}
+
+    def peak_of(size: int) -> int | None:
+        peak = peaks[size] = trials.peak(survey.batches(size), accumulates=size < recipe.per_update)
+        say(f'Batch {size}: {"out of memory" if peak is None else format_bytes(peak)}.')
+        return peak
+
+    most = max(min(dataset_size // recipe.gpus, _LARGEST_BATCH), recipe.per_update)
+    largest = largest_fitting(peak_of, usable, most)
+    if not largest:
+        raise ValueError(
+            f'not even one sample fits in {format_bytes(limit)} ({limit_name}). Use smaller '
+            'images or a smaller model, or AutoBatchHook, which recomputes activations. The last '
+            f'error was: {trials.last_error}'
+        )
+    crowded = max(survey.extremes(), key=lambda draw: draw.weight.instances)
+    return Measurement(
+        largest,
+        largest == most,
+        peaks[largest] or 0,
+        limit,
+        limit_name,
+        survey,
+        dataset_size,
+        recipe.follows_gradient_scale and trials.loss_is_summed(crowded.sample),
+        any(isinstance(m, BatchNorm) and m.training for m in runner.model.modules()),
+    )
+
+
+def _survey(runner: Runner, config: Config) -> Survey:
+    loader = runner.train_dataloader
+    survey = Survey(by_orientation='AspectRatio' in type(loader.batch_sampler).__name__)
+    survey.look_through(loader.dataset)
+    for hook in dicts_in([config.get('custom_hooks'), config.get('default_hooks')]):
+        if 'switch_pipeline' in hook and hasattr(loader.dataset, 'pipeline'):
+            with patched(loader.dataset, 'pipeline', Compose(hook['switch_pipeline'])):
+                survey.look_through(loader.dataset)
+    return survey
+
+
+def _limit(device: torch.device, asked: int | None, distributed: bool) -> tuple[int, str]:
+    if device.type == 'cuda':
+        offered = CudaBudget(device, None).capacity() - (_NCCL_BUFFERS if distributed else 0)
+        name = f'what is free on {device}'
+    else:
+        room = HostLimits().tightest(footprint())
+        offered, name = int(room.free * _HOST_SHARE), f'half of what is free of {room.limit}'
+    return (offered, name) if asked is None or offered < asked else (asked, 'the memory limit')

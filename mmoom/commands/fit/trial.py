@@ -1,0 +1,129 @@
+"""Run training steps at one batch size, under a limit, and leave the weights as they were."""
+
+from __future__ import annotations
+
+import copy
+import gc
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any, Callable, Iterable, Iterator
+
+import torch
+from mmengine.runner import Runner
+from torch import Tensor
+
+from mmoom.memory.allocation_errors import is_out_of_memory, release_cached_memory
+from mmoom.memory.budget import Budget, budget_for
+from mmoom.oom.rescues.loss_weights import growth, lone_values_allowed
+from mmoom.utils.autograd import flush_failed_backward
+from mmoom.utils.forward_state import device_of
+from mmoom.utils.patching import patched
+from mmoom.utils.trees import tensors_in
+
+
+class Trials:
+    """`distributed` sets aside what DDP's buckets take: one more copy of the gradients."""
+
+    def __init__(self, runner: Runner, limit: int, distributed: bool) -> None:
+        self.last_error = ''
+        self._model = runner.model.train()
+        self._wrapper = runner.optim_wrapper
+        self._optimizer = runner.optim_wrapper.optimizer
+        self._collate: Callable[[Any], Any] = runner.train_dataloader.collate_fn
+        self._device = device_of(self._model)
+        self._unused_scaler = getattr(self._wrapper, 'loss_scaler', None)
+        self._limit = limit
+        self._distributed = distributed
+        for group in self._optimizer.param_groups:
+            group['lr'] = 0.0  # with no warm-up, the weights could blow up
+
+    def peak(self, batches: Iterable[list[Any]], accumulates: bool) -> int | None:
+        """The most bytes in use at once, or None if memory ran out."""
+        self._clear()
+        budget = budget_for(self._device, self._limit, self._resident)
+        try:
+            budget.begin_measuring()
+            self._run(iter(batches), budget, accumulates)
+            return budget.peak()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.last_error = str(error)
+        return None
+
+    def loss_is_summed(self, sample: Any) -> bool:
+        """Does the loss grow with the batch, as YOLOv5's does?"""
+        self._clear()
+        losses: list[Tensor] = []
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(lone_values_allowed(self._model))
+            stack.enter_context(patched(self._wrapper, 'backward', losses.append))
+            stack.enter_context(patched(self._wrapper, 'step', lambda **_: None))
+            for times in (1, 2):
+                with self._fresh_preprocessor():
+                    self._step(self._collate([copy.deepcopy(sample) for _ in range(times)]))
+        return len(losses) == 2 and bool(growth(*(float(x.sum()) for x in losses)))
+
+    def _run(self, batches: Iterator[list[Any]], budget: Budget, accumulates: bool) -> None:
+        with budget.enforced():
+            buckets = self._gradient_sized() if self._distributed else []
+        first = next(batches)
+        # Only the second step has the optimizer's state, and a batch resize's chosen size.
+        with self._fresh_preprocessor():
+            for batch in map(self._collate, chain([copy.deepcopy(first), first], batches)):
+                with budget.enforced():
+                    (self._accumulating_step if accumulates else self._step)(batch)
+                    if self._unused_scaler is not None:
+                        self._force_update()
+        del buckets
+
+    def _step(self, batch: Any) -> None:
+        self._model.train_step(batch, optim_wrapper=self._wrapper)
+
+    def _accumulating_step(self, batch: Any) -> None:
+        """The window's earlier gradients stay beside the new ones until the update."""
+        self._optimizer.zero_grad(set_to_none=True)
+        earlier, step = self._gradient_sized(), self._wrapper.step
+
+        def update(**kwargs: Any) -> None:
+            earlier.clear()
+            step(**kwargs)
+
+        with patched(self._wrapper, 'step', update):
+            self._step(batch)
+
+    def _force_update(self) -> None:
+        """GradScaler skips a run's first updates, which would hide the optimizer's memory."""
+        for parameter in self._trained():
+            parameter.grad = torch.zeros_like(parameter)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def _fresh_preprocessor(self) -> ExitStack:
+        """A batch resize remembers its size."""
+        stack = ExitStack()
+        if (original := getattr(self._model, 'data_preprocessor', None)) is not None:
+            self._model.data_preprocessor = copy.deepcopy(original)
+            stack.callback(setattr, self._model, 'data_preprocessor', original)
+        return stack
+
+    def _clear(self) -> None:
+        flush_failed_backward(self._device)
+        self._optimizer.zero_grad(set_to_none=True)
+        self._optimizer.state.clear()  # a failed update leaves it half made
+        if self._unused_scaler is not None:  # and the scaler refusing to unscale again
+            self._wrapper.loss_scaler = copy.deepcopy(self._unused_scaler)
+        gc.collect()
+        release_cached_memory()
+
+    def _trained(self) -> list[Tensor]:
+        groups = self._optimizer.param_groups
+        return [p for group in groups for p in group['params'] if p.requires_grad]
+
+    def _gradient_sized(self) -> list[Tensor]:
+        return [torch.zeros_like(parameter) for parameter in self._trained()]
+
+    def _resident(self) -> list[Tensor]:
+        state = tensors_in(list(self._optimizer.state.values()))
+        return [*self._model.parameters(), *self._model.buffers(), *state]

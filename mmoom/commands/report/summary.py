@@ -1,0 +1,76 @@
+"""A run in a few sentences. The terminal and the page share them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Iterable
+
+from mmoom.commands.report.runs import Incident, Leak, Plan, Run
+from mmoom.utils.units import format_bytes
+
+_MOST_NAMED = 5
+
+
+def counted(number: int, noun: str) -> str:
+    return f'{number:,} {noun}{"" if number == 1 else "s"}'
+
+
+def listed_ranks(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    if len(ordered) > 2 and ordered[-1] - ordered[0] == len(ordered) - 1:
+        return f'{ordered[0]} to {ordered[-1]}'
+    return ', '.join(map(str, ordered))
+
+
+def extent(run: Run) -> str:
+    reached = f'recorded up to iteration {run.last_iteration:,}'
+    return f'{counted(len(run.ranks), "rank")}, {reached if run.last_iteration else "evaluation"}'
+
+
+def tally(run: Run) -> dict[str, int]:
+    """Steps by what happened in them. A step counts once, however many ranks wrote it down."""
+    steps = {(item.step, item.label): None for item in run.timeline if not item.is_remark}
+    return Counter(label for _, label in steps)
+
+
+def stop_of(run: Run) -> Incident | None:
+    return next((item for item in run.incidents if item.action == 'stop'), None)
+
+
+def describe_growth(leak: Leak) -> str:
+    rate = f' by {format_bytes(leak.rate)} an iteration' if leak.rate else ''
+    end = f', and runs out near iteration {leak.runs_out_at:,}' if leak.runs_out_at else ''
+    return f'{leak.gauge} memory on rank {leak.rank} grows{rate}{end}'
+
+
+def describe_plan(plan: Plan) -> str:
+    steps = [f'recompute {counted(len(plan.recompute), "block")}'] if plan.recompute else []
+    steps += [f'split the batch in {plan.parts}'] if plan.parts > 1 else []
+    return ' and '.join(steps) or 'the plain step'
+
+
+def describe_exactness(plan: Plan) -> str:
+    return {True: 'exact', False: 'approximate', None: 'exactness not recorded'}[plan.exact]
+
+
+def summarize(run: Run) -> str:
+    lines = [f'{count:,} x {label}' for label, count in tally(run).items()]
+    lines = lines or ['No faults.']
+    for leak in list(run.leaks.values())[:_MOST_NAMED]:
+        holder = leak.holder or 'not found'
+        lines.append(f'Leak: {describe_growth(leak)}. Holder: {holder}')
+    for plan, steps in run.plans.items():
+        lines.append(f'Plan: {describe_plan(plan)} ({describe_exactness(plan)}), {min(steps)}')
+    at_fault = [sample for sample in run.suspects if sample.faults]
+    for sample in at_fault[:_MOST_NAMED]:
+        lines.append(f'Sample: {sample.file}: {"; ".join(sample.faults)}')
+    if more := len(at_fault[_MOST_NAMED:]) + max(0, len(run.leaks) - _MOST_NAMED):
+        lines.append(f'... and {more:,} more.')
+    if stop := stop_of(run):
+        lines.append(f'Stopped at {stop.step}: {stop.message}')
+    return '\n  '.join(map(_printable, [f'Run {run.name}: {extent(run)}', *lines]))
+
+
+def _printable(line: str) -> str:
+    """An escape code in a file name would otherwise drive the terminal."""
+    return ''.join(letter if letter.isprintable() else ' ' for letter in line)

@@ -1,0 +1,30 @@
+"""From a work folder to its summary and its page."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from mmoom.commands.report.page import render_page
+from mmoom.commands.report.runs import MAX_RUNS, find_runs
+from mmoom.commands.report.summary import counted, summarize
+
+PAGE_NAME = 'mmoom_report.html'
+
+
+def write_report(work_dir: Path, output: Path | None = None) -> str:
+    """Write the page, by default into `work_dir`, and return the summary.
+
+    Raises ValueError for a folder without readable events, and OSError for one that is missing.
+    """
+    runs = find_runs(work_dir)
+    shown, left_out = runs[:MAX_RUNS], len(runs[MAX_RUNS:])
+    folder = work_dir if work_dir.is_dir() else work_dir.parent
+    output = output or folder
+    if output.is_dir():
+        output /= PAGE_NAME
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_bytes(render_page(folder.resolve().name, shown, left_out))
+
+    # The newest run comes last, where a terminal shows it.
+    lines = [f'Not shown: {counted(left_out, "older run")}.'] if left_out else []
+    return '\n'.join([*lines, *map(summarize, reversed(shown)), f'Wrote {output}'])

@@ -1,0 +1,273 @@
+"""Attempts under DistributedDataParallel. docs/distributed.md has the argument for their safety.
+
+No rank may enter a collective that another will miss. So the ranks vote before the collectives
+that the model makes. A rank that fails still completes, with zeros, those that a vote has covered
+and DDP's own all-reduces.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, ContextManager, Iterator
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mmoom.distributed import private
+from mmoom.distributed.group import GroupPeers
+from mmoom.distributed.peers import Peers
+from mmoom.distributed.reducer import Reducer
+from mmoom.distributed.replicas import PeerFailed, Replicas
+from mmoom.distributed.schedule import Schedule, small_collective
+from mmoom.errors import TrainingStopped
+from mmoom.utils.patching import patched
+from mmoom.utils.trees import map_tensors, tensors_in
+
+# DDP broadcasts its bucket layout in the forward after its first round, or a static graph's second.
+_ROUNDS_WITH_BROADCASTS = 3
+# With fewer collectives in a step, watching DDP's buckets costs more than the votes that it saves.
+_WORTH_PROMISING = 4
+_STATUSES = 8
+_MOST_COLLECTIVES = 2**40
+_SECONDS_TO_NOTICE_A_DEATH = 1
+
+
+def replicas_for(model: nn.Module, peers: Peers) -> Replicas:
+    if not isinstance(peers, GroupPeers):
+        return Replicas()
+    if not isinstance(model, DistributedDataParallel) or not hasattr(model, 'reducer'):
+        raise TrainingStopped(
+            f'With several processes mmoom needs the model in one DistributedDataParallel, not in '
+            f'{type(model).__name__}.'
+        )
+    if hook := private.communication_hook(model):
+        raise TrainingStopped(f"mmoom can't roll back DDP's communication hook ({hook}).")
+    if dist.get_world_size(model.process_group) != peers.size:
+        raise TrainingStopped('mmoom needs DistributedDataParallel to span all the processes.')
+    return DDPReplicas(model, peers)
+
+
+class DDPReplicas(Replicas):
+    def __init__(self, ddp: DistributedDataParallel, peers: GroupPeers) -> None:
+        self.peers: GroupPeers = peers
+        self._ddp = ddp
+        self._reducer = Reducer(ddp)
+        # A static graph's first round can't be completed with zeros, nor be started again.
+        self._has_left_ddp = False
+        self._is_alone = False
+        self._schedule = Schedule()
+        self._watches_buckets: bool | None = None
+        self._begin(reduces=False)
+
+    @contextmanager
+    def attempt(self, reduces: bool) -> Iterator[None]:
+        self._begin(reduces)
+        self._watch_buckets_when_useful()
+        with ExitStack() as stack:
+            for name in private.COLLECTIVES:
+                stack.enter_context(patched(dist.ProcessGroup, name, self._after_a_vote(name)))
+            forward = functools.partial(self._forward, self._ddp.forward)
+            stack.enter_context(patched(self._ddp, 'forward', forward))
+            yield
+
+    def alone(self) -> ContextManager[None]:
+        self._has_left_ddp |= self._is_learning_graph()  # it would count this pass's gradients
+        return patched(self, '_is_alone', True)
+
+    def require_whole_backward(self) -> None:
+        if self._others_expect_a_round() and (names := self._reducer.left_out()):
+            raise RuntimeError(
+                f'{len(names)} parameters, such as {names[0]}, got no gradient on rank '
+                f'{self.peers.rank}, so DDP would wait for them. Set find_unused_parameters=True.'
+            )
+
+    def settle(self, status: int) -> int:
+        self._is_open = False
+        self._made_a_round = self._others_expect_a_round()
+        if self._heard is not None:
+            worst = self._heard
+            self._catch_up()
+        elif status and (self._made_a_round or self._schedule.promised):
+            worst = self._vote_while_catching_up(status)
+        elif worst := self._agree(status, is_last=True):
+            self._schedule.keep_promise(self._ddp.process_group)
+        else:
+            self._schedule.note_healthy_end()
+        if self._is_learning_graph():
+            self._made_a_round = self._reduces and self._learnt
+            self._has_left_ddp = bool(worst) and not self._made_a_round
+        if self._made_a_round:
+            self._reducer.note_round()
+        self._reducer.reset()
+        return worst
+
+    def approve(self) -> None:
+        if self._has_left_ddp and self._reduces:
+            self._reducer.average_without_ddp()
+
+    @contextmanager
+    def rolling_back(self) -> Iterator[None]:
+        finds_unused = self._reducer.finds_unused
+        if finds_unused and not self._made_a_round:  # only a round clears DDP's record of use
+            self._reducer.run_round()
+        yield
+        self._ddp.require_forward_param_sync = self._would_sync_buffers
+        if finds_unused:
+            self._reducer.mark_kept_as_used()
+
+    def reduce_kept_gradients(self) -> None:
+        self._has_left_ddp |= self._is_learning_graph()
+        if self._has_left_ddp:
+            self._reducer.average_without_ddp()
+        else:
+            self._reducer.run_round(only_kept=True)
+            self._reducer.note_round()
+
+    def close(self) -> None:
+        self._reducer.close()
+
+    def _begin(self, reduces: bool) -> None:
+        ddp = self._ddp
+        self._reduces = reduces
+        self._is_open = True
+        self._heard: int | None = None
+        self._has_entered = self._made_a_round = self._learnt = self.was_misled = False
+        self._would_sync_buffers = ddp.require_forward_param_sync
+        may_rebuild = self._reducer.rounds < _ROUNDS_WITH_BROADCASTS
+        # These collectives are made in C++, where no vote can come between.
+        self._votes_on_entry = may_rebuild or bool(ddp.broadcast_buffers)
+        self._reducer.reset()
+        self._schedule.begin(reduces)
+
+    def _watch_buckets_when_useful(self) -> None:
+        """A promise is safe only if no bucket can come between its collectives unseen."""
+        is_final = self._reducer.rounds >= _ROUNDS_WITH_BROADCASTS
+        is_useful = self._schedule.expected >= _WORTH_PROMISING
+        if self._watches_buckets is None and is_final and is_useful:
+            failed = False
+            try:
+                self._reducer.watch_buckets(self._before_bucket)
+            except Exception:  # such as no memory. A vote before each collective is only slower.
+                failed = True
+            self._watches_buckets = not self.peers.highest(failed)[0]
+
+    def _before_bucket(self) -> None:
+        if self._is_open and self._watches_buckets:
+            if self._schedule.promised:
+                self._vote()
+            self._schedule.note_break()
+
+    def _is_learning_graph(self) -> bool:
+        return self._ddp.static_graph and not self._reducer.rounds and not self._has_left_ddp
+
+    def _others_expect_a_round(self) -> bool:
+        if not self._reduces or self._has_left_ddp or self._is_learning_graph():
+            return False
+        return self._has_entered or not self._votes_on_entry
+
+    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        ddp = self._ddp
+        if not self._is_open:
+            return forward(*args, **kwargs)
+        if not self._is_alone and self._votes_on_entry:
+            self._vote()
+            self._schedule.note_break()
+        if self._is_alone or self._has_left_ddp:
+            if not self._is_alone and ddp.will_sync_module_buffers():
+                private.broadcast_buffers(ddp)
+            if ddp.device_ids:
+                args, kwargs = map_tensors(lambda tensor: tensor.to(ddp.device), (args, kwargs))
+            return ddp.module(*args, **kwargs)
+
+        self._has_entered = True
+        outputs = forward(*args, **kwargs)
+        tensors = [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
+        self._reducer.reset(tensors)
+        if self._reduces and self._is_learning_graph():
+            self._vote_before_delayed_round(tensors)
+        return outputs
+
+    def _vote_before_delayed_round(self, outputs: list[Any]) -> None:
+        """A static graph's first round comes after backward, from a callback queued after ours."""
+
+        def vote_once() -> None:
+            if not self._learnt:
+                self._vote()
+                self._learnt = True
+
+        for output in outputs:
+            output.register_hook(lambda _: private.after_backward(vote_once))
+
+    def _after_a_vote(self, name: str) -> Callable[..., Any]:
+        method, schedule = getattr(dist.ProcessGroup, name), self._schedule
+
+        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._is_open or group is self.peers.group:
+                return method(group, *args, **kwargs)
+            small = small_collective(name, args) if group is self._ddp.process_group else None
+            if small is None:
+                self._vote()
+                schedule.note_break()
+                return method(group, *args, **kwargs)
+            if self._heard is not None or not schedule.is_promised(small):
+                self._vote()
+                schedule.promise(small, with_following=bool(self._watches_buckets))
+            work = method(group, *args, **kwargs)
+            schedule.note_made()
+            return work
+
+        return call
+
+    def _catch_up(self) -> None:
+        """Join what the other ranks may have entered. Promised collectives precede any bucket."""
+        self._schedule.keep_promise(self._ddp.process_group)
+        if self._made_a_round:
+            self._reducer.finish_round()
+
+    def _vote_while_catching_up(self, status: int) -> int:
+        """Some ranks may be waiting for this one's vote, and others in a collective."""
+        self.peers.require_contact()
+        vote: Future[int] = Future()
+
+        def cast() -> None:
+            try:
+                vote.set_result(self._agree(status, is_last=True))
+            except Exception as error:
+                vote.set_exception(error)
+
+        # A daemon, since if the round fails (as on a ruined GPU) only our exit frees the others.
+        threading.Thread(target=cast, daemon=True).start()
+        try:
+            self._catch_up()
+        except Exception as error:
+            if wait([vote], _SECONDS_TO_NOTICE_A_DEATH).done:
+                vote.result()  # it raises if the cause is a rank that died
+            raise self.peers.give_up(
+                f"Rank {self.peers.rank} failed, and couldn't finish its collectives: {error}"
+            ) from error
+        return vote.result()
+
+    def _vote(self) -> None:
+        if self._heard is None and (worst := self._agree(0, is_last=False)):
+            self._heard = worst
+        if self._heard is not None:
+            raise PeerFailed
+
+    def _agree(self, status: int, is_last: bool) -> int:
+        """The worst status among the faults that came first. Later ones may be their effects."""
+        earliness = _MOST_COLLECTIVES - self._schedule.made
+        first, someone_is_done, someone_goes_on = self.peers.highest(
+            status and earliness * _STATUSES + status, is_last, not is_last
+        )
+        first_earliness, worst = divmod(first, _STATUSES)
+        self.was_misled = first_earliness > earliness
+        if someone_is_done and someone_goes_on and not worst:
+            raise self.peers.give_up(
+                'The ranks made different numbers of collective calls in one step, such as a '
+                'reduce_mean inside a branch that only some of them took.'
+            )
+        return worst

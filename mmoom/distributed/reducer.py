@@ -1,0 +1,141 @@
+"""Finish DDP's round of gradient all-reduces on a rank whose backward will not."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from contextlib import ExitStack
+from typing import Any, Callable, Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from mmoom.distributed.buckets import BucketCountdown
+from mmoom.distributed.private import arm_reducer, parameters_by_bucket
+from mmoom.utils.autograd import nodes_behind
+from mmoom.utils.tensors import alike
+from mmoom.utils.torch_private import flatten
+
+
+class Reducer:
+    """DDP sends a bucket once each of its parameters has had a gradient. This feeds it zeros.
+
+    So DDP itself issues the collectives, in its own order, and is left as after any backward.
+    Parameters are known by their index.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self.rounds = 0
+        self.finds_unused = ddp.find_unused_parameters and not ddp.static_graph
+        self._ddp = ddp
+        self._parameters = [
+            parameter
+            for name, parameter in ddp.module.named_parameters()
+            if parameter.requires_grad and name not in ddp.parameters_to_ignore
+        ]
+        self._each_round = Counter(range(len(self._parameters)))
+        self._arrived: list[int] = []
+        self._outputs: list[Tensor] | None = None
+        self._hooks = ExitStack()
+        self._countdown: BucketCountdown | None = None
+        with torch.enable_grad():
+            self._nodes = [nodes_behind([p.view_as(p)])[-1] for p in self._parameters]
+        for index, node in enumerate(self._nodes):
+            self._hooks.enter_context(node.register_hook(self._noting(index)))
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def watch_buckets(self, before_sending: Callable[[], None]) -> None:
+        """Call it once DDP's buckets have their final layout."""
+        buckets = enumerate(parameters_by_bucket(self._ddp))
+        bucket_of = {parameter: bucket for bucket, members in buckets for parameter in members}
+        self._countdown = BucketCountdown([bucket_of[p] for p in self._parameters], before_sending)
+        for index, node in enumerate(self._nodes):
+            hook = functools.partial(self._countdown.before_gradient, index)
+            self._hooks.enter_context(node.register_prehook(hook))
+
+    def reset(self, outputs: list[Tensor] | None = None) -> None:
+        """`outputs` are those of a DDP forward that has just armed the reducer."""
+        self._outputs = outputs
+        self._arrived.clear()
+        if self._countdown is None:
+            return
+        if outputs and self._ddp.require_backward_grad_sync:
+            self._countdown.start(self._expected_gradients(outputs))
+        else:
+            self._countdown.stop()
+
+    def note_round(self) -> None:
+        if self._ddp.static_graph and not self.rounds:  # DDP has just learnt the same counts
+            self._each_round = Counter(self._arrived)
+        self.rounds += 1
+
+    def left_out(self) -> list[str]:
+        """The parameters without which DDP can't finish the round that its forward began."""
+        if self._outputs is None or self.finds_unused:
+            return []
+        missing = {self._parameters[index] for index in self._each_round.keys() - self._arrived}
+        named = self._ddp.module.named_parameters() if missing else ()
+        return [name for name, parameter in named if parameter in missing]
+
+    def finish_round(self) -> None:
+        if self._outputs is None or not self._arrived:
+            self.run_round()
+        else:
+            self._feed(self._expected_gradients(self._outputs) - Counter(self._arrived))
+
+    def run_round(self, only_kept: bool = False) -> None:
+        """Average the gradients as they are. `only_kept` leaves missing ones missing."""
+        counts = self._kept() if only_kept and self.finds_unused else self._each_round
+        with torch.enable_grad():
+            arm_reducer(self._ddp, [p.view_as(p) for p in self._trainable(counts)])
+        self._feed(counts)
+
+    def mark_kept_as_used(self) -> None:
+        """With find_unused_parameters, DDP averages only what was used since its last round."""
+        self._feed(self._kept())
+
+    @torch.no_grad()
+    def average_without_ddp(self) -> None:
+        group = self._ddp.process_group
+        present = [parameter.grad is not None for parameter in self._parameters]
+        anywhere = torch.tensor(present, dtype=torch.int32, device=self._parameters[0].device)
+        dist.all_reduce(anywhere, group=group)
+        gradients = []
+        for parameter, is_used in zip(self._parameters, anywhere.tolist()):
+            if is_used:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                gradients.append(parameter.grad)
+        for similar in alike(gradients):
+            flat = flatten(similar).div_(dist.get_world_size(group))
+            dist.all_reduce(flat, group=group)
+            for gradient, values in zip(similar, flat.split([g.numel() for g in similar])):
+                gradient.copy_(values.view(gradient.shape))
+
+    def _expected_gradients(self, outputs: list[Tensor]) -> Counter[int]:
+        if not self.finds_unused:
+            return self._each_round
+        reached = set(nodes_behind(outputs))  # DDP marks the others as ready by itself
+        return Counter(index for index, node in enumerate(self._nodes) if node in reached)
+
+    def _noting(self, index: int) -> Any:
+        return lambda *_: self._arrived.append(index)
+
+    def _kept(self) -> Counter[int]:
+        return Counter(i for i, p in enumerate(self._parameters) if p.grad is not None)
+
+    def _trainable(self, indices: Iterable[int]) -> list[Tensor]:
+        return [self._parameters[i] for i in indices if self._parameters[i].requires_grad]
+
+    def _feed(self, counts: Counter[int]) -> None:
+        while parameters := self._trainable(counts):
+            # Backward takes views last first, which is about the order of a real one. DDP lays
+            # out its buckets for good by the order of its first round.
+            with torch.enable_grad():
+                views = [parameter.view_as(parameter) for parameter in parameters]
+            torch.autograd.backward(views, [view.new_zeros(()).expand_as(view) for view in views])
+            counts = counts - Counter(counts.keys())

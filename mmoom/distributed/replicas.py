@@ -1,0 +1,50 @@
+"""Keep the ranks' copies of a model in step while an attempt may fail on any of them."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import ContextManager
+
+from mmoom.distributed.peers import Peers
+
+
+class PeerFailed(BaseException):
+    """Unwinds a healthy rank's attempt. It is no Exception, so that models don't catch it."""
+
+
+class Replicas:
+    """The model of one process alone, which has nothing to agree on."""
+
+    # After `settle`: this rank got zeros from one that had failed, which may explain its own fault.
+    was_misled = False
+
+    def __init__(self) -> None:
+        self.peers = Peers()
+
+    def attempt(self, reduces: bool) -> ContextManager[None]:
+        """Surrounds an attempt, which ends with `settle`. `reduces`: it will average gradients."""
+        return nullcontext()
+
+    def alone(self) -> ContextManager[None]:
+        """Surrounds a pass whose gradients are not to be averaged."""
+        return nullcontext()
+
+    def require_whole_backward(self) -> None:
+        """Raise if this rank's backward left out something that the others are waiting for."""
+
+    def settle(self, status: int) -> int:
+        """Take this rank's status (0 is healthy), and return the worst of all."""
+        return status
+
+    def approve(self) -> None:
+        """The attempt stands, and its update is about to be made."""
+
+    def rolling_back(self) -> ContextManager[None]:
+        """Surrounds putting the gradients and buffers back."""
+        return nullcontext()
+
+    def reduce_kept_gradients(self) -> None:
+        """Average a window's gradients, when the batch that would have done it was skipped."""
+
+    def close(self) -> None:
+        """Training is over."""

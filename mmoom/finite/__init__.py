@@ -1,1 +1,0 @@
-"""Is it finite, and where did it stop being so?"""

@@ -1,0 +1,72 @@
+"""What NaNSkipHook and AutoBatchHook have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+from mmoom.errors import TrainingStopped
+from mmoom.integrations.mmengine.checkpoint import remember_epoch_start
+from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.integrations.mmengine.session import Session
+from mmoom.integrations.mmengine.unsupported import refuse_other_runners
+from mmoom.nonfinite.policy import SkipOptions
+from mmoom.oom.policy import FitOptions
+
+_CHECKPOINT_KEY = 'mmoom'
+
+
+class GuardHook(Hook):
+    """The first such hook of a runner runs the guarded step, with the options of both."""
+
+    # Last, so that the step it wraps includes what other hooks have wrapped around it.
+    priority = 'LOWEST'
+
+    def __init__(self, options: SkipOptions | FitOptions) -> None:
+        self._options = options
+        self._session: Session | None = None
+        self._loaded: tuple[int, dict[str, Any]] | None = None
+
+    def before_run(self, runner: Runner) -> None:
+        refuse_other_runners(runner)
+
+    def before_train(self, runner: Runner) -> None:
+        hooks = [hook for hook in runner.hooks if isinstance(hook, GuardHook)]
+        if hooks[0] is not self:
+            return
+        options: dict[type, Any] = {}
+        for hook in hooks:
+            if options.setdefault(type(hook._options), hook._options) != hook._options:
+                raise TrainingStopped(
+                    f'{type(hook).__name__} is in the config twice, with different arguments. '
+                    'Keep one.'
+                )
+        self._session = Session(runner, options.get(SkipOptions), options.get(FitOptions))
+        # `load_from` starts at iteration 0, and its counters belong to another run.
+        if self._loaded is not None and self._loaded[0] == runner.iter:
+            self._session.step.load_state_dict(self._loaded[1])
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        if self._session is not None:
+            remember_epoch_start(runner)
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        if self._session is not None:
+            self._session.arm(data_batch)
+
+    def after_train(self, runner: Runner) -> None:
+        if self._session is not None:
+            journal_of(runner).iteration = runner.iter
+            self._session.step.summarise()
+            self._session.close()
+            self._session = None
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        if self._session is not None:
+            checkpoint[_CHECKPOINT_KEY] = self._session.step.state_dict()
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        if _CHECKPOINT_KEY in checkpoint:
+            self._loaded = checkpoint.get('meta', {}).get('iter'), checkpoint[_CHECKPOINT_KEY]

@@ -1,0 +1,88 @@
+"""An OpenMMLab batch: its size, its samples, and its parts as the model is to see them."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import contextmanager
+from typing import Any, Iterator
+
+from torch import Tensor, nn
+
+from mmoom.integrations.mmengine.batch_layout import count_samples, select, table_of
+from mmoom.integrations.mmengine.file_names import mixes_images
+from mmoom.integrations.mmengine.sample_flaws import Targets, describe, targets_of
+from mmoom.step.batch_slicing import UnknownLayout
+from mmoom.step.samples import Sample
+from mmoom.step.work import Batch, Part
+from mmoom.utils.patching import patched
+from mmoom.utils.trees import leaves, tensors_in
+
+
+class MMBatch(Batch):
+    """`metainfo` has each sample's, where collation dropped it. It came from `dataset`."""
+
+    def __init__(
+        self, data: Any, metainfo: list[dict[str, Any]] | None = None, dataset: Any = None
+    ) -> None:
+        self.data = data
+        self._metainfo = metainfo
+        self._dataset = dataset
+        self._preprocessed: Any = None
+
+    @functools.cached_property
+    def size(self) -> int:  # type: ignore[override]
+        try:
+            select(self.data, [0])
+            return count_samples(self.data)
+        except (UnknownLayout, IndexError):
+            return 1
+
+    def loads(self) -> list[tuple[int, int]]:
+        return [(sum(i.numel() for i in images), t.count) for images, t in self._each_sample()]
+
+    def samples(self) -> list[Sample]:
+        mixed = mixes_images(self._dataset)
+        return [
+            describe(index, images, targets, mixed)
+            for index, (images, targets) in enumerate(self._each_sample())
+        ]
+
+    @contextmanager
+    def serving(self, part: Part, preprocessor: nn.Module | None) -> Iterator[Any]:
+        """Yield the data for the model's step. Given its preprocessor, take `rows` after that.
+
+        Padding and batch augmentations depend on the whole batch, so it is preprocessed once.
+        """
+        if part.rows is None or preprocessor is None:
+            yield self.data if part.samples is None else select(self.data, part.samples)
+            return
+        rows, forward = part.rows, preprocessor.forward
+
+        def preprocess(data: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._preprocessed is None:
+                whole = select(data, range(count_samples(data)))  # some write into its dict
+                self._preprocessed = forward(whole, *args, **kwargs)
+            try:
+                if count_samples(self._preprocessed) == count_samples(data):
+                    return select(self._preprocessed, rows)
+            except UnknownLayout:
+                pass
+            return forward(select(data, rows), *args, **kwargs)
+
+        with patched(preprocessor, 'forward', preprocess):
+            yield self.data if part.source is None else select(self.data, part.source)
+
+    def forget(self) -> None:
+        self._preprocessed = None
+
+    def _each_sample(self) -> Iterator[tuple[list[Tensor], Targets]]:
+        pieces = (
+            [self.data] if self.size == 1 else [select(self.data, [i]) for i in range(self.size)]
+        )
+        for index, piece in enumerate(pieces):
+            inputs = piece.get('inputs', piece) if isinstance(piece, dict) else piece
+            elements = [leaf for leaf in leaves(piece) if hasattr(leaf, 'metainfo')]
+            targets = targets_of(elements, table_of(piece))
+            if self._metainfo is not None and len(self._metainfo) == len(pieces):
+                targets.metainfo = [self._metainfo[index]]
+            yield tensors_in(inputs), targets

@@ -1,0 +1,112 @@
+"""Save a checkpoint in the middle of a run, from which no batch is missed on resuming.
+
+The epoch loop can only resume at the start of an epoch, so there the checkpoint holds today's
+weights with the counters and the schedule of the epoch's start. A hook that may call
+`save_rescue_checkpoint` calls `remember_epoch_start` in `before_train_epoch`.
+"""
+
+from __future__ import annotations
+
+import copy
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Iterator
+from weakref import WeakKeyDictionary
+
+from mmengine.runner import EpochBasedTrainLoop, Runner
+
+from mmoom.utils.patching import patched
+
+
+class _Schedule:
+    """The schedulers' state at one moment, and the optimizer settings that they had made."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.epoch, self.iter = runner.epoch, runner.iter
+        schedulers = runner.param_schedulers or []
+        if isinstance(schedulers, dict):
+            schedulers = [one for several in schedulers.values() for one in several]
+        self._states = [(one, copy.deepcopy(one.state_dict())) for one in schedulers]
+        # Schedulers work out each value from the last. Those for momentum also write `betas`.
+        self._settings = [
+            (group, name, copy.copy(group[name]))
+            for one in schedulers
+            for group in one.optimizer.param_groups
+            for name in (one.param_name, 'betas')
+            if name in group
+        ]
+
+    def apply(self) -> None:
+        for scheduler, state in self._states:
+            scheduler.load_state_dict(copy.deepcopy(state))
+        for group, name, value in self._settings:
+            group[name] = value
+
+
+# Weak keys suffice: schedulers refer to the optimizer, not to the runner.
+_EPOCH_STARTS: WeakKeyDictionary[Runner, _Schedule] = WeakKeyDictionary()
+
+
+def remember_epoch_start(runner: Runner) -> None:
+    """Note where the schedule stands. Any number of hooks may call it in `before_train_epoch`."""
+    if isinstance(runner.train_loop, EpochBasedTrainLoop):
+        _EPOCH_STARTS[runner] = _Schedule(runner)
+
+
+def save_rescue_checkpoint(runner: Runner, filename: str, *, for_resume: bool = False) -> str:
+    """Save the state from before iteration `runner.iter`, and return the path.
+
+    Every rank must call it. With `for_resume`, a bare `--resume` picks this file until the next
+    regular checkpoint: right for healthy weights, wrong for weights that may have diverged.
+    """
+    path = Path(runner.work_dir) / filename
+    if runner.rank != 0:
+        # A sharded optimizer gathers its state here, and rank 0 would wait for ever.
+        runner.optim_wrapper.state_dict()
+        return str(path)
+    # A kill or a full disk must not leave half a file under the name that gets resumed.
+    partial = path.with_name(f'{path.name}.partial')
+    try:
+        with _rewound(runner) as iteration, _recording(runner, iteration):
+            runner.save_checkpoint(str(partial.parent), partial.name)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if for_resume:
+        partial.write_text(str(path))
+        partial.replace(Path(runner.work_dir) / 'last_checkpoint')
+    return str(path)
+
+
+def bytes_to_save(runner: Runner) -> int:
+    """About how much host memory `save_rescue_checkpoint` takes."""
+    weights = sum(value.numel() * value.element_size() for value in runner.model.parameters())
+    # The weights, an average of them and two moments; each copied to the host, then serialised.
+    return weights * 4 * 2
+
+
+@contextmanager
+def _rewound(runner: Runner) -> Iterator[int]:
+    """Put the schedule where the run will resume, and yield that iteration."""
+    start = _EPOCH_STARTS.get(runner)
+    if start is None or start.epoch != runner.epoch:
+        yield runner.iter
+        return
+    now = _Schedule(runner)
+    start.apply()
+    try:
+        yield start.iter
+    finally:
+        now.apply()
+
+
+def _recording(runner: Runner, iteration: int) -> Any:
+    """mmengine counts the current step as done, and 0.7.3 ignores a `meta` that says otherwise."""
+    call_hook = runner.call_hook
+
+    def correct_and_call(stage: str, **arguments: Any) -> None:
+        if stage == 'before_save_checkpoint':
+            arguments['checkpoint']['meta'].update(epoch=runner.epoch, iter=iteration)
+        call_hook(stage, **arguments)
+
+    return patched(runner, 'call_hook', correct_and_call)

@@ -1,0 +1,55 @@
+"""What a Runner offers the hooks: its journal, its ranks, and where to look for a leak."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from mmengine.runner import BaseLoop, Runner
+
+from mmoom.distributed.group import DEFAULT_TIMEOUT, current_peers
+from mmoom.distributed.peers import Peers
+from mmoom.integrations.mmengine.model_state import unwrapped
+from mmoom.integrations.mmengine.unsupported import refuse_other_runners
+from mmoom.journal import Journal
+
+_JOURNALS: WeakKeyDictionary[Runner, Journal] = WeakKeyDictionary()
+
+
+def journal_of(runner: Runner, phase: str = 'train', batch_idx: int = 0) -> Journal:
+    """Return the runner's journal, set to the current iteration or evaluation batch."""
+    if runner not in _JOURNALS:
+        _JOURNALS[runner] = Journal(runner.logger, Path(runner.log_dir) / 'mmoom', runner.rank)
+    journal = _JOURNALS[runner]
+    journal.phase = phase
+    journal.iteration = (runner.iter if phase == 'train' else batch_idx) + 1
+    return journal
+
+
+def peers_of(runner: Runner) -> Peers:
+    """Every rank must call it at the same point. Waits last as long as mmengine's own."""
+    refuse_other_runners(runner)
+    timeout = runner.cfg.get('env_cfg', {}).get('dist_cfg', {}).get('timeout', DEFAULT_TIMEOUT)
+    return current_peers(timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout))
+
+
+def roots_of(runner: Runner) -> dict[str, Any]:
+    roots = dict(model=unwrapped(runner.model), dataset=runner.train_dataloader.dataset)
+    for hook in runner.hooks:
+        name = type(hook).__name__
+        roots[f'{name}#{len(roots)}' if name in roots else name] = hook
+    # `runner.val_loop` would build a loop that is still a config.
+    for loop in vars(runner).values():
+        if isinstance(loop, BaseLoop) and hasattr(loop, 'evaluator'):
+            phase = 'test' if 'val_evaluator' in roots else 'val'
+            roots[f'{phase}_evaluator'] = loop.evaluator
+            roots[f'{phase}_dataset'] = loop.dataloader.dataset
+    return dict(
+        roots,
+        message_hub=runner.message_hub,
+        optim_wrapper=runner.optim_wrapper,
+        visualizer=runner.visualizer,
+        runner=runner,
+    )

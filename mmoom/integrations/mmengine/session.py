@@ -1,0 +1,85 @@
+"""The guarded step of one Runner, which NaNSkipHook and AutoBatchHook share."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import Any, Callable
+
+from mmengine.optim import OptimWrapper
+from mmengine.runner import Runner
+
+from mmoom.distributed.ddp import replicas_for
+from mmoom.integrations.mmengine.batch import MMBatch
+from mmoom.integrations.mmengine.checkpoint import save_rescue_checkpoint
+from mmoom.integrations.mmengine.file_names import carry_names, take_metainfo
+from mmoom.integrations.mmengine.model_state import helpers_of, unwrapped
+from mmoom.integrations.mmengine.runner import journal_of, peers_of
+from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
+from mmoom.integrations.mmengine.unsupported import bypassed_wrapper, refuse_unguardable
+from mmoom.nonfinite.policy import SkipOptions
+from mmoom.oom.policy import FitOptions
+from mmoom.step.context import Trainer
+from mmoom.step.guarded_step import GuardedStep
+from mmoom.utils.patching import Interception
+from mmoom.utils.torch_private import version
+
+
+class Session:
+    """From `before_train` to `after_train`, or to an error in a step."""
+
+    def __init__(self, runner: Runner, skip: SkipOptions | None, fit: FitOptions | None) -> None:
+        refuse_unguardable(runner)
+        self._runner = runner
+        self._interception = Interception()
+        self._reported: dict[str, int] = {}
+        self._uses_wrapper = False
+        self._helpers = helpers_of(runner.model)
+        with ExitStack() as cleanup:
+            replicas = replicas_for(runner.model, peers_of(runner))
+            cleanup.callback(replicas.close)
+            cleanup.callback(self._interception.disarm)
+            trainer = Trainer(
+                unwrapped(runner.model),
+                runner.optim_wrapper.optimizer,
+                journal_of(runner),
+                replicas,
+                scaler=getattr(runner.optim_wrapper, 'loss_scaler', None),
+                save=lambda: save_rescue_checkpoint(runner, f'mmoom_iter_{runner.iter}.pth'),
+            )
+            self.step = GuardedStep(trainer, skip, fit)
+            carry_names(runner, cleanup)
+            self._cleanup = cleanup.pop_all()
+
+    def arm(self, data_batch: Any) -> None:
+        around = functools.partial(self._train_step, take_metainfo(data_batch))
+        self._interception.arm(self._runner.model, 'train_step', around)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _train_step(
+        self, metainfo: Any, train_step: Callable[..., Any], data: Any, optim_wrapper: OptimWrapper
+    ) -> Any:
+        runner = self._runner
+        journal = journal_of(runner)
+        batch = MMBatch(data, metainfo, runner.train_dataloader.dataset)
+        work = TrainStep(runner.model, train_step, optim_wrapper, batch, self._helpers)
+        versions = self._weight_versions()
+        try:
+            outputs = self.step(work)
+            self._uses_wrapper |= work.stepped_wrapper
+            should_have = work.closes_window and not isinstance(outputs, SkippedOutputs)
+            if should_have and not self._uses_wrapper and versions != self._weight_versions():
+                raise journal.stop('unsupported', bypassed_wrapper(self.step.trainer.model))
+        except BaseException:
+            self.close()  # `after_train` won't be called
+            raise
+        for name, count in self.step.counters().items():
+            if count != self._reported.get(name):
+                self._reported[name] = count
+                runner.message_hub.update_scalar(f'train/{name}', count)
+        return outputs
+
+    def _weight_versions(self) -> list[int]:
+        return [] if self._uses_wrapper else list(map(version, self.step.trainer.parameters()))

@@ -1,0 +1,147 @@
+"""Run a model's own `train_step` as a guarded pass."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, nullcontext
+from types import SimpleNamespace
+from typing import Any, Callable, ContextManager, Sequence
+
+import torch
+from mmengine.logging import MessageHub
+from mmengine.model import BaseModel
+from mmengine.optim import OptimWrapper
+from torch import Tensor, nn
+
+from mmoom.errors import TrainingStopped
+from mmoom.integrations.mmengine.batch import MMBatch
+from mmoom.integrations.mmengine.model_state import unwrapped
+from mmoom.integrations.mmengine.private import set_iteration_count
+from mmoom.step.work import Gate, Part, Work
+from mmoom.utils.patching import patched
+from mmoom.utils.torch_private import all_modules
+
+
+class SkippedOutputs(dict):
+    """Empty, so that the log's means leave it out. Hooks that ask for a loss get the last one."""
+
+    def __missing__(self, key: str) -> Tensor:
+        history = MessageHub.get_current_instance().log_scalars.get(f'train/{key}')
+        return torch.tensor(0.0 if history is None else float(history.current()))
+
+
+class TrainStep(Work):
+    def __init__(
+        self,
+        model: nn.Module,
+        train_step: Callable[..., Any],
+        wrapper: OptimWrapper,
+        batch: MMBatch,
+        helpers: Sequence[Any],
+    ) -> None:
+        """`model` is the runner's, in its DDP wrapper if it has one. `helpers` are rolled back."""
+        self.batch: MMBatch = batch
+        self.closes_window = wrapper.should_sync()
+        self.stepped_wrapper = False
+        self._model: Any = unwrapped(model)
+        self._preprocessor = getattr(self._model, 'data_preprocessor', None)
+        self.resizers = [] if self._preprocessor is None else all_modules(self._preprocessor)
+        self.helpers = helpers
+        # A train_step of the user's own may call the preprocessor twice, or not at all.
+        owner = type(model).train_step  # type: ignore[attr-defined]
+        self._splits_late = owner is BaseModel.train_step or owner.__module__.startswith('mmengine')
+        self._train_step = train_step
+        self._wrapper = wrapper
+        self._count = wrapper.inner_count
+        self._logged: list[tuple[Part, dict[str, Any]]] = []
+
+    def run(self, part: Part, gate: Gate) -> Any:
+        wrapper, model = self._wrapper, self._model
+        backward, step, zero_grad = wrapper.backward, wrapper.step, wrapper.zero_grad
+        parse_losses = getattr(model, 'parse_losses', None)
+        terms: dict[str, Any] = {}
+        is_weighed = False
+
+        def noting_terms(losses: Any) -> Any:
+            assert parse_losses is not None
+            parsed = parse_losses(losses)
+            if isinstance(parsed, tuple) and isinstance(parsed[-1], dict):
+                terms.update(parsed[-1])
+            return parsed
+
+        def gated_backward(loss: Tensor, **kwargs: Any) -> None:
+            nonlocal is_weighed
+            is_weighed = True
+            backward(gate.weigh(loss, terms), **kwargs)
+
+        def after_backward() -> None:
+            if is_weighed:
+                return
+            self._require(part.weight == 1)
+            if isinstance(terms.get('loss'), Tensor):  # some wrappers skip backward on a NaN
+                gate.witness(terms['loss'], terms)
+
+        def gated_step(**kwargs: Any) -> None:
+            nonlocal is_weighed
+            after_backward()
+            is_weighed = self.stepped_wrapper = True
+            with gate.update(), self._logging_norm(not gate.overflowed):
+                step(**kwargs)
+
+        def gated_zero_grad(**kwargs: Any) -> None:
+            if not gate.holds_gradients:
+                zero_grad(**kwargs)
+
+        set_iteration_count(wrapper, self._count)
+        self._logged.append((part, terms))
+        with ExitStack() as stack:
+            stack.enter_context(patched(wrapper, 'backward', gated_backward))
+            stack.enter_context(patched(wrapper, 'step', gated_step))
+            stack.enter_context(patched(wrapper, 'zero_grad', gated_zero_grad))
+            if parse_losses is not None:
+                stack.enter_context(patched(model, 'parse_losses', noting_terms))
+            preprocessor = self._preprocessor if self._splits_late else None
+            data = stack.enter_context(self.batch.serving(part, preprocessor))
+            outputs = self._train_step(data, optim_wrapper=wrapper)
+        after_backward()
+        return self._joined(outputs) if len(self._logged) > 1 else outputs
+
+    def forget(self) -> None:
+        set_iteration_count(self._wrapper, self._count)
+        self._logged.clear()
+        self.batch.forget()
+
+    def update(self, overflowed: bool) -> None:
+        with self._logging_norm(not overflowed):
+            self._wrapper.step()
+        self._wrapper.zero_grad()
+
+    def skip(self) -> Any:
+        set_iteration_count(self._wrapper, self._count + 1)
+        return SkippedOutputs()
+
+    def _logging_norm(self, is_finite: bool) -> ContextManager[None]:
+        """Clipping writes straight to the message hub, where one NaN spoils a running mean."""
+        if is_finite:
+            return nullcontext()
+        return patched(self._wrapper, 'message_hub', SimpleNamespace(update_scalar=lambda *_: None))
+
+    def _require(self, can_split: bool) -> None:
+        if not can_split:
+            raise TrainingStopped(
+                f'{type(self._model).__name__}.train_step calls loss.backward() itself, so its '
+                "batches can't be split. Use optim_wrapper.update_params(loss)."
+            )
+
+    @torch.no_grad()
+    def _joined(self, outputs: Any) -> Any:
+        """Losses add up as they did for backward. Other values, such as accuracy, are averaged."""
+        if not isinstance(outputs, dict):
+            return outputs
+        joined = dict(outputs)
+        for key in outputs:
+            if all(key in terms for _, terms in self._logged):
+                joined[key] = sum(
+                    terms[key] * (part.weight if 'loss' in key else part.share)
+                    for part, terms in self._logged
+                )
+        return joined

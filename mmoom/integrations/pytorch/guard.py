@@ -1,0 +1,126 @@
+"""Guard."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+from pathlib import Path
+from types import FrameType
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from mmoom.distributed.ddp import replicas_for
+from mmoom.distributed.group import current_peers
+from mmoom.integrations.pytorch.batch import Arguments
+from mmoom.integrations.pytorch.train_step import LossStep, Optimisation
+from mmoom.journal import Journal
+from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
+from mmoom.memory.process import trim_forked_workers
+from mmoom.nonfinite.policy import SkipOptions
+from mmoom.oom.policy import FitOptions
+from mmoom.step.context import Trainer
+from mmoom.step.guarded_step import GuardedStep
+
+
+class Guard:
+    """The three hooks' protection for a hand-written training loop. Every rank builds one.
+
+    Args:
+        model: On its device, and in DataParallel or DistributedDataParallel if you use them.
+        optimizer: Its step must need no closure.
+        scaler: A GradScaler, if you use one.
+        accumulate: The number of batches to an update. Each loss is divided by it.
+        clip_grad_norm: Clip the gradients to this norm before each update.
+        log_dir: Events go to its folder `mmoom`, for `mmoom report`.
+        max_consecutive, max_share: As in NaNSkipHook.
+        memory_limit, exact_only: As in AutoBatchHook.
+        stop_on_leak: As in MemoryLeakHook.
+
+    Attributes:
+        skipped: Whether the last batch was skipped.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        *,
+        scaler: Any = None,
+        accumulate: int = 1,
+        clip_grad_norm: float | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        max_consecutive: int = SkipOptions.max_consecutive,
+        max_share: float = SkipOptions.max_share,
+        memory_limit: str | int | None = None,
+        exact_only: bool = False,
+        stop_on_leak: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module) or not hasattr(optimizer, 'param_groups'):
+            raise TypeError('Guard takes a torch.nn.Module, then its optimizer.')
+        if type(accumulate) is not int or accumulate < 1:
+            raise ValueError(f'accumulate must be a whole number from 1 up, not {accumulate!r}.')
+        if clip_grad_norm is not None and not clip_grad_norm > 0:
+            raise ValueError(f'clip_grad_norm must be above 0, or None, not {clip_grad_norm!r}.')
+        options = SkipOptions(max_consecutive, max_share), FitOptions(memory_limit, exact_only)
+        stop_on_leak = checked_stop_on_leak(stop_on_leak)
+
+        self.skipped = False
+        self._how = Optimisation(model, optimizer, scaler, accumulate, clip_grad_norm)
+        peers = current_peers()
+        folder = None if log_dir is None else Path(log_dir) / 'mmoom'
+        self._journal = Journal(logging.getLogger('mmoom'), folder, peers.rank)
+        inner = model.module if isinstance(model, DistributedDataParallel) else model
+        trainer = Trainer(inner, optimizer, self._journal, replicas_for(model, peers), scaler)
+        self._step = GuardedStep(trainer, *options)
+        self._leaks = LeakWatch(
+            self._journal, peers, trainer.device, self._roots, stop_on_leak=stop_on_leak
+        )
+        self._caller: FrameType | None = None
+        self._last_loss = torch.zeros((), device=trainer.device)
+        self._may_split = True
+        optimizer.zero_grad()
+        trim_forked_workers()
+
+    def step(self, compute_loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+        """Run `compute_loss(*args, **kwargs)`, backward and, when it is due, the update.
+
+        `compute_loss` may be called several times, and with a part of the batch. It returns a
+        loss, or a dict of losses to sum.
+
+        Returns:
+            The loss, detached. After a skip it is the last one that trained, so sums stay finite.
+        """
+        index = self._journal.iteration
+        self._journal.iteration += 1
+        frame = inspect.currentframe()
+        self._caller = frame and frame.f_back
+        try:
+            self._leaks.before_step()
+        finally:
+            self._caller = frame = None
+
+        batch = Arguments(args, kwargs, self._may_split)
+        # If one batch's layout isn't understood, another's may only seem to be.
+        self._may_split = batch.is_understood
+        loss = self._step(LossStep(self._how, compute_loss, batch, index))
+        self.skipped = loss is None
+        self._last_loss = self._last_loss if loss is None else loss
+        return self._last_loss.clone()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Counters and plans, as plain data to keep in your checkpoint."""
+        return dict(self._step.state_dict(), iteration=self._journal.iteration)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._step.load_state_dict(state)
+        self._journal.iteration = state.get('iteration', 0)
+
+    def _roots(self) -> dict[str, Any]:
+        variables = dict(self._caller.f_locals) if self._caller else {}
+        theirs = {name: value for name, value in variables.items() if value is not self}
+        return {'model': self._how.model, 'optimizer': self._how.optimizer, **theirs}

@@ -1,0 +1,86 @@
+"""One step of a hand-written loop, as a guarded pass."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from mmoom.integrations.pytorch.batch import Arguments
+from mmoom.step.work import Gate, Part, Work
+
+
+@dataclass(frozen=True)
+class Optimisation:
+    """`model` is in its DDP wrapper, if it has one."""
+
+    model: nn.Module
+    optimizer: Optimizer
+    scaler: Any
+    accumulate: int
+    clip_grad_norm: float | None
+
+    def backward(self, loss: Tensor) -> None:
+        (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+
+    def update(self) -> None:
+        if self.clip_grad_norm is not None:
+            if self.scaler is not None:
+                self.scaler.unscale_(self.optimizer)
+            parameters = [p for group in self.optimizer.param_groups for p in group['params']]
+            nn.utils.clip_grad_norm_(parameters, self.clip_grad_norm)
+        if self.scaler is None:
+            self.optimizer.step()
+        else:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        self.optimizer.zero_grad()
+
+
+class LossStep(Work):
+    def __init__(
+        self, how: Optimisation, compute_loss: Callable[..., Any], batch: Arguments, index: int
+    ) -> None:
+        self.batch: Arguments = batch
+        self.closes_window = (index + 1) % how.accumulate == 0
+        self._how = how
+        self._compute_loss = compute_loss
+        self._losses: list[Tensor] = []
+
+    def run(self, part: Part, gate: Gate) -> Tensor:
+        how, (args, kwargs) = self._how, self.batch.select(part.samples)
+        holds_back = isinstance(how.model, DistributedDataParallel) and not self.closes_window
+        with how.model.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
+            loss, terms = _total(self._compute_loss(*args, **kwargs))
+            self._losses.append(loss.detach() * part.weight)
+            scaled = loss if how.accumulate == 1 else loss / how.accumulate
+            how.backward(gate.weigh(scaled, {**terms, 'loss': loss}))
+        if self.closes_window:
+            with gate.update():
+                how.update()
+        return torch.stack(self._losses).sum()
+
+    def forget(self) -> None:
+        self._losses.clear()
+
+    def update(self, overflowed: bool) -> None:
+        self._how.update()
+
+    def skip(self) -> None:
+        return None
+
+
+def _total(result: Any) -> tuple[Tensor, Mapping[str, Any]]:
+    terms = result if isinstance(result, Mapping) else {}
+    values = list(terms.values()) or [result]
+    if not all(isinstance(value, Tensor) and value.numel() == 1 for value in values):
+        raise TypeError(
+            'compute_loss must return a tensor with one value, or a dict of such tensors, which '
+            f'are summed. It returned {result!r:.200}'
+        )
+    return sum(values[1:], values[0]), terms

@@ -1,0 +1,202 @@
+"""Watch memory through a run: report leaks, and save or stop on all ranks together."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Callable, Mapping
+
+import torch
+
+from mmoom.distributed.peers import Peers
+from mmoom.journal import Journal
+from mmoom.leaks.detector import MIB, Detector
+from mmoom.leaks.gauges import Gauges
+from mmoom.leaks.messages import Finding
+from mmoom.leaks.other_gpu_growth import Lookalikes
+from mmoom.leaks.trend import BLOCK
+from mmoom.utils.units import format_bytes
+
+Notice = Mapping[str, Any]  # an event's fields, with its `message`
+
+
+def checked_stop_on_leak(value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f'stop_on_leak must be True or False, not {value!r}.')
+    return value
+
+
+class LeakWatch:
+    """Every rank calls `before_step` once an iteration, with `journal.iteration` up to date.
+
+    Args:
+        journal: Takes the reports, and tells of skipped batches.
+        peers: The ranks that decide together.
+        device: Where the model is.
+        roots: Returns the objects to search, by the names that their paths start with.
+        save_checkpoint: Called on every rank before host memory runs out. Returns the path.
+        checkpoint_bytes: The host memory that it needs.
+        last_iteration: Where the run ends, if known.
+        stop_on_leak: Raise TrainingStopped at the first leak.
+        bounded_types: Types whose instances grow only up to a limit.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        peers: Peers,
+        device: torch.device,
+        roots: Callable[[], Mapping[str, Any]],
+        *,
+        save_checkpoint: Callable[[], str] | None = None,
+        checkpoint_bytes: int = 0,
+        last_iteration: int | None = None,
+        stop_on_leak: bool = False,
+        bounded_types: tuple[type, ...] = (),
+    ) -> None:
+        self._journal, self._peers = journal, peers
+        self._save_checkpoint, self._checkpoint_bytes = save_checkpoint, checkpoint_bytes
+        self._last_iteration, self._stop_on_leak = last_iteration, stop_on_leak
+        self._gauges = Gauges(device)
+        self._detector = Detector(self._gauges, roots, bounded_types, peers.size)
+        self._lookalikes = Lookalikes(self._gauges, last_iteration)
+        self._occasions: list[str] = []
+        self._skips = journal.actions['skip']
+        self._steps = 0
+        self._rescued_at_free: int | None = None
+        self._host_holder: str | None = None
+
+    def before_step(self) -> dict[str, int]:
+        """Sample memory, and act on it when that is due. Returns bytes by gauge."""
+        reading = {}
+        with self._journal.optional('read memory use'):
+            reading = self._sample()
+        self._steps += 1
+        # Nothing that can differ between ranks may decide whether they meet.
+        if self._steps % BLOCK == 0:
+            with self._journal.recording_stops():
+                self._review()
+        return reading
+
+    def after_step(self) -> None:
+        """Needed only if something resets CUDA's peak statistics between steps."""
+        with self._journal.optional('read memory use'):
+            self._gauges.note_device_peak()
+
+    def mark(self, occasion: str) -> None:
+        """Say that an 'epoch' or a 'validation' has ended, to find leaks that come with them."""
+        if occasion not in ('epoch', 'validation'):
+            raise ValueError(f"occasion must be 'epoch' or 'validation', not {occasion!r}.")
+        if occasion not in self._occasions:
+            self._occasions.append(occasion)
+
+    def _sample(self) -> dict[str, int]:
+        occasions, self._occasions = self._occasions, []
+        if self._journal.actions['skip'] != self._skips:
+            self._skips = self._journal.actions['skip']
+            occasions.append('skipped batch')
+        reading = self._gauges.read(everything=bool(occasions))
+        self._detector.add(reading, occasions)
+        self._lookalikes.add(reading)
+        self._journal.plot('memory', **reading)
+        return reading
+
+    def _review(self) -> None:
+        findings, shortage = [], None
+        iteration = self._journal.iteration
+        with self._journal.optional('look for a leak'):
+            findings += self._detector.review(iteration)
+            findings += self._lookalikes.review(iteration)
+        for finding in findings:
+            if finding.holder and finding.gauge != 'device':
+                self._host_holder = finding.holder
+        with self._journal.optional('check how much host memory is left'):
+            shortage = self._shortage(iteration)
+        reports = [self._notice(finding) for finding in findings]
+        for report in reports:
+            self._journal.record('leak', 'report', **report)
+        if not self._peers.highest(int(bool(reports or shortage)))[0]:
+            return
+
+        leak = next((each for each, one in zip(reports, findings) if one.is_leak), None)
+        all_reports, shortages, leaks = zip(*self._peers.gather((reports, shortage, leak)))
+        if self._peers.rank == 0:
+            self._relay(all_reports)
+        if any(shortages):
+            self._rescue(self._first(shortages))
+        if self._stop_on_leak and any(leaks):
+            notice = self._first(leaks)
+            notice['message'] = f'Stopped at a leak, as stop_on_leak asks. {notice["message"]}'
+            raise self._journal.stop('leak', **notice)
+
+    def _notice(self, finding: Finding) -> Notice:
+        return dict(
+            message=self._signed(finding.describe(self._last_iteration)),
+            gauge=finding.gauge,
+            rate=round(finding.rate),
+            holder=finding.holder,
+            runs_out_at=finding.runs_out_at,
+            cause=finding.cause,
+            per=list(finding.occasions) or ['iteration'],
+            ranks=[self._peers.rank],
+        )
+
+    def _signed(self, message: str) -> str:
+        return f'rank {self._peers.rank}: {message}' if self._peers.size > 1 else message
+
+    def _first(self, notices: tuple[Notice | None, ...]) -> dict[str, Any]:
+        ranks = [rank for rank, notice in enumerate(notices) if notice]
+        return dict(notices[ranks[0]] or {}, ranks=ranks)
+
+    def _relay(self, all_reports: tuple[list[Notice], ...]) -> None:
+        """People read rank 0's log. A leak that many ranks share gets one line there."""
+        alike: dict[tuple[Any, ...], list[Notice]] = {}
+        for reports in all_reports[1:]:
+            for report in reports:
+                alike.setdefault((report['cause'], report['holder']), []).append(report)
+        for first, *rest in alike.values():
+            ranks = ', '.join(str(report['ranks'][0]) for report in rest[:16])
+            also = f' Also on rank {ranks}{", ..." * (len(rest) > 16)}.' if rest else ''
+            self._journal.say(first['message'] + also, logging.WARNING)
+
+    def _shortage(self, iteration: int) -> Notice | None:
+        """A warning, if host memory is running out and a checkpoint would soon not fit."""
+        growth = self._detector.host_growth()
+        if growth is None:
+            return None
+        room = self._gauges.room('host')
+        # It must last until the next review, or the next epoch for a leak that comes with those.
+        needed = self._checkpoint_bytes + 2 * growth.lump + max(32 * MIB, room.capacity / 50)
+        if self._rescued_at_free is not None:
+            if room.free > 2 * max(needed, self._rescued_at_free):
+                self._rescued_at_free = None
+            return None
+        runs_out_at = iteration + int(max(0, room.free) / growth.rate)
+        if room.free > needed or runs_out_at > (self._last_iteration or runs_out_at):
+            return None
+        message = (
+            f'Host memory runs out near iteration {runs_out_at:,}: '
+            f'{format_bytes(max(0, room.free))} is left of {room.limit} '
+            f'({format_bytes(room.capacity)}), and use grows by {format_bytes(growth.rate)} an '
+            'iteration. The run may then be killed without a traceback.'
+        )
+        return dict(
+            message=self._signed(message),
+            gauge='host',
+            rate=round(growth.rate),
+            holder=self._host_holder,
+            runs_out_at=runs_out_at,
+            cause='shortage',
+            free=room.free,
+        )
+
+    def _rescue(self, notice: dict[str, Any]) -> None:
+        # Set on every rank, or each would ask for a checkpoint of its own in turn.
+        self._rescued_at_free = notice['free']
+        # Said first, in case saving is what uses up the rest.
+        self._journal.record('leak', 'report', **notice)
+        if self._save_checkpoint is not None:
+            with self._journal.optional('save a checkpoint'):
+                path = self._save_checkpoint()
+                self._gauges.overlook_host_peak()
+                notice.update(message=f'Saved {path} to resume from.', checkpoint=path)
+                self._journal.record('leak', 'checkpoint', **notice)

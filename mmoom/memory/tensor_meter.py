@@ -1,0 +1,69 @@
+"""Count the bytes of live tensors, and refuse to go over a limit, on any device."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from mmoom.utils.torch_private import OperatorMode, storage_id, storage_of
+from mmoom.utils.trees import tensors_in
+from mmoom.utils.units import format_bytes
+
+# Finding freed tensors takes a pass over all of them, so the peak is kept to this resolution.
+_PEAK_STEP = 1.01
+_FROM_PYTHON_DATA = torch.ops.aten.lift_fresh.default
+
+
+class TensorMeter(OperatorMode):
+    """Sees what operators return while it is entered, but not their scratch space."""
+
+    def __init__(self, limit: float = float('inf')) -> None:
+        super().__init__()
+        self.limit = limit
+        self.peak = 0
+        self._live: dict[int, tuple[StorageWeakRef, int]] = {}
+        self._at_most = 0
+
+    def in_use(self) -> int:
+        self._live = {key: entry for key, entry in self._live.items() if not entry[0].expired()}
+        self._at_most = sum(size for _, size in self._live.values())
+        return self._at_most
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Count tensors that were made elsewhere."""
+        for key, storage in _storages(tensors).items():
+            if key not in self._live:
+                self._add(key, storage)
+
+    def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        new = {k: s for k, s in _storages(tensors_in(result)).items() if k not in self._live}
+        if new and operator is not _FROM_PYTHON_DATA:
+            for key in _storages(tensors_in((args, kwargs))):  # a view allocates nothing
+                new.pop(key, None)
+        wanted = sum(storage.nbytes() for storage in new.values())
+        if wanted and self._at_most + wanted > min(self.limit, self.peak * _PEAK_STEP):
+            in_use = self.in_use()
+            if in_use + wanted > self.limit:
+                del result, new
+                raise RuntimeError(
+                    f'CPU out of memory. Tried to allocate {format_bytes(wanted)} with '
+                    f'{format_bytes(in_use)} of tensors in use; memory_limit allows '
+                    f'{format_bytes(self.limit)}.'
+                )
+            self.peak = max(self.peak, in_use + wanted)
+        for key, storage in new.items():
+            self._add(key, storage)
+        return result
+
+    def _add(self, key: int, storage: Any) -> None:
+        self._live[key] = StorageWeakRef(storage), storage.nbytes()
+        self._at_most += storage.nbytes()
+
+
+def _storages(tensors: Iterable[Tensor]) -> dict[int, Any]:
+    storages = (storage_of(tensor) for tensor in tensors if tensor.layout == torch.strided)
+    return {storage_id(storage): storage for storage in storages}

@@ -1,0 +1,1 @@
+"""NaN and infinity: the policy, its checks and its messages."""

@@ -1,0 +1,65 @@
+"""Decide whether non-finite values are why an exception was raised."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from typing import Any, Iterator
+
+import numpy as np
+from torch import Tensor
+
+from mmoom.utils.trees import leaves
+
+# What checks on values raise. A KeyError or a TypeError is a bug, whatever the batch holds.
+_VALUE_ERRORS = (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError)
+_RUINS_THE_DEVICE = re.compile(r'CUDA error|HIP error|device-side assert|illegal memory')
+_SPEAKS_OF_IT = re.compile(
+    r'\bnans?\b|\binfs?\b|is_?nan|is_?inf|finite|infinity|infeasible|invalid numeric', re.IGNORECASE
+)
+# Complaints that a NaN causes without being named, since it fails every comparison.
+_SPEAKS_OF_RANGE = re.compile(
+    r'[<>]|between|out of (range|bounds)|positive|negative|constraint|converge', re.IGNORECASE
+)
+_NEAR_FRAMES = 2
+
+
+def is_caused_by_non_finite(error: Exception) -> bool:
+    """Both must hold: the failed check is about values, and the code had such values in hand.
+
+    Masks are full of infinities and some targets of NaN, so values alone prove nothing.
+    """
+    if not isinstance(error, _VALUE_ERRORS) or _RUINS_THE_DEVICE.search(str(error)):
+        return False
+    words = f'{error} {traceback.extract_tb(error.__traceback__)[-1].line}'
+    if _SPEAKS_OF_IT.search(words):
+        return any(not _finite(values).all() for values in _floats(error, frames=None))
+    if _SPEAKS_OF_RANGE.search(words):
+        return any((values != values).any() for values in _floats(error, _NEAR_FRAMES))
+    return False
+
+
+def locals_of(error: BaseException, frames: int | None = None) -> Iterator[Any]:
+    """What the frames' variables hold, innermost first. The catching frame is left out."""
+    walked = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    for frame in walked[::-1][:frames]:
+        for value in list(frame.f_locals.values()):
+            try:
+                yield from leaves(value)
+            except RecursionError:  # a container that holds itself
+                continue
+
+
+def _floats(error: Exception, frames: int | None) -> Iterator[Any]:
+    for value in locals_of(error, frames):
+        if isinstance(value, Tensor):
+            if value.is_floating_point() and not value.is_sparse:
+                yield value.detach()
+        elif isinstance(value, (np.ndarray, np.floating)) and value.dtype.kind == 'f':
+            yield value
+        elif isinstance(value, float) and value != value:
+            yield np.float64(value)
+
+
+def _finite(values: Any) -> Any:
+    return values.isfinite() if isinstance(values, Tensor) else np.isfinite(values)

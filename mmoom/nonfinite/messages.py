@@ -1,0 +1,83 @@
+"""Turn what each rank saw of a non-finite step into one account of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+from mmoom.nonfinite.first_bad_module import Origin
+from mmoom.step.recipe import Fault
+from mmoom.step.samples import Sample, as_event, listed
+
+
+@dataclass(frozen=True)
+class Witness:
+    """What one rank saw."""
+
+    fault: Fault | None
+    samples: list[Sample]
+    origin: Origin | None
+
+
+class Blame:
+    def __init__(self, witnesses: Sequence[Witness]) -> None:
+        """There is one witness a rank, and at least one has a fault."""
+        # SyncBN spreads one rank's NaN to every loss, and DDP to every gradient.
+        suspicion = [_suspicion(witness) for witness in witnesses]
+        self.ranks = [rank for rank, level in enumerate(suspicion) if level == max(suspicion)]
+        self._several = len(witnesses) > 1
+        accused = [witnesses[rank] for rank in self.ranks]
+        self.fault = next(w.fault for w in (*accused, *witnesses) if w.fault is not None)
+        self.origin = accused[0].origin
+        self.samples = [sample for witness in accused for sample in witness.samples]
+        self.flawed = [sample for sample in self.samples if sample.flaws]
+        self.suspects = self.flawed or _bad_rows(accused[0]) or self.samples
+
+    def what(self) -> str:
+        names = self.fault.names
+        if self.fault.where == 'exception':
+            what = f'non-finite values raised "{self.fault.text[:200]}"'
+        elif self.fault.where == 'buffers':
+            others = f' and {len(names) - 1} more' if len(names) > 1 else ''
+            what = f'the buffer {names[0]}{others} became non-finite'
+        elif self.fault.where == 'gradients':
+            what = 'the loss was finite, but the gradients were not'
+        else:
+            what = (
+                f'the loss was non-finite ({listed(names)})'
+                if names
+                else 'the forward pass was non-finite'
+            )
+        ranks = listed([str(rank) for rank in self.ranks])
+        return f'{what} on rank {ranks}' if self._several else what
+
+    def why(self) -> str:
+        sentences = [f'{s.name} has {" and ".join(s.flaws)}.' for s in self.flawed[:4]]
+        if self.origin:
+            sentences.append(self.origin.sentence)
+        if not self.flawed and len(self.suspects) < len(self.samples):
+            sentences.append(f'Only {listed([s.name for s in self.suspects])} was affected there.')
+        if any(sample.is_named for sample in self.samples):
+            sentences.append(f'The batch: {listed([sample.name for sample in self.samples])}.')
+        return ' '.join(sentences)
+
+    def details(self) -> dict[str, Any]:
+        return dict(
+            where=self.fault.where,
+            terms=list(self.fault.names) if self.fault.where == 'loss' else [],
+            module=self.origin.module if self.origin else None,
+            samples=as_event(self.samples),
+            ranks=self.ranks,
+        )
+
+
+def _suspicion(witness: Witness) -> tuple[bool, bool, bool]:
+    in_forward = witness.fault is not None and witness.fault.where != 'gradients'
+    return any(sample.flaws for sample in witness.samples), in_forward, witness.origin is not None
+
+
+def _bad_rows(witness: Witness) -> list[Sample]:
+    rows = witness.origin.rows if witness.origin else []
+    if len(rows) != len(witness.samples):
+        return []
+    return [sample for sample, is_bad in zip(witness.samples, rows) if is_bad]

@@ -1,0 +1,1 @@
+"""Running out of memory: the policy, its plans and its messages."""

@@ -1,0 +1,145 @@
+"""What the log says about running out of memory in training."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, NamedTuple, Sequence
+
+from mmoom.errors import TrainingStopped
+from mmoom.oom.explain import explain_out_of_memory
+from mmoom.oom.plan import Plan
+from mmoom.step.context import Trainer
+from mmoom.step.recipe import Outcome
+from mmoom.step.samples import Sample, as_event, listed
+from mmoom.step.transaction import Transaction
+from mmoom.utils.torch_private import BatchNorm
+from mmoom.utils.units import format_bytes
+
+
+class Freed(NamedTuple):
+    """The bytes that were freed before a plan was tried again."""
+
+    garbage: int
+    gradient_copy: int
+
+    def describe(self) -> str:
+        deeds = [f'{format_bytes(self.garbage)} of garbage was collected'] if self.garbage else []
+        if self.gradient_copy:
+            size = format_bytes(self.gradient_copy)
+            deeds.append(f"mmoom's copy of the gradients ({size}) was moved to the host")
+        return f', after {" and ".join(deeds)}' if deeds else ''
+
+
+class OutOfMemoryNews:
+    """All ranks call each method together, except `over_limit`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.activations: dict[str, int] = {}
+        self._trainer = trainer
+        self._journal = trainer.journal
+        self._has_explained = False
+        self._has_split = False
+
+    def rescued(self, step: Transaction, plan: Plan, failed: Outcome, freed: Freed | None) -> None:
+        """`freed` is given if the plan that failed then worked."""
+        samples = self._samples(step, failed)
+        message = f'iteration {self._journal.iteration} ran out of memory{self._place(failed)}'
+        if freed is None:
+            action = 'split' if plan.parts > 1 else 'recompute'
+            message += f', and was run again {"" if plan.parts > 1 else "with "}{plan.describe()}.'
+        else:
+            action = 'collect'
+            message += f', and fitted unchanged on a second try{freed.describe()}.'
+        if plan.parts == 1 and not self._has_explained and self._trainer.device.type != 'cpu':
+            message += ' On a GPU, rounding can still differ, as it does between two stock runs.'
+        if samples:
+            heaviest = max(samples, key=lambda sample: (_pixels(sample), sample.instances))
+            message += f' The heaviest sample was {heaviest.name_and_size}.'
+        if plan.parts > 1 and not self._has_split:
+            self._has_split = True
+            message += f' {self._what_splitting_changes()} exact_only=True forbids it.'
+        if not self._has_explained:
+            self._has_explained = True
+            message += self._explanation(failed)
+        self._journal.record(
+            'oom',
+            action,
+            message,
+            plan=plan.as_event(),
+            exact=plan.parts == 1,
+            **_details(failed, samples),
+        )
+
+    def over_limit(self, excess: int) -> None:
+        self._journal.say(
+            f'torch already reserves {format_bytes(excess)} more than memory_limit, and live '
+            "tensors keep it from being given back. So the limit can't work as asked. Raise it, "
+            'or call torch.cuda.empty_cache() before the model goes to the GPU.',
+            logging.WARNING,
+        )
+
+    def relaxed(self, plan: Plan) -> None:
+        message = f'memory has come back. Batches of this size now run as: {plan.describe()}.'
+        self._journal.record(
+            'oom', 'relax', message, logging.INFO, plan=plan.as_event(), exact=plan.parts == 1
+        )
+
+    def skipped(self, step: Transaction, kept: Sequence[int], failed: Outcome) -> int:
+        """Return how many samples were named."""
+        samples = [s for index, s in enumerate(self._samples(step, failed)) if index not in kept]
+        names = listed([sample.name_and_size for sample in samples])
+        at = f'iteration {self._journal.iteration}'
+        if kept:
+            message = f"{at} trained without {names}, which doesn't fit in memory even alone."
+        else:
+            message = (
+                f'{at} was skipped, since no plan fits in memory{self._place(failed)}: {names}.'
+            )
+        self._journal.record('oom', 'skip', message, exact=False, **_details(failed, samples))
+        return len(samples)
+
+    def stop(self, reason: str, failed: Outcome) -> TrainingStopped:
+        message = (
+            f'Training stopped at iteration {self._journal.iteration}: memory ran out'
+            f'{self._place(failed)}, and {reason}.{self._explanation(failed)}'
+        )
+        return self._trainer.stop('oom', message, **_details(failed, []))
+
+    def _samples(self, step: Transaction, failed: Outcome) -> list[Sample]:
+        peers = self._trainer.peers
+        ran_out = any(fault.rank == peers.rank for fault in failed.culprits)
+        return [s for ones in peers.gather(step.samples() if ran_out else []) for s in ones]
+
+    def _place(self, failed: Outcome) -> str:
+        ranks = listed([str(fault.rank) for fault in failed.culprits])
+        return f' on rank {ranks}' if self._trainer.peers.size > 1 else ''
+
+    def _what_splitting_changes(self) -> str:
+        modules = self._trainer.model.modules()
+        if any(isinstance(module, BatchNorm) and module.training for module in modules):
+            return (
+                'That is not the same update: its scale is kept, but BatchNorm sees smaller '
+                'batches.'
+            )
+        return (
+            'That may not be the same update: its scale is kept, but random draws differ, and the '
+            'loss sees smaller batches.'
+        )
+
+    def _explanation(self, failed: Outcome) -> str:
+        trainer, culprit, text = self._trainer, failed.culprits[0], ''
+        if culprit.rank == trainer.peers.rank:  # the live figures are on its device
+            with self._journal.optional('explain the error'):
+                text = '\n' + explain_out_of_memory(
+                    culprit.text, trainer.model, trainer.optimizer, self.activations
+                )
+        return trainer.peers.gather(text)[culprit.rank]
+
+
+def _pixels(sample: Sample) -> int:
+    return sample.size[0] * sample.size[-1] if sample.size else 0
+
+
+def _details(failed: Outcome, samples: Sequence[Sample]) -> dict[str, Any]:
+    ranks = [fault.rank for fault in failed.culprits]
+    return dict(error=failed.culprits[0].text[:1000], samples=as_event(samples), ranks=ranks)

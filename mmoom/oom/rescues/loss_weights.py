@@ -1,0 +1,113 @@
+"""Split a batch into parts, and make the parts' losses add up to the batch's."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Sequence
+
+from torch import nn
+
+from mmoom.utils.forward_state import eager_modules
+from mmoom.utils.patching import patched, wrapped_forwards
+from mmoom.utils.torch_private import BatchNorm
+from mmoom.utils.trees import tensors_in
+
+Factors = Dict[str, List[float]]  # a loss module's `avg_factor` at each of its calls
+
+
+def divide(samples: Sequence[int], parts: int) -> list[list[int]]:
+    """Keep the order, and sizes within one of each other. The largest, likeliest to fail, lead."""
+    parts = min(parts, len(samples))
+    size, extra = divmod(len(samples), parts)
+    starts = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [list(samples[start:end]) for start, end in zip(starts, starts[1:])]
+
+
+def growth(loss: float, loss_of_twice_as_many: float) -> float | None:
+    """The power of the batch size that a loss grows with, or None if these samples can't tell.
+
+    It is 0 for a mean and 1 for a sum, and one more while a normaliser is clamped from below.
+    A sum whose clamp holds only for the smaller batch lies between. Other fractions are noise.
+    """
+    ratio = loss_of_twice_as_many / loss if loss else math.nan
+    if not 0 < ratio < math.inf:
+        return None
+    power = min(max(math.log2(ratio), 0), 2)
+    return power if 1.2 < power < 1.8 else round(power)
+
+
+def weight_for(share: float, power: float) -> float:
+    """What to multiply the loss of a part with `share` of the samples by, given its `growth`."""
+    if 1 < power < 2:  # the clamp ends within one doubling, and the loss is a plain sum from there
+        return 2 ** (power - 1)
+    return share ** (1 - power)
+
+
+@contextmanager
+def lone_values_allowed(model: nn.Module) -> Iterator[None]:
+    """BatchNorm raises on one sample with a 1x1 map. Use its running statistics there."""
+
+    def call(_: str, norm: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        values = tensors_in((args, kwargs))[0]
+        with patched(norm, 'training', norm.training and values.numel() != values.shape[1]):
+            return forward(*args, **kwargs)
+
+    # SyncBatchNorm has the other ranks' samples too, and they wait for this one.
+    local = {
+        name: module
+        for name, module in eager_modules(model).items()
+        if isinstance(module, BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
+    }
+    with wrapped_forwards(local, call):
+        yield
+
+
+class Normalisers:
+    """OpenMMLab's losses divide by an `avg_factor`, such as the batch's number of positives.
+
+    A part would use its own count. Giving it its share of the whole batch's makes the sum exact.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.losses = {
+            name: module
+            for name, module in eager_modules(model).items()
+            if _takes_avg_factor(type(module).forward)
+        }
+
+    def recorded(self, factors: Factors) -> ContextManager[None]:
+        def call(name: str, _: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if kwargs.get('avg_factor') is not None:
+                factors.setdefault(name, []).append(float(kwargs['avg_factor']))
+            return forward(*args, **kwargs)
+
+        return wrapped_forwards(self.losses, call)
+
+    @contextmanager
+    def shared(self, parts: Sequence[Factors], share: float) -> Iterator[None]:
+        """For a part that has `share` of the samples, given what every part recorded."""
+
+        def call(_: str, loss: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if kwargs.get('avg_factor') is not None and loss.mmoom_factors:
+                kwargs = {**kwargs, 'avg_factor': loss.mmoom_factors[0]}
+                loss.mmoom_factors = loss.mmoom_factors[1:]
+            return forward(*args, **kwargs)
+
+        with ExitStack() as stack:
+            for name, loss in self.losses.items():
+                calls = [part.get(name, []) for part in parts]
+                # A constant 1 means that the head divides later, and uneven calls can't be paired.
+                usable = len(set(map(len, calls))) == 1 and any(f != 1 for c in calls for f in c)
+                factors = [share * sum(column) for column in zip(*calls)] if usable else []
+                # Kept on the module, so that a recomputed block finds them as they were.
+                stack.enter_context(patched(loss, 'mmoom_factors', factors))
+            with wrapped_forwards(self.losses, call):
+                yield
+
+
+@functools.lru_cache(maxsize=1024)  # every split step asks for every module
+def _takes_avg_factor(forward: Callable[..., Any]) -> bool:
+    return 'avg_factor' in inspect.signature(forward).parameters

@@ -1,0 +1,200 @@
+"""Drop what a block saves for backward, and run the block again when backward asks for it.
+
+torch.utils.checkpoint would update BatchNorm's statistics twice, draw other NumPy and Python
+random numbers, and on torch 1.13 not notice an input that was changed in place.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.oom.rescues.chunks import is_separable, run_in_chunks
+from mmoom.oom.rescues.output_check import OutputSummary
+from mmoom.utils.forward_state import Attributes, RandomState, autocast_dtype, device_of
+from mmoom.utils.patching import patched, wrapped_forwards
+from mmoom.utils.torch_private import BUFFERS, all_modules, version
+from mmoom.utils.trees import map_tensors, tensors_in
+
+
+class UnfitBlock(Exception):
+    """A block can't be recomputed, or chunked, with the same result."""
+
+    def __init__(self, name: str, reason: str, only_chunked: bool = False) -> None:
+        super().__init__(f'{name} {reason}')
+        self.name = name
+        self.only_chunked = only_chunked
+
+
+class Recomputer:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._device = device_of(model)
+        self._separable: set[str] = set()
+        self._frames: weakref.WeakSet[_Frame] = weakref.WeakSet()
+        self._blocks: Mapping[str, int] = {}
+        self._replays: list[tuple[str, Tensor]] = []  # each block, and whether it differed
+
+    @contextmanager
+    def applied(self, blocks: Mapping[str, int]) -> Iterator[None]:
+        """Keep this entered until backward is over."""
+        self._blocks = blocks
+        modules = {name: self._model.get_submodule(name) for name in blocks}
+        try:
+            with wrapped_forwards(modules, self._call):
+                yield
+        finally:
+            self._replays.clear()
+            for frame in self._frames:  # those of a graph that failed, or that user code keeps
+                frame.release()
+
+    def verify(self) -> None:
+        """Call it after backward. A block with a random generator of its own doesn't repeat."""
+        if self._replays:
+            names, differed = zip(*self._replays)
+            for name in itertools.compress(names, torch.stack(differed).tolist()):
+                raise UnfitBlock(name, 'gave another result the second time')
+
+    def _call(
+        self, name: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        if name not in self._blocks:
+            return forward(*args, **kwargs)
+        chunks = self._blocks[name]
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with patched(self, '_blocks', {}):  # a shared module may be a block inside a block
+                return forward(*args, **kwargs)
+
+        def run_and_forget(*args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return run(*args, **kwargs)
+            frame = _Frame(name, module, run, (args, kwargs), self._device, self._replays)
+            self._frames.add(frame)
+            with torch.autograd.graph.saved_tensors_hooks(frame.pack, frame.unpack):
+                output = run(*args, **kwargs)
+            frame.first_output = OutputSummary(output, self._device)
+            return output
+
+        rows = {tensor.shape[:1] for tensor in tensors_in((args, kwargs))}
+        if chunks == 1 or len(rows) != 1 or max(rows) < (2,):
+            return run_and_forget(*args, **kwargs)
+        random_state = RandomState(self._device).fingerprint()
+        if name not in self._separable and not is_separable(run, args, kwargs):
+            raise UnfitBlock(name, 'mixes the samples of a batch', only_chunked=True)
+        self._separable.add(name)
+        output = run_in_chunks(run_and_forget, args, kwargs, chunks)
+        if random_state != RandomState(self._device).fingerprint():
+            raise UnfitBlock(name, 'draws random numbers', only_chunked=True)
+        return output
+
+
+class _Slot:
+    """Stands in the graph for one saved tensor, and dies when backward is done with it."""
+
+    def __init__(self) -> None:
+        self.tensor: Tensor | None = None
+
+
+class _Frame:
+    """One call of a block, with all that is needed to run it again as it was."""
+
+    def __init__(
+        self,
+        name: str,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        arguments: Any,
+        device: torch.device,
+        replays: list[tuple[str, Tensor]],
+    ) -> None:
+        self.first_output: OutputSummary | None = None
+        self._device = device
+        self._replays = replays
+        self._name = name
+        self._forward = forward
+        self._arguments = map_tensors(_detached, arguments)
+        self._versions = [version(tensor) for tensor in tensors_in(self._arguments)]
+        self._surroundings: list[Any] = [
+            Attributes(all_modules(module), _copy_buffers).revisited(),
+            RandomState(device).revisited(),
+            torch.enable_grad(),
+            *_current_autocast(device),
+        ]
+        self._slots: list[weakref.ref[_Slot]] = []
+        self._layouts: list[tuple[torch.Size, torch.dtype]] = []
+
+    def pack(self, tensor: Tensor) -> _Slot:
+        slot = _Slot()
+        self._slots.append(weakref.ref(slot))
+        self._layouts.append((tensor.shape, tensor.dtype))
+        return slot
+
+    def unpack(self, slot: _Slot) -> Tensor:
+        if slot.tensor is None:
+            self._replay()
+        assert slot.tensor is not None
+        return slot.tensor
+
+    def release(self) -> None:
+        self._arguments, self._surroundings = None, []
+        for slot in filter(None, (reference() for reference in self._slots)):
+            slot.tensor = None
+
+    def _replay(self) -> None:
+        if self._arguments is None:
+            raise RuntimeError(f'The step that ran {self._name} is over, and its graph freed.')
+        if self._versions != [version(tensor) for tensor in tensors_in(self._arguments)]:
+            raise UnfitBlock(self._name, 'has an input that is changed in place')
+        (args, kwargs), self._arguments = self._arguments, None
+        saved: list[Tensor] = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: saved.append(tensor.detach() if tensor.requires_grad else tensor),
+            torch.as_tensor,  # never called, since that graph is thrown away
+        )
+        try:
+            with ExitStack() as stack:
+                for context in (*self._surroundings, hooks):
+                    stack.enter_context(context)
+                output = OutputSummary(self._forward(*args, **kwargs), self._device)
+            if self.first_output is None:
+                raise RuntimeError('it runs backward inside its own forward')
+            self._replays.append((self._name, output.differs_from(self.first_output)))
+            if [(tensor.shape, tensor.dtype) for tensor in saved] != self._layouts:
+                raise RuntimeError('it saved other tensors')
+            for reference, tensor in zip(self._slots, saved):
+                if (slot := reference()) is not None:
+                    slot.tensor = tensor
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise UnfitBlock(self._name, f'ran differently the second time: {error}') from error
+        finally:
+            saved.clear()  # a forward hook may keep the second graph, and with it this list
+            self._surroundings, self.first_output = [], None
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
+
+
+def _copy_buffers(module: nn.Module, attributes: dict[str, Any]) -> None:
+    """The second run updates copies, so that running statistics move once."""
+    attributes[BUFFERS] = {
+        name: buffer.clone() if module.training and buffer is not None else buffer
+        for name, buffer in attributes[BUFFERS].items()
+    }
+
+
+def _current_autocast(device: torch.device) -> list[torch.autocast]:
+    """Backward runs outside the autocast region of forward, and maybe in another thread."""
+    dtype = autocast_dtype(device)
+    if dtype is None and device.type not in ('cpu', 'cuda'):
+        return []  # autocast may not know the device
+    return [torch.autocast(device.type, dtype=dtype, enabled=dtype is not None)]

@@ -1,0 +1,135 @@
+"""Passes that are rolled back, run to learn what a plan needs to know."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Iterator, Sequence
+
+import torch
+
+from mmoom.oom.profile import Call, Profiler
+from mmoom.oom.rescues.loss_weights import (
+    Factors,
+    Normalisers,
+    growth,
+    lone_values_allowed,
+    weight_for,
+)
+from mmoom.step.context import Trainer
+from mmoom.step.recipe import Outcome, Recipe, Status, Until
+from mmoom.step.transaction import Transaction
+from mmoom.step.work import Part
+
+# A loss's growth can change as the model learns, so it is measured again, ever more rarely.
+_LONGEST_WAIT = 64
+
+
+class Measurer:
+    """Every rank runs the same passes, since a forward pass may hold collectives."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._growth, self._parts = 0.0, 0
+        self._wait, self._waited = 0, 0
+
+    def profile(self, step: Transaction, size: int) -> tuple[Call, int] | None:
+        """A profile of the lightest samples, and how many they were. None if even one won't fit."""
+        for count in (2, 1) if size > 1 else (len(step.work.batch.loads()),):
+            profiler = Profiler(self._trainer.model, count)
+            # Backwards, so that they are copied: a view would count as the whole batch's memory.
+            samples = sorted(_lightest(step)[:count], reverse=True) if size > 1 else None
+            part = Part(samples, context=profiler.recording)
+            if step.attempt(self._rehearsal([part])).status is not Status.OUT_OF_MEMORY:
+                return profiler.root, count
+        return None
+
+    def weigh(self, step: Transaction, recipe: Recipe) -> Recipe | Outcome:
+        """Make a split recipe's parts add up to the batch, or say how that ran out of memory."""
+        # How far a clamp acts depends on the size of the parts.
+        is_outdated = self._growth > 0 and len(recipe.parts) != self._parts
+        if self._waited >= self._wait or is_outdated:
+            first, second = (list(part.samples or ()) for part in recipe.parts[:2])
+            failed = self._measure_growth(step, recipe, first[: len(second)], second)
+            if failed and failed.status is Status.OUT_OF_MEMORY:
+                lightest = _lightest(step)
+                failed = self._measure_growth(step, recipe, lightest[:1], lightest[1:2])
+            if failed:
+                return failed
+            self._parts = len(recipe.parts)
+        self._waited += 1
+        parts = [
+            replace(part, weight=weight_for(part.share, self._growth)) for part in recipe.parts
+        ]
+
+        normalisers = Normalisers(self._trainer.model)
+        if normalisers.losses:
+            factors: list[Factors] = [{} for _ in parts]
+            counting = [
+                replace(part, context=functools.partial(normalisers.recorded, its_factors))
+                for part, its_factors in zip(parts, factors)
+            ]
+            outcome = step.attempt(self._forward_only(recipe, counting))
+            if outcome.needs_another_plan:
+                return outcome
+            parts = [
+                replace(part, context=functools.partial(normalisers.shared, factors, part.share))
+                for part in parts
+            ]
+        return self.allowing_lone_values(replace(recipe, parts=parts))
+
+    def allowing_lone_values(self, recipe: Recipe) -> Recipe:
+        return replace(recipe, context=functools.partial(lone_values_allowed, self._trainer.model))
+
+    def fits_alone(self, step: Transaction, recipe: Recipe, sample: int) -> bool:
+        alone = replace(
+            self._rehearsal([Part([sample])]), blocks=recipe.blocks, until=Until.BACKWARD
+        )
+        return step.attempt(alone).status is not Status.OUT_OF_MEMORY
+
+    def _measure_growth(
+        self, step: Transaction, recipe: Recipe, some: list[int], others: list[int]
+    ) -> Outcome | None:
+        """Repeated samples give no noise, but they mislead a loss that compares samples.
+
+        So any growth that they show must be confirmed with distinct ones.
+        """
+        losses: list[float] = []
+        answer = None
+        for samples in (some + some, some, others, some + others):
+            outcome = step.attempt(self._forward_only(recipe, [Part(samples)]))
+            if outcome.needs_another_plan:
+                return outcome
+            losses.append(outcome.loss or 0.0)
+            if len(losses) == 2 and not (answer := self._agreed(growth(losses[1], losses[0]))):
+                break
+        if answer:
+            confirmed = self._agreed(growth((losses[1] + losses[2]) / 2, losses[3]))
+            answer = None if confirmed is None else min(answer, confirmed)
+        if answer is not None:
+            self._growth = answer
+            self._wait, self._waited = min(2 * self._wait or 1, _LONGEST_WAIT), 0
+        return None
+
+    def _agreed(self, answer: float | None) -> float | None:
+        known = [one for one in self._trainer.peers.gather(answer) if one is not None]
+        return statistics.median_low(known) if known else None
+
+    def _rehearsal(self, parts: Sequence[Part]) -> Recipe:
+        return self.allowing_lone_values(Recipe(parts, until=Until.LOSS))
+
+    def _forward_only(self, recipe: Recipe, parts: Sequence[Part]) -> Recipe:
+        @contextmanager
+        def context() -> Iterator[None]:
+            with torch.no_grad(), lone_values_allowed(self._trainer.model):
+                yield
+
+        return replace(recipe, parts=parts, until=Until.LOSS, context=context)
+
+
+def _lightest(step: Transaction) -> list[int]:
+    """Samples with no instances come last: much of the loss doesn't run for them."""
+    loads = step.work.batch.loads()
+    return sorted(range(len(loads)), key=lambda i: (loads[i][0], not loads[i][1], loads[i][1]))

@@ -1,0 +1,49 @@
+"""Walk and free autograd graphs."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Container, Iterable, NoReturn
+
+import torch
+from torch import Tensor
+
+from mmoom.utils.torch_private import saved_slots
+
+# torch 2.13 frees nodes that Python has seen by recursion, and a chain of 45,000 ends the process.
+SAFE_DEPTH = 20_000
+
+
+def nodes_behind(tensors: Iterable[Tensor], known: Container[Any] = ()) -> list[Any]:
+    """The nodes that backward would visit from these tensors, stopping at `known` ones."""
+    layer = [tensor.grad_fn for tensor in tensors]
+    found: dict[Any, None] = {}
+    for _ in range(SAFE_DEPTH):
+        new = {node: None for node in layer if not (node is None or node in found or node in known)}
+        if not new:
+            break
+        found.update(new)
+        layer = [parent for node in new for parent, _ in node.next_functions]
+    return list(found)
+
+
+def release_saved_tensors(tensors: Iterable[Tensor]) -> None:
+    """Free what the graph saved for backward, even if other code keeps a tensor of it."""
+    for node in nodes_behind(tensors):
+        for slot in saved_slots(node):
+            with suppress(RuntimeError):  # empty, already freed, or packed by other hooks
+                slot.register_hooks(lambda tensor: None, _refuse_to_unpack)
+
+
+def flush_failed_backward(device: torch.device) -> None:
+    """After an error in backward, the engine holds its queued gradients until the next one.
+
+    Each device has a queue of its own. Empty tensors pass through it even when memory is full.
+    """
+    for place in {torch.device('cpu'), device}:
+        empty = torch.empty(0, device=place, requires_grad=True)
+        empty.backward(empty.detach())
+
+
+def _refuse_to_unpack(_: None) -> NoReturn:
+    raise RuntimeError('This graph belongs to a step that mmoom rolled back.')

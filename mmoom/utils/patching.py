@@ -1,0 +1,66 @@
+"""Replace an attribute for a while."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator, Mapping
+
+_ABSENT = object()
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Like `unittest.mock.patch.object`, but cheap enough to use several times a step."""
+    previous = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if previous is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, previous)
+
+
+@contextmanager
+def wrapped_forwards(modules: Mapping[str, Any], around: Callable[..., Any]) -> Iterator[None]:
+    """Send each module's `forward` through `around(name, module, forward, args, kwargs)`.
+
+    Forward hooks can't do this: on torch 1.13 they don't see keyword arguments.
+    """
+
+    def wrap(name: str, module: Any) -> Callable[..., Any]:
+        forward = module.forward
+        return functools.wraps(forward)(
+            lambda *args, **kwargs: around(name, module, forward, args, kwargs)
+        )
+
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            stack.enter_context(patched(module, 'forward', wrap(name, module)))
+        yield
+
+
+class Interception:
+    """The wrapper takes itself off as it is called.
+
+    So between steps, and after any error, the model can be copied, pickled or compiled as usual.
+    """
+
+    def __init__(self) -> None:
+        self._patch = ExitStack()
+
+    def arm(self, model: Any, name: str, around: Callable[..., Any]) -> None:
+        """The next `model.name(...)` becomes `around(the real method, ...)`."""
+        self.disarm()
+        method = getattr(model, name)
+
+        def intercepted(*args: Any, **kwargs: Any) -> Any:
+            self.disarm()
+            return around(method, *args, **kwargs)
+
+        self._patch.enter_context(patched(model, name, intercepted))
+
+    def disarm(self) -> None:
+        self._patch.close()

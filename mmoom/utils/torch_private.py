@@ -1,0 +1,175 @@
+"""Every private torch name that the guarded step uses. A test fails when one moves."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, Callable, ContextManager, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
+
+from mmoom.utils.patching import patched
+
+__all__ = ['BatchNorm']
+
+BUFFERS = '_buffers'
+_IS_TORCH_1 = torch.__version__.startswith('1.')
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sends each operator through `dispatch`, and mends what modes break on torch 1.13."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._mends = ExitStack()
+
+    def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self.dispatch(func, args, kwargs or {})
+        if func is torch.ops.aten.detach.default and not isinstance(result, Tensor):
+            return torch.tensor(result, dtype=args[0].dtype)  # a saved scalar came back as a number
+        return result
+
+    def __enter__(self) -> Any:
+        if _IS_TORCH_1:
+            self._mends.enter_context(patched(Tensor, '__new__', _new_outside_modes))
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._mends.close()
+
+
+@staticmethod  # type: ignore[misc]
+def _new_outside_modes(kind: type, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.Tensor([...])` fails if a mode has seen its result."""
+    with outside_modes():
+        return torch._C._TensorBase.__new__(kind, *args, **kwargs)
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    guard: Any = torch._C._DisableTorchDispatch()  # on old torch it acts while it exists
+    try:
+        with guard if hasattr(guard, '__enter__') else nullcontext():
+            yield
+    finally:
+        del guard
+
+
+@functools.lru_cache(maxsize=None)
+def never_compile(owner: type, *methods: str) -> None:
+    """Keep torch.compile from tracing our code where a compiled train_step calls back into it.
+
+    It is no decorator since the compiler takes seconds to import, and torch 2.1's lazy one takes
+    0.3 ms a call.
+    """
+    if hasattr(torch, '_disable_dynamo'):
+        disable = importlib.import_module('torch._dynamo').disable
+        for name in methods:
+            setattr(owner, name, disable(getattr(owner, name)))
+
+
+def version(tensor: Tensor) -> int:
+    """A count that rises with each in-place change."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def norms(tensors: Sequence[Tensor], order: int = 2) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), order)
+
+
+def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_mul(list(tensors), 1) if tensors else []
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """One new vector with all the values. They must share a device and a dtype."""
+    if len(tensors) == 1:  # torch would return a view
+        return tensors[0].flatten().clone()
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """`root.modules()` in another order, several times sooner since it builds no names."""
+    found, seen = [root], {id(root)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def buffer_named(module: nn.Module, name: str) -> Tensor | None:
+    table = module._buffers
+    return table[name] if name in table else None  # noqa: SIM401 (TorchScript's has no `get`)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def storage_of(tensor: Any) -> Any:
+    return tensor.untyped_storage() if _HAS_UNTYPED_STORAGE else tensor._storage()
+
+
+_HAS_UNTYPED_STORAGE = hasattr(Tensor, 'untyped_storage')
+
+
+def storage_id(storage: Any) -> int:
+    """Unique for as long as the storage, or a weak reference to it, lives."""
+    return storage._cdata
+
+
+def saved_slots(node: Any) -> Iterator[Any]:
+    """An autograd node's saved tensors, as objects that have `register_hooks`."""
+    kind: Any = type(node)
+    for name in _saved_names(kind):
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:  # backward has freed them
+            continue
+        yield from slots if isinstance(slots, tuple) else (slots,)
+
+
+@functools.lru_cache(maxsize=None)
+def _saved_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith('_raw_saved_')]
+
+
+def wrapped_bce(around: Callable[..., Tensor]) -> ContextManager[None]:
+    """Send every spelling of binary cross-entropy through `around(kernel, input, target, ...)`."""
+    kernel = torch._C._nn.binary_cross_entropy
+    return patched(torch._C._nn, 'binary_cross_entropy', functools.partial(around, kernel))
+
+
+def vetted_autocast(allow: Callable[[], bool]) -> ContextManager[None]:
+    """Ask `allow` whenever code enters an enabled autocast region, however it was made."""
+    enter = torch.autocast.__enter__
+
+    def vetted_enter(self: Any) -> Any:
+        with patched(self, '_enabled', self._enabled and allow()):
+            return enter(self)
+
+    return patched(torch.autocast, '__enter__', vetted_enter)
+
+
+def stop_workers(loader: DataLoader[Any]) -> None:
+    """Make a loader with persistent workers start new ones for its next iterator."""
+    loader._iterator = None

@@ -1,0 +1,20 @@
+import itertools
+
+import torch
+from mmengine.dataset import InfiniteSampler
+from mmengine.optim import OptimWrapper
+
+from mmoom.integrations.mmengine.private import rewind, set_iteration_count
+
+
+def test_the_count_decides_when_a_window_ends():
+    wrapper = OptimWrapper(torch.optim.SGD([torch.zeros(1)], lr=1), accumulative_counts=3)
+    set_iteration_count(wrapper, 2)
+    assert wrapper.should_sync() and wrapper.inner_count == 2
+
+
+def test_an_infinite_sampler_starts_again():
+    sampler = InfiniteSampler(range(50), seed=1)
+    first = list(itertools.islice(sampler, 5))
+    rewind(sampler)
+    assert list(itertools.islice(sampler, 5)) == first
