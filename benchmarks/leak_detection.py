@@ -19,7 +19,7 @@ import torch
 
 from mmoom import MemoryLeakHook
 from mmoom.integrations.mmengine.runner import roots_of
-from mmoom.leaks.object_sizes import take_census
+from mmoom.leaks.object_sizes import measure_object_sizes
 from tests.leaks import faults
 from tests.support.runs import Call, Run, build
 
@@ -75,7 +75,7 @@ def cost(folder: str) -> dict:
     run.runner.train()
     each = [(before + after) * 1e3 for before, after in zip(spent[::2], spent[1::2])]
     started = time.thread_time()
-    take_census(roots_of(run.runner))
+    measure_object_sizes(roots_of(run.runner))
     return dict(
         search_ms=round((time.thread_time() - started) * 1e3),
         warm_up_collection_ms=round(each[9]),

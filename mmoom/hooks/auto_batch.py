@@ -13,7 +13,7 @@ from mmoom.hooks.base import GuardHook
 from mmoom.integrations.mmengine.predict_step import PredictStep
 from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.oom.evaluation import Evaluator
-from mmoom.oom.policy import FitOptions
+from mmoom.oom.policy import OOMOptions
 from mmoom.registry import register
 from mmoom.utils.forward_state import device_of
 from mmoom.utils.patching import Interception
@@ -32,7 +32,7 @@ class AutoBatchHook(GuardHook):
     """
 
     def __init__(self, *, memory_limit: str | int | None = None, exact_only: bool = False) -> None:
-        options = FitOptions(memory_limit, exact_only)
+        options = OOMOptions(memory_limit, exact_only)
         super().__init__(options)
         self._limit = options.limit
         self._evaluators: dict[str, Evaluator] = {}

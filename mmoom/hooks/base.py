@@ -13,7 +13,7 @@ from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.integrations.mmengine.session import Session
 from mmoom.integrations.mmengine.unsupported import refuse_other_runners
 from mmoom.nonfinite.policy import SkipOptions
-from mmoom.oom.policy import FitOptions
+from mmoom.oom.policy import OOMOptions
 
 _CHECKPOINT_KEY = 'mmoom'
 
@@ -24,7 +24,7 @@ class GuardHook(Hook):
     # Last, so that the step it wraps includes what other hooks have wrapped around it.
     priority = 'LOWEST'
 
-    def __init__(self, options: SkipOptions | FitOptions) -> None:
+    def __init__(self, options: SkipOptions | OOMOptions) -> None:
         self._options = options
         self._session: Session | None = None
         self._loaded: tuple[int, dict[str, Any]] | None = None
@@ -43,7 +43,7 @@ class GuardHook(Hook):
                     f'{type(hook).__name__} is in the config twice, with different arguments. '
                     'Keep one.'
                 )
-        self._session = Session(runner, options.get(SkipOptions), options.get(FitOptions))
+        self._session = Session(runner, options.get(SkipOptions), options.get(OOMOptions))
         # `load_from` starts at iteration 0, and its counters belong to another run.
         if self._loaded is not None and self._loaded[0] == runner.iter:
             self._session.step.load_state_dict(self._loaded[1])

@@ -1,4 +1,4 @@
-"""From readings to findings: suspect growth, take a census, wait, confirm, and compare."""
+"""From readings to findings: suspect growth, take a sizes, wait, confirm, and compare."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 from mmoom.leaks.gauges import Gauges
 from mmoom.leaks.holders import Holder, growing_holders
 from mmoom.leaks.messages import Finding
-from mmoom.leaks.object_sizes import Census, take_census
+from mmoom.leaks.object_sizes import ObjectSizes, measure_object_sizes
 from mmoom.leaks.trend import BLOCK, Floors, Growth, Trend
 from mmoom.memory.garbage import collect_garbage
 
@@ -46,8 +46,8 @@ class _Suspicion(NamedTuple):
     gauge: str
     rate: float
     closed: int  # how many blocks its series had
-    census: Census | None
-    census_iteration: int
+    sizes: ObjectSizes | None
+    sizes_iteration: int
 
 
 class _Dismissal(NamedTuple):
@@ -79,7 +79,7 @@ class Detector:
         self._judged: dict[Floors, int] = {}
         self._reported: dict[str, float] = {}
         self._dismissed: dict[Floors, _Dismissal] = {}
-        self._latest_census: tuple[int, Census] | None = None
+        self._latest_sizes: tuple[int, ObjectSizes] | None = None
         self._garbage: tuple[str, float] | None = None  # a gauge, and the level to collect at
 
     def add(self, reading: Mapping[str, int], occasions: Collection[str] = ()) -> None:
@@ -137,15 +137,15 @@ class Detector:
         return growth.rate >= max(_LEAST_RATE, 2 * known)
 
     def _suspect(self, name: str, floors: Floors, growth: Growth, iteration: int) -> None:
-        taken, census = iteration, None
+        taken, sizes = iteration, None
         if name != 'workers':
-            if self._latest_census and iteration - self._latest_census[0] <= growth.span // 3:
-                taken, census = self._latest_census
+            if self._latest_sizes and iteration - self._latest_sizes[0] <= growth.span // 3:
+                taken, sizes = self._latest_sizes
             else:
                 with self._unwatched():
                     gc.collect()  # so that garbage found later is known to be new
-                    census = self._census(iteration)
-        self._suspicions[floors] = _Suspicion(name, growth.rate, floors.closed, census, taken)
+                    sizes = self._object_sizes(iteration)
+        self._suspicions[floors] = _Suspicion(name, growth.rate, floors.closed, sizes, taken)
 
     def _follow_up(self, floors: Floors, iteration: int) -> list[Finding]:
         suspicion = self._suspicions[floors]
@@ -160,7 +160,7 @@ class Detector:
             return []
         finding = growth and self._explain(suspicion, growth, iteration, urgent)
         if not growth or not finding:
-            if suspicion.census is not None:
+            if suspicion.sizes is not None:
                 # Each search that comes to nothing doubles the wait for the next.
                 rest = min(2 * self._dismissed.get(floors, _Dismissal()).rest, _LONGEST_REST)
                 self._dismissed[floors] = _Dismissal(suspicion.rate, rest, floors.closed)
@@ -184,12 +184,12 @@ class Detector:
         finding = Finding('unknown', name, place, growth.rate, self._gauges.room(name))
         finding.may_be_cudnn = name in ('heap', 'resident') and 'device' in self._reading
         lasting = growth.span >= _UNNAMED_SPAN and growth.rate * growth.span >= _UNNAMED_RISE
-        if suspicion.census is None:
+        if suspicion.sizes is None:
             finding.cause = 'workers'
             fast = growth.rate >= _FAST_WORKER_RATE and growth.span >= 7 * BLOCK
             return finding if fast or lasting or urgent else None
 
-        rise = growth.rate * (iteration - suspicion.census_iteration)
+        rise = growth.rate * (iteration - suspicion.sizes_iteration)
         with self._unwatched() as before:
             finding.garbage_type = collect_garbage()
             level = self._gauges.read(everything=True)[name]
@@ -197,9 +197,9 @@ class Detector:
                 finding.cause = 'garbage'
                 self._garbage = name, level + rise
                 return finding
-            census = self._census(iteration)
+            sizes = self._object_sizes(iteration)
         memory = _GAUGES[name].memory
-        holders = growing_holders(suspicion.census, census, memory, rise)
+        holders = growing_holders(suspicion.sizes, sizes, memory, rise)
         # A bound is no comfort when memory is about to run out.
         bounded = [] if urgent else [holder for holder in holders if holder.bounded]
         unbounded_rise = rise - sum(holder.grown for holder in bounded)
@@ -221,10 +221,10 @@ class Detector:
             rate *= max(1, min(self._ranks, round(together.rate / rate)))
         return iteration + int(max(0, finding.room.free) / rate)
 
-    def _census(self, iteration: int) -> Census:
-        if self._latest_census is None or self._latest_census[0] != iteration:
-            self._latest_census = iteration, take_census(self._roots(), self._bounded_types)
-        return self._latest_census[1]
+    def _object_sizes(self, iteration: int) -> ObjectSizes:
+        if self._latest_sizes is None or self._latest_sizes[0] != iteration:
+            self._latest_sizes = iteration, measure_object_sizes(self._roots(), self._bounded_types)
+        return self._latest_sizes[1]
 
     def _keep_collecting(self) -> None:
         if self._garbage is not None and self._reading[self._garbage[0]] > self._garbage[1]:

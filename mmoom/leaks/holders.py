@@ -1,11 +1,11 @@
-"""Which attribute paths grew between two censuses."""
+"""Which attribute paths grew between two measurements of the objects."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import NamedTuple
 
-from mmoom.leaks.object_sizes import Census, Entry
+from mmoom.leaks.object_sizes import Entry, ObjectSizes
 
 
 class Holder(NamedTuple):
@@ -16,7 +16,9 @@ class Holder(NamedTuple):
     bounded: bool
 
 
-def growing_holders(before: Census, after: Census, memory: str, rise: float) -> list[Holder]:
+def growing_holders(
+    before: ObjectSizes, after: ObjectSizes, memory: str, rise: float
+) -> list[Holder]:
     """The innermost paths that grew in `memory` ('host' or 'device'), the likeliest first.
 
     `rise` is how many bytes the gauge rose between the two.

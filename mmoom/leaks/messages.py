@@ -22,7 +22,7 @@ _CUDNN_PLANS = (
     'TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT=1000 lowers that.'
 )
 # cause: (what grows, advice)
-_LOOKALIKES = {
+_OTHER_GROWTH = {
     'peak': (
         "A step's peak",
         'It is no leak, as memory comes back between steps: inputs or targets are getting bigger.',
@@ -41,7 +41,7 @@ _LOOKALIKES = {
 
 @dataclass
 class Finding:
-    cause: str  # a key of _LEAK_ADVICE or _LOOKALIKES
+    cause: str  # a key of _LEAK_ADVICE or _OTHER_GROWTH
     gauge: str
     place: str  # 'on cuda:0', 'in host memory'
     rate: float  # bytes an iteration
@@ -61,7 +61,7 @@ class Finding:
         return self.holders[0].path if self.holders else None
 
     def describe(self, last_iteration: int | None) -> str:
-        advice = _LEAK_ADVICE[self.cause] if self.is_leak else _LOOKALIKES[self.cause][1]
+        advice = _LEAK_ADVICE[self.cause] if self.is_leak else _OTHER_GROWTH[self.cause][1]
         if self.cause == 'unknown' and self.may_be_cudnn:
             advice += _CUDNN_PLANS
         if not self.rate:
@@ -87,7 +87,7 @@ class Finding:
 
     def _subject(self) -> str:
         if not self.is_leak:
-            return _LOOKALIKES[self.cause][0]
+            return _OTHER_GROWTH[self.cause][0]
         if self.holders:
             kind = self.holders[0].kind
             return f'`{self.holder}` ({"an" if kind[0] in "AEIOUaeio" else "a"} {kind})'

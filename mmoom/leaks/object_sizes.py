@@ -39,14 +39,14 @@ class Entry(NamedTuple):
     complete: bool  # False if the budget ran out below it
 
 
-class Census:
+class ObjectSizes:
     def __init__(self, entries: dict[str, Entry]) -> None:
         self.entries = entries
 
 
-def take_census(
+def measure_object_sizes(
     roots: Mapping[str, Any], bounded_types: tuple[type, ...] = (), seconds: float = SECONDS
-) -> Census:
+) -> ObjectSizes:
     """Walk from `roots`, then from modules' globals, until done or out of time."""
     walk = _Walk(bounded_types, time.monotonic() + seconds)
     modules = {
@@ -63,7 +63,7 @@ def take_census(
         for key, value in found.items()
         if not str(key).startswith('__')
     )
-    walk.passed_over = (Census, type, types.FunctionType)
+    walk.passed_over = (ObjectSizes, type, types.FunctionType)
     walk.visit(
         (f'{name}.{key}', value)
         for name, found in modules.items()
@@ -71,7 +71,7 @@ def take_census(
         for key, value in found.items()
         if id(type(value)) in _LIBRARY_GLOBALS and not str(key).startswith('__')
     )
-    return walk.census()
+    return walk.sizes()
 
 
 def _is_installed(module_globals: dict[str, Any]) -> bool:
@@ -100,7 +100,7 @@ class _Walk:
 
     def __init__(self, bounded_types: tuple[type, ...], deadline: float) -> None:
         self._bounded_types, self._deadline = bounded_types, deadline
-        self.passed_over: tuple[type, ...] = (Census,)
+        self.passed_over: tuple[type, ...] = (ObjectSizes,)
         self._nodes: list[_Node] = []
         self._next = 0
         # A frame leads to its module's globals, which would get a misleading path.
@@ -123,7 +123,7 @@ class _Walk:
             with suppress(Exception):
                 self._expand(node)
 
-    def census(self) -> Census:
+    def sizes(self) -> ObjectSizes:
         for node in reversed(self._nodes):
             if node.parent is not None:
                 node.parent.host += node.host
@@ -141,7 +141,7 @@ class _Walk:
             if path not in entries:
                 node.path = path
                 entries[path] = self._entry(node)
-        return Census(entries)
+        return ObjectSizes(entries)
 
     def _entry(self, node: _Node) -> Entry:
         parent = node.parent

@@ -12,7 +12,7 @@ _LEAST_RISE = 128 * 2**20
 _GAUGE_OF = dict(peak='device_peak', fragmentation='device_reserved', neighbour='device_others')
 
 
-class Lookalikes:
+class OtherGpuGrowth:
     """Each cause is reported once, and only if it threatens the run."""
 
     def __init__(self, gauges: Gauges, last_iteration: int | None) -> None:

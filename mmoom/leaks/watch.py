@@ -12,7 +12,7 @@ from mmoom.journal import Journal
 from mmoom.leaks.detector import MIB, Detector
 from mmoom.leaks.gauges import Gauges
 from mmoom.leaks.messages import Finding
-from mmoom.leaks.other_gpu_growth import Lookalikes
+from mmoom.leaks.other_gpu_growth import OtherGpuGrowth
 from mmoom.leaks.trend import BLOCK
 from mmoom.utils.units import format_bytes
 
@@ -58,7 +58,7 @@ class LeakWatch:
         self._last_iteration, self._stop_on_leak = last_iteration, stop_on_leak
         self._gauges = Gauges(device)
         self._detector = Detector(self._gauges, roots, bounded_types, peers.size)
-        self._lookalikes = Lookalikes(self._gauges, last_iteration)
+        self._other_growth = OtherGpuGrowth(self._gauges, last_iteration)
         self._occasions: list[str] = []
         self._skips = journal.actions['skip']
         self._steps = 0
@@ -96,7 +96,7 @@ class LeakWatch:
             occasions.append('skipped batch')
         reading = self._gauges.read(everything=bool(occasions))
         self._detector.add(reading, occasions)
-        self._lookalikes.add(reading)
+        self._other_growth.add(reading)
         self._journal.plot('memory', **reading)
         return reading
 
@@ -105,7 +105,7 @@ class LeakWatch:
         iteration = self._journal.iteration
         with self._journal.optional('look for a leak'):
             findings += self._detector.review(iteration)
-            findings += self._lookalikes.review(iteration)
+            findings += self._other_growth.review(iteration)
         for finding in findings:
             if finding.holder and finding.gauge != 'device':
                 self._host_holder = finding.holder

@@ -12,7 +12,7 @@ from torch import Tensor
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.nonfinite.exceptions import is_caused_by_non_finite
 from mmoom.oom.rescues.recompute import UnfitBlock
-from mmoom.step.context import Trainer
+from mmoom.step.context import RunContext
 from mmoom.step.recipe import Fault, Status
 from mmoom.utils.tensors import alike, dense, is_finite, is_sound, magnitude, read
 from mmoom.utils.trees import tensors_in
@@ -39,34 +39,34 @@ def logged_loss(losses: Sequence[Loss], device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def inspect_forward(
-    trainer: Trainer, losses: Sequence[Loss], witnesses: Sequence[Tensor]
+    context: RunContext, losses: Sequence[Loss], witnesses: Sequence[Tensor]
 ) -> tuple[float, Fault | None]:
     """Return the logged loss, and the fault if there is one. It waits for the device once."""
     values = [*(loss.total.sum() for loss in losses), *witnesses]
-    values = [value.to(trainer.device, torch.float32) for value in values]
-    loss, *checked = read([logged_loss(losses, trainer.device), *values])
+    values = [value.to(context.device, torch.float32) for value in values]
+    loss, *checked = read([logged_loss(losses, context.device), *values])
     if all(map(math.isfinite, checked)):
         return loss, None
     return loss, Fault(
-        Status.NON_FINITE, trainer.peers.rank, 'loss', names=_non_finite_terms(losses)
+        Status.NON_FINITE, context.peers.rank, 'loss', names=_non_finite_terms(losses)
     )
 
 
 @torch.no_grad()
-def inspect_backward(trainer: Trainer) -> Fault | None:
+def inspect_backward(context: RunContext) -> Fault | None:
     """Check the buffers and the gradients. On a healthy step it waits for the device once."""
-    device, rank = trainer.device, trainer.peers.rank
-    gradients = [dense(grad) for p in trainer.parameters() if (grad := p.grad) is not None]
-    is_scaled, one = trainer.scales_gradients, torch.ones((), device=device)
+    device, rank = context.device, context.peers.rank
+    gradients = [dense(grad) for p in context.parameters() if (grad := p.grad) is not None]
+    is_scaled, one = context.scales_gradients, torch.ones((), device=device)
     buffer_size, gradient_size, scale = read(
         [
-            magnitude(trainer.buffers.present_values(), device),
+            magnitude(context.buffers.present_values(), device),
             # In bfloat16 the loss scale grows until the squares of sound gradients overflow.
             magnitude(alike(gradients), device, order=1 if is_scaled else 2),
-            trainer.scaler.scale(one).reshape(()) if is_scaled else one,
+            context.scaler.scale(one).reshape(()) if is_scaled else one,
         ]
     )
-    if not math.isfinite(buffer_size) and (names := trainer.buffers.spoiled()):
+    if not math.isfinite(buffer_size) and (names := context.buffers.spoiled()):
         return Fault(Status.NON_FINITE, rank, 'buffers', names=names)
     if gradient_size < _SURELY_SOUND * scale or all(is_sound(g, scale) for g in gradients):
         return None
@@ -76,9 +76,9 @@ def inspect_backward(trainer: Trainer) -> Fault | None:
 
 
 def classify_error(
-    trainer: Trainer, error: Exception, part: int, *, retries_out_of_memory: bool
+    context: RunContext, error: Exception, part: int, *, retries_out_of_memory: bool
 ) -> Fault:
-    rank = trainer.peers.rank
+    rank = context.peers.rank
     if isinstance(error, UnfitBlock):
         where = 'chunks' if error.only_chunked else 'block'
         return Fault(Status.UNFIT_BLOCK, rank, where, str(error), [error.name])
@@ -86,8 +86,8 @@ def classify_error(
     if is_out_of_memory(error):
         if retries_out_of_memory:
             status = Status.OUT_OF_MEMORY
-    elif trainer.checks_finite:
-        with trainer.journal.optional('look for non-finite values behind an error'):
+    elif context.checks_finite:
+        with context.journal.optional('look for non-finite values behind an error'):
             if is_caused_by_non_finite(error):
                 status = Status.NON_FINITE
     # A bare assert has no message, so its line stands in.

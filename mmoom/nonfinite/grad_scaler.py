@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import logging
 
-from mmoom.step.context import Trainer
+from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome, Status
 
 
 class ScalerWatch:
     """Finding its scale takes a scaler some updates. Only drops that don't lower it count."""
 
-    def __init__(self, trainer: Trainer, max_consecutive: int) -> None:
-        self._trainer = trainer
+    def __init__(self, context: RunContext, max_consecutive: int) -> None:
+        self._context = context
         self._max_consecutive = max_consecutive
         self._scale = 0.0
         self._window = self._dropped_batches = self._dropped_updates = 0
 
     def before_overflow(self) -> None:
-        self._scale = self._trainer.scaler.get_scale()
+        self._scale = self._context.scaler.get_scale()
 
     def after(self, outcome: Outcome) -> None:
         """Take each attempt that stands."""
@@ -29,7 +29,7 @@ class ScalerWatch:
         if outcome.status is not Status.OVERFLOW:
             self._dropped_batches = self._dropped_updates = 0
             return
-        journal, scale = self._trainer.journal, self._trainer.scaler.get_scale()
+        journal, scale = self._context.journal, self._context.scaler.get_scale()
         message = f'GradScaler dropped the update at iteration {journal.iteration}.'
         journal.record('non_finite', 'overflow', message, logging.DEBUG, scale=scale)
         if 1 < scale < self._scale:
@@ -37,7 +37,7 @@ class ScalerWatch:
         self._dropped_batches += window
         self._dropped_updates += 1
         if self._dropped_updates > 1 and self._dropped_batches >= self._max_consecutive:
-            raise self._trainer.stop(
+            raise self._context.stop(
                 'non_finite',
                 f'Training stopped, since GradScaler dropped {self._dropped_batches} batches in a '
                 f'row: the gradients overflow at a loss scale of {scale:g}. Use '

@@ -11,7 +11,7 @@ from mmoom.step.samples import Sample, as_event, listed
 
 
 @dataclass(frozen=True)
-class Witness:
+class RankReport:
     """What one rank saw."""
 
     fault: Fault | None
@@ -19,8 +19,8 @@ class Witness:
     origin: Origin | None
 
 
-class Blame:
-    def __init__(self, witnesses: Sequence[Witness]) -> None:
+class FaultReport:
+    def __init__(self, witnesses: Sequence[RankReport]) -> None:
         """There is one witness a rank, and at least one has a fault."""
         # SyncBN spreads one rank's NaN to every loss, and DDP to every gradient.
         suspicion = [_suspicion(witness) for witness in witnesses]
@@ -71,12 +71,12 @@ class Blame:
         )
 
 
-def _suspicion(witness: Witness) -> tuple[bool, bool, bool]:
+def _suspicion(witness: RankReport) -> tuple[bool, bool, bool]:
     in_forward = witness.fault is not None and witness.fault.where != 'gradients'
     return any(sample.flaws for sample in witness.samples), in_forward, witness.origin is not None
 
 
-def _bad_rows(witness: Witness) -> list[Sample]:
+def _bad_rows(witness: RankReport) -> list[Sample]:
     rows = witness.origin.rows if witness.origin else []
     if len(rows) != len(witness.samples):
         return []

@@ -8,11 +8,11 @@ from typing import Any, Callable
 
 from mmoom.nonfinite.first_bad_module import Origin, Probe
 from mmoom.nonfinite.grad_scaler import ScalerWatch
-from mmoom.nonfinite.messages import Blame, Witness
-from mmoom.step.context import Trainer
+from mmoom.nonfinite.messages import FaultReport, RankReport
+from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.samples import listed
-from mmoom.step.skip_limit import Tally
+from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
 from mmoom.utils.tensors import spoiled_weights
 
@@ -37,23 +37,23 @@ class SkipOptions:
             raise ValueError(f'max_share must be a fraction from 0 to 1, not {self.max_share!r}.')
 
 
-class Skipper:
-    def __init__(self, trainer: Trainer, options: SkipOptions) -> None:
-        trainer.checks_finite = True
-        self.tally = Tally(options.max_consecutive, options.max_share)
-        self._trainer = trainer
-        self._journal = trainer.journal
+class NonFinitePolicy:
+    def __init__(self, context: RunContext, options: SkipOptions) -> None:
+        context.checks_finite = True
+        self.skip_limit = SkipLimit(options.max_consecutive, options.max_share)
+        self._context = context
+        self._journal = context.journal
         self._files: Counter[str] = Counter()
         self._had_flaws: deque[bool] = deque(maxlen=options.max_consecutive)
         self._probes, self._last_probe = 0, 0
         self._last_origin: Origin | None = None
-        self._scaler = ScalerWatch(trainer, options.max_consecutive)
+        self._scaler = ScalerWatch(context, options.max_consecutive)
         self._stop_if_weights_are_spoiled(
             'before training starts. Load an earlier checkpoint: skipping batches cannot mend them.'
         )
 
     def attempt(self, step: Transaction, attempt: Callable[[Recipe], Outcome]) -> Outcome:
-        outcome = attempt(Recipe(accepts_overflow=self._trainer.window_overflowed))
+        outcome = attempt(Recipe(accepts_overflow=self._context.window_overflowed))
         if outcome.status is Status.OVERFLOW and not outcome.done:
             # With the loss times 0, an overflow is gone but a true NaN is not: no scale cures that.
             trial = step.attempt(replace(outcome.recipe.reweighted(0), until=Until.BACKWARD))
@@ -61,30 +61,30 @@ class Skipper:
                 self._scaler.before_overflow()
                 outcome = attempt(Recipe(accepts_overflow=True))
         if outcome.done:
-            self.tally.add(lost=False)
+            self.skip_limit.add(lost=False)
             self._scaler.after(outcome)
         elif outcome.status in _NON_FINITE:
             return self._recover(step, attempt, outcome)
         return outcome
 
     def summarise(self) -> None:
-        if not self.tally.total:
+        if not self.skip_limit.total:
             return
         recurring = {file: count for file, count in self._files.most_common(20) if count > 1}
-        batches = 'batches were' if self.tally.total > 1 else 'batch was'
-        message = f'{self.tally.total} non-finite {batches} skipped in all.'
+        batches = 'batches were' if self.skip_limit.total > 1 else 'batch was'
+        message = f'{self.skip_limit.total} non-finite {batches} skipped in all.'
         if recurring:
             files = listed([f'{file} ({count} times)' for file, count in recurring.items()])
             message += f' These samples recur: {files}.'
         self._journal.record(
-            'non_finite', 'summary', message, skipped=self.tally.total, recurring=recurring
+            'non_finite', 'summary', message, skipped=self.skip_limit.total, recurring=recurring
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(total=self.tally.total, files=dict(self._files))
+        return dict(total=self.skip_limit.total, files=dict(self._files))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.tally.total, self._files = state['total'], Counter(state['files'])
+        self.skip_limit.total, self._files = state['total'], Counter(state['files'])
 
     def _recover(
         self, step: Transaction, attempt: Callable[[Recipe], Outcome], failed: Outcome
@@ -93,46 +93,46 @@ class Skipper:
             'after an update whose gradients were finite. Resume from an earlier checkpoint with '
             'a lower learning rate, or with a larger eps in the optimizer.'
         )
-        blame = self._investigate(step, failed)
-        account, at = f'{blame.what()}. {blame.why()}'.strip(), self._journal.iteration
+        report = self._investigate(step, failed)
+        account, at = f'{report.what()}. {report.why()}'.strip(), self._journal.iteration
         if failed.used_autocast:
-            overflowed = self._trainer.window_overflowed
+            overflowed = self._context.window_overflowed
             retried = attempt(Recipe(full_precision=True, accepts_overflow=overflowed))
             if retried.done:
-                self.tally.add(lost=False)
+                self.skip_limit.add(lost=False)
                 self._scaler.after(retried)
                 message = f'iteration {at} was run again in fp32, since in half precision {account}'
-                self._journal.record('non_finite', 'retry_fp32', message, **blame.details())
+                self._journal.record('non_finite', 'retry_fp32', message, **report.details())
                 return retried
 
-        self.tally.add(lost=True)
-        self._had_flaws.append(bool(blame.flawed))
-        self._files.update(sample.file for sample in blame.suspects if sample.is_named)
+        self.skip_limit.add(lost=True)
+        self._had_flaws.append(bool(report.flawed))
+        self._files.update(sample.file for sample in report.suspects if sample.is_named)
         if len(self._files) > 2 * _MOST_FILES_COUNTED:
             self._files = Counter(dict(self._files.most_common(_MOST_FILES_COUNTED)))
         self._journal.record(
-            'non_finite', 'skip', f'iteration {at} was skipped: {account}', **blame.details()
+            'non_finite', 'skip', f'iteration {at} was skipped: {account}', **report.details()
         )
-        if excess := self.tally.excess():
+        if excess := self.skip_limit.excess():
             message = f'Training stopped, since {excess} were non-finite. {self._diagnosis()}'
-            raise self._trainer.stop('non_finite', message, **blame.details())
+            raise self._context.stop('non_finite', message, **report.details())
         # If a random draw was the cause, putting the generators back would repeat it for ever.
-        if self.tally.in_a_row > 1 and not blame.flawed:
-            step.move_chance_on()
+        if self.skip_limit.in_a_row > 1 and not report.flawed:
+            step.advance_rng()
         return failed
 
-    def _investigate(self, step: Transaction, failed: Outcome) -> Blame:
+    def _investigate(self, step: Transaction, failed: Outcome) -> FaultReport:
         origin, at = None, self._journal.iteration
         if self._probes < _FREE_PROBES or at - self._last_probe >= _ITERATIONS_PER_PROBE:
             self._probes, self._last_probe = self._probes + 1, at
-            probe = Probe(self._trainer.model)
+            probe = Probe(self._context.model)
             again = replace(failed.recipe, until=Until.BACKWARD, context=probe.attached)
             origin = probe.origin if step.attempt(again).status <= Status.NON_FINITE else None
-        rank = self._trainer.peers.rank
+        rank = self._context.peers.rank
         fault = next((fault for fault in failed.faults if fault.rank == rank), None)
-        blame = Blame(self._trainer.peers.gather(Witness(fault, step.samples(), origin)))
-        self._last_origin = blame.origin or self._last_origin
-        return blame
+        report = FaultReport(self._context.peers.gather(RankReport(fault, step.samples(), origin)))
+        self._last_origin = report.origin or self._last_origin
+        return report
 
     def _diagnosis(self) -> str:
         if sum(self._had_flaws) * 2 >= len(self._had_flaws):
@@ -142,7 +142,7 @@ class Skipper:
                 'Mend or filter those samples, or the transform that spoils them.'
             )
         where = f' {self._last_origin.sentence}' if self._last_origin else ''
-        if not self.tally.ever_trained:
+        if not self.skip_limit.ever_trained:
             return (
                 'No batch has trained, and the samples look sound, so this looks like a fault in '
                 f'the model, the loss or the loaded weights.{where}'
@@ -153,10 +153,10 @@ class Skipper:
         )
 
     def _stop_if_weights_are_spoiled(self, when: str) -> None:
-        trainer = self._trainer
-        names = spoiled_weights(trainer.model, trainer.device)
-        if trainer.peers.highest(len(names))[0]:
-            names = next(filter(None, trainer.peers.gather(names)))
+        context = self._context
+        names = spoiled_weights(context.model, context.device)
+        if context.peers.highest(len(names))[0]:
+            names = next(filter(None, context.peers.gather(names)))
             others = f' and {len(names) - 3} more' if len(names) > 3 else ''
             message = f'The weights {", ".join(names[:3])}{others} are non-finite {when}'
             raise self._journal.stop('non_finite', message, where='weights')

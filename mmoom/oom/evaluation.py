@@ -16,7 +16,7 @@ from mmoom.memory.allocation_errors import collect_garbage, is_out_of_memory, re
 from mmoom.memory.budget import budget_for
 from mmoom.oom.explain import explain_out_of_memory
 from mmoom.oom.plan import plans_for
-from mmoom.oom.plan_cache import Load, PlanBook
+from mmoom.oom.plan_cache import Load, PlanCache
 from mmoom.oom.rescues.run_on_cpu import moved_to
 from mmoom.step.samples import as_event
 from mmoom.step.snapshots import BatchCopy
@@ -53,7 +53,7 @@ class Evaluator:
             self._device, limit, lambda: [*model.parameters(), *model.buffers()]
         )
         self._has_a_way_out = may_move and (self._device.type != 'cpu' or bool(limit))
-        self._book: PlanBook | None = None
+        self._cache: PlanCache | None = None
         self._error = ''
         self._has_used_cpu = False
 
@@ -62,10 +62,10 @@ class Evaluator:
         copy = BatchCopy(batch.data, with_large=False)
         plans = plans_for([], batch.size)
         known = first = 0
-        if self._book is not None:
+        if self._cache is not None:
             load = Load.of(batch.loads())
-            known = min(self._book.needed(load), len(plans) - 1)
-            first = 0 if self._book.is_due(load) else known
+            known = min(self._cache.needed(load), len(plans) - 1)
+            first = 0 if self._cache.is_due(load) else known
 
         def run(parts: Sequence[Part]) -> list[Any] | None:
             outputs = self._within_memory(lambda: [work.run(part) for part in parts], copy)
@@ -83,9 +83,9 @@ class Evaluator:
                 outputs = found
                 break
 
-        if level or self._book is not None:
-            self._book = self._book or PlanBook()
-            self._book.record(Load.of(batch.loads()), level)
+        if level or self._cache is not None:
+            self._cache = self._cache or PlanCache()
+            self._cache.record(Load.of(batch.loads()), level)
         if level > known:
             padding = ', but padded on its own' if plans[level].early else ''
             self._journal.record(

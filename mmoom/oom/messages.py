@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Sequence
 from mmoom.errors import TrainingStopped
 from mmoom.oom.explain import explain_out_of_memory
 from mmoom.oom.plan import Plan
-from mmoom.step.context import Trainer
+from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome
 from mmoom.step.samples import Sample, as_event, listed
 from mmoom.step.transaction import Transaction
@@ -30,13 +30,13 @@ class Freed(NamedTuple):
         return f', after {" and ".join(deeds)}' if deeds else ''
 
 
-class OutOfMemoryNews:
+class OOMMessages:
     """All ranks call each method together, except `over_limit`."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, context: RunContext) -> None:
         self.activations: dict[str, int] = {}
-        self._trainer = trainer
-        self._journal = trainer.journal
+        self._context = context
+        self._journal = context.journal
         self._has_explained = False
         self._has_split = False
 
@@ -50,7 +50,7 @@ class OutOfMemoryNews:
         else:
             action = 'collect'
             message += f', and fitted unchanged on a second try{freed.describe()}.'
-        if plan.parts == 1 and not self._has_explained and self._trainer.device.type != 'cpu':
+        if plan.parts == 1 and not self._has_explained and self._context.device.type != 'cpu':
             message += ' On a GPU, rounding can still differ, as it does between two stock runs.'
         if samples:
             heaviest = max(samples, key=lambda sample: (_pixels(sample), sample.instances))
@@ -103,19 +103,19 @@ class OutOfMemoryNews:
             f'Training stopped at iteration {self._journal.iteration}: memory ran out'
             f'{self._place(failed)}, and {reason}.{self._explanation(failed)}'
         )
-        return self._trainer.stop('oom', message, **_details(failed, []))
+        return self._context.stop('oom', message, **_details(failed, []))
 
     def _samples(self, step: Transaction, failed: Outcome) -> list[Sample]:
-        peers = self._trainer.peers
+        peers = self._context.peers
         ran_out = any(fault.rank == peers.rank for fault in failed.culprits)
         return [s for ones in peers.gather(step.samples() if ran_out else []) for s in ones]
 
     def _place(self, failed: Outcome) -> str:
         ranks = listed([str(fault.rank) for fault in failed.culprits])
-        return f' on rank {ranks}' if self._trainer.peers.size > 1 else ''
+        return f' on rank {ranks}' if self._context.peers.size > 1 else ''
 
     def _what_splitting_changes(self) -> str:
-        modules = self._trainer.model.modules()
+        modules = self._context.model.modules()
         if any(isinstance(module, BatchNorm) and module.training for module in modules):
             return (
                 'That is not the same update: its scale is kept, but BatchNorm sees smaller '
@@ -127,13 +127,13 @@ class OutOfMemoryNews:
         )
 
     def _explanation(self, failed: Outcome) -> str:
-        trainer, culprit, text = self._trainer, failed.culprits[0], ''
-        if culprit.rank == trainer.peers.rank:  # the live figures are on its device
+        context, culprit, text = self._context, failed.culprits[0], ''
+        if culprit.rank == context.peers.rank:  # the live figures are on its device
             with self._journal.optional('explain the error'):
                 text = '\n' + explain_out_of_memory(
-                    culprit.text, trainer.model, trainer.optimizer, self.activations
+                    culprit.text, context.model, context.optimizer, self.activations
                 )
-        return trainer.peers.gather(text)[culprit.rank]
+        return context.peers.gather(text)[culprit.rank]
 
 
 def _pixels(sample: Sample) -> int:

@@ -34,7 +34,7 @@ class _Entry:
     uses: int = 0
 
 
-class PlanBook:
+class PlanCache:
     def __init__(self, rows: Iterable[list[int]] = ()) -> None:
         self._entries = {Load(*row[:2]): _Entry(*row[2:]) for row in rows}
 

@@ -12,15 +12,15 @@ from mmoom.memory.allocation_errors import collect_garbage, release_cached_memor
 from mmoom.memory.budget import budget_for
 from mmoom.oom.headroom import Headroom
 from mmoom.oom.hidden_state import warning_of_counts
-from mmoom.oom.messages import Freed, OutOfMemoryNews
+from mmoom.oom.messages import Freed, OOMMessages
 from mmoom.oom.plan import Plan, first_levels, next_level, plans_for
-from mmoom.oom.plan_cache import Load, PlanBook
+from mmoom.oom.plan_cache import Load, PlanCache
 from mmoom.oom.rescues.choose_blocks import Blocks, Unfit, build_ladder, heaviest_modules
 from mmoom.oom.rescues.sliced_optimizer import has_room, sliced, steps_by_group
 from mmoom.oom.rescues.split import Measurer
-from mmoom.step.context import Trainer
+from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome, Recipe, Status
-from mmoom.step.skip_limit import Tally
+from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
 from mmoom.utils.units import parse_bytes
 
@@ -28,7 +28,7 @@ _SMALLEST_LIMIT = 2**16
 
 
 @dataclass(frozen=True)
-class FitOptions:
+class OOMOptions:
     memory_limit: str | int | None = None
     exact_only: bool = False
 
@@ -47,29 +47,29 @@ class FitOptions:
         return int(self.memory_limit) if isinstance(self.memory_limit, (int, float)) else None
 
 
-class Fitter:
+class OOMPolicy:
     """Until memory first runs out it only passes attempts on. Ranks always share one plan."""
 
-    def __init__(self, trainer: Trainer, options: FitOptions) -> None:
-        trainer.catches_out_of_memory = True
-        trainer.budget = budget_for(trainer.device, options.limit, trainer.resident_tensors)
-        trainer.around_update = self._make_room
+    def __init__(self, context: RunContext, options: OOMOptions) -> None:
+        context.catches_out_of_memory = True
+        context.budget = budget_for(context.device, options.limit, context.resident_tensors)
+        context.around_update = self._make_room
         self.counters: Counter[str] = Counter()
-        self._trainer = trainer
-        self._peers = trainer.peers
+        self._context = context
+        self._peers = context.peers
         self._exact_only = options.exact_only
-        self._headroom = Headroom(trainer.budget, trainer.journal)
-        self._measurer = Measurer(trainer)
-        self._news = OutOfMemoryNews(trainer)
-        self._tally = Tally(max_consecutive=5, max_share=0.5)
+        self._headroom = Headroom(context.budget, context.journal)
+        self._measurer = Measurer(context)
+        self._messages = OOMMessages(context)
+        self._skip_limit = SkipLimit(max_consecutive=5, max_share=0.5)
         self._ladder: list[Blocks] | None = None
-        self._book = PlanBook()
+        self._cache = PlanCache()
         self._unfit = Unfit()
         self._has_run_out = False
         self._optimizer_has_room: bool | None = None
-        with trainer.journal.optional('read memory use'):
-            if excess := trainer.budget.excess():
-                self._news.over_limit(excess)
+        with context.journal.optional('read memory use'):
+            if excess := context.budget.excess():
+                self._messages.over_limit(excess)
 
     def attempt(self, step: Transaction, recipe: Recipe) -> Outcome:
         """The outcome is OUT_OF_MEMORY only if the whole batch is to be skipped."""
@@ -77,12 +77,12 @@ class Fitter:
         if not self._has_run_out:
             outcome = self._attempt_stock(step, recipe)
             if outcome.status is not Status.OUT_OF_MEMORY:
-                self._tally.add(lost=False)
+                self._skip_limit.add(lost=False)
                 return outcome
             self._has_run_out, failed = True, outcome
         outcome = self._climb(step, recipe, None, failed)
         if outcome.status is not Status.OUT_OF_MEMORY:
-            self._tally.add(lost=False)
+            self._skip_limit.add(lost=False)
         elif not recipe.is_ours:
             return self._leave_out_samples(step, recipe, outcome)
         return outcome
@@ -91,17 +91,17 @@ class Fitter:
         if self.counters:
             counts = ', '.join(f'{n} {name.replace("_", " ")}' for name, n in self.counters.items())
             message = f'to stay within memory: {counts}.'
-            self._trainer.journal.record('oom', 'summary', message, logging.INFO, **self.counters)
+            self._context.journal.record('oom', 'summary', message, logging.INFO, **self.counters)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(ladder=self._ladder, book=self._book.rows(), counters=dict(self.counters))
+        return dict(ladder=self._ladder, book=self._cache.rows(), counters=dict(self.counters))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.counters = Counter(state['counters'])
-        modules = dict(self._trainer.model.named_modules())
+        modules = dict(self._context.model.named_modules())
         ladder = state['ladder']
         if ladder is not None and all(name in modules for blocks in ladder for name in blocks):
-            self._ladder, self._book, self._has_run_out = ladder, PlanBook(state['book']), True
+            self._ladder, self._cache, self._has_run_out = ladder, PlanCache(state['book']), True
 
     def _attempt_stock(self, step: Transaction, recipe: Recipe) -> Outcome:
         if not self._headroom.is_measuring:
@@ -120,8 +120,8 @@ class Fitter:
         loads = loads if kept is None else [loads[sample] for sample in kept]
         load = Load.of((pixels << recipe.full_precision, count) for pixels, count in loads)
         size = step.work.batch.size if kept is None else len(kept)
-        own_need = self._book.needed(load)
-        known, due, negated_size = self._peers.highest(own_need, self._book.is_due(load), -size)
+        own_need = self._cache.needed(load)
+        known, due, negated_size = self._peers.highest(own_need, self._cache.is_due(load), -size)
         size = -negated_size
         plans = self._plans(size)
         known = min(known, len(plans) - 1)
@@ -154,11 +154,11 @@ class Fitter:
         ran_through = all(fault.where != 'exception' for fault in outcome.faults)
         is_own = surprise and any(fault.rank == self._peers.rank for fault in surprise.culprits)
         if ran_through and self._ladder is not None:
-            self._book.record(load, level if is_own else min(level, own_need))
+            self._cache.record(load, level if is_own else min(level, own_need))
         if ran_through and surprise:
-            self._news.rescued(step, plans[level], surprise, freed if level == known else None)
+            self._messages.rescued(step, plans[level], surprise, freed if level == known else None)
         elif ran_through and level < known:
-            self._news.relaxed(plans[level])
+            self._messages.relaxed(plans[level])
         if outcome.done and level:
             self.counters['split_batches' if plans[level].parts > 1 else 'recomputed_batches'] += 1
         return outcome
@@ -176,15 +176,17 @@ class Fitter:
         return step.attempt(weighed) if isinstance(weighed, Recipe) else weighed
 
     def _build_ladder(self, step: Transaction, size: int) -> None:
-        with warning_of_counts(self._trainer.model, self._trainer.journal):
+        with warning_of_counts(self._context.model, self._context.journal):
             profiled = self._measurer.profile(step, size)
         if profiled:
             root, count = profiled
             samples = len(step.work.batch.loads())
             ladder: list[Blocks] = []
-            with self._trainer.journal.optional('plan which blocks to recompute'):
+            with self._context.journal.optional('plan which blocks to recompute'):
                 saved = heaviest_modules(root)
-                self._news.activations = {name: n * samples // count for name, n in saved.items()}
+                self._messages.activations = {
+                    name: n * samples // count for name, n in saved.items()
+                }
                 ladder = build_ladder(root, samples, self._unfit)
             self._ladder = self._peers.gather(ladder)[0]
 
@@ -192,35 +194,35 @@ class Fitter:
         for fault in outcome.culprits:
             unfit = self._unfit.to_chunk if fault.where == 'chunks' else self._unfit.to_recompute
             unfit.update(fault.names)
-            self._trainer.journal.say(f'{fault.text}, so plans leave it out.', logging.DEBUG)
-        self._ladder, self._book = None, PlanBook()
+            self._context.journal.say(f'{fault.text}, so plans leave it out.', logging.DEBUG)
+        self._ladder, self._cache = None, PlanCache()
 
     def _leave_out_samples(self, step: Transaction, recipe: Recipe, failed: Outcome) -> Outcome:
         if self._exact_only:
-            raise self._news.stop('no exact plan fits (exact_only forbids the others)', failed)
+            raise self._messages.stop('no exact plan fits (exact_only forbids the others)', failed)
         size = step.work.batch.size
         kept = list(range(size))
         if self._peers.size == 1 and size > 1:
             kept = [i for i in kept if self._measurer.fits_alone(step, failed.recipe, i)]
-            if not kept and not self._tally.ever_trained:
-                raise self._news.stop('not even one sample fits', failed)
+            if not kept and not self._skip_limit.ever_trained:
+                raise self._messages.stop('not even one sample fits', failed)
             if len(kept) == size:  # it fitted only because no gradients were held yet
                 kept.remove((failed.recipe.parts[failed.culprits[0].part].samples or kept)[0])
         else:  # with several ranks, each would have to run the same number of passes
             kept = []
 
-        self._tally.add(lost=True)
+        self._skip_limit.add(lost=True)
         # A stop saves the weights from before this iteration, so it must not train first.
-        if excess := self._tally.excess():
-            raise self._news.stop(f"{excess} had a sample that doesn't fit alone", failed)
+        if excess := self._skip_limit.excess():
+            raise self._messages.stop(f"{excess} had a sample that doesn't fit alone", failed)
         outcome = self._climb(step, recipe, kept, None) if kept else failed
         if outcome.status is Status.OUT_OF_MEMORY:
             kept = []
-        self.counters['skipped_samples'] += self._news.skipped(step, kept, failed)
+        self.counters['skipped_samples'] += self._messages.skipped(step, kept, failed)
         return outcome
 
     def _make_room(self) -> ContextManager[None]:
-        optimizer = self._trainer.optimizer
+        optimizer = self._context.optimizer
         can_slice = steps_by_group(optimizer)
         if self._optimizer_has_room is None:  # the first update
             self._optimizer_has_room = not self._has_run_out and (

@@ -22,7 +22,7 @@ from mmoom.nonfinite.checks import (
 )
 from mmoom.nonfinite.exceptions import locals_of
 from mmoom.oom.explain import explain_out_of_memory
-from mmoom.step.context import Trainer
+from mmoom.step.context import RunContext
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.snapshots import BatchCopy, Gradients
 from mmoom.step.work import Work
@@ -41,14 +41,14 @@ class Attempt:
 
     def __init__(
         self,
-        trainer: Trainer,
+        context: RunContext,
         work: Work,
         recipe: Recipe,
         gradients: Gradients,
         batch: BatchCopy,
     ) -> None:
         never_compile(Attempt, 'weigh', '_judge')
-        self._trainer = trainer
+        self._context = context
         self._work = work
         self._recipe = recipe
         self._gradients = gradients
@@ -62,16 +62,16 @@ class Attempt:
 
     def run(self) -> Outcome:
         reduces = self._work.closes_window and self._recipe.until is Until.UPDATE
-        with self._trainer.replicas.attempt(reduces):
+        with self._context.replicas.attempt(reduces):
             fault = self._run_and_catch()
             # Only now are the exception and its frames' tensors gone.
             if not self._settled:
-                flush_failed_backward(self._trainer.device)
+                flush_failed_backward(self._context.device)
                 self._settle(fault)
         self._losses.clear()
         if self._outcome.status is Status.ERROR and not self._recipe.is_ours:
             culprit = self._outcome.culprits[0]
-            raise self._trainer.journal.stop('error', f'rank {culprit.rank} failed: {culprit.text}')
+            raise self._context.journal.stop('error', f'rank {culprit.rank} failed: {culprit.text}')
         return self._outcome
 
     @property
@@ -92,17 +92,17 @@ class Attempt:
 
     def witness(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
         self._losses.append(Loss(loss, terms, self._recipe.parts[self._part].weight))
-        if self._trainer.checks_finite and self._recipe.until is not Until.LOSS:
+        if self._context.checks_finite and self._recipe.until is not Until.LOSS:
             self._outcome.loss, self._fault = inspect_forward(
-                self._trainer, self._losses, self._shield.witnesses
+                self._context, self._losses, self._shield.witnesses
             )
 
     @contextmanager
     def update(self) -> Iterator[None]:
         if self._outcome.updated:
-            raise self._trainer.journal.stop(
+            raise self._context.journal.stop(
                 'unsupported',
-                f'{type(self._trainer.model).__name__} steps its optimizer more than once an '
+                f'{type(self._context.model).__name__} steps its optimizer more than once an '
                 "iteration, and a step can't be rolled back. Remove NaNSkipHook and AutoBatchHook.",
             )
         if self._is_last_part:
@@ -111,7 +111,7 @@ class Attempt:
             raise _PassIsOver
         self._outcome.updated = True
         self._gradients.release()
-        with self._trainer.around_update():
+        with self._context.around_update():
             yield
 
     @property
@@ -127,8 +127,8 @@ class Attempt:
             if self._settled:
                 self._explain_late(error)
                 raise
-            can_free = self._trainer.catches_out_of_memory or self._gradients.are_on_device
-            fault = classify_error(self._trainer, error, self._part, retries_out_of_memory=can_free)
+            can_free = self._context.catches_out_of_memory or self._gradients.are_on_device
+            fault = classify_error(self._context, error, self._part, retries_out_of_memory=can_free)
             self._release_graphs(error)
             is_for_the_user = fault.status is Status.ERROR and not self._recipe.is_ours
             if is_for_the_user and not self._is_due_to_another_rank(fault):
@@ -145,27 +145,27 @@ class Attempt:
             raise
         except Exception:
             return False
-        return self._trainer.replicas.was_misled
+        return self._context.replicas.was_misled
 
     def _run_passes(self) -> None:
-        trainer, recipe = self._trainer, self._recipe
+        context, recipe = self._context, self._recipe
         if self._batch.is_lost:
             raise RuntimeError("The step changed its images in place, so it can't be run again.")
         with ExitStack() as stack:
             if not recipe.is_stock and hasattr(getattr(torch, 'compiler', None), 'set_stance'):
                 # Compiled code would miss our wrappers, or be compiled again for each of them.
                 stack.enter_context(torch.compiler.set_stance('force_eager'))
-            if trainer.checks_finite:
+            if context.checks_finite:
                 stack.enter_context(self._shield.raised())
                 self._watch_autocast(stack)
             if recipe.blocks:
-                stack.enter_context(trainer.recomputer.applied(recipe.blocks))
+                stack.enter_context(context.recomputer.applied(recipe.blocks))
             stack.enter_context(recipe.context())
-            stack.enter_context(trainer.budget.enforced())
+            stack.enter_context(context.budget.enforced())
             for index, part in enumerate(recipe.parts):
                 self._part = index
                 is_shared = self._is_last_part and recipe.until is Until.UPDATE
-                company = nullcontext() if is_shared else trainer.replicas.alone()
+                company = nullcontext() if is_shared else context.replicas.alone()
                 with company, part.context(), suppress(_PassIsOver):
                     self._outcome.outputs = self._work.run(part, self)
                 if self._fault:
@@ -179,51 +179,51 @@ class Attempt:
             return not self._recipe.full_precision
 
         if self._recipe.full_precision:  # the caller may have entered a region already
-            stack.enter_context(torch.autocast(self._trainer.device.type, enabled=False))
-        elif autocast_dtype(self._trainer.device) is not None:
+            stack.enter_context(torch.autocast(self._context.device.type, enabled=False))
+        elif autocast_dtype(self._context.device) is not None:
             allow()
         stack.enter_context(vetted_autocast(allow))
 
     def _judge(self) -> None:
-        trainer, fault = self._trainer, self._fault
+        context, fault = self._context, self._fault
         if self._recipe.until is Until.LOSS:
-            self._outcome.loss = float(logged_loss(self._losses, trainer.device))
+            self._outcome.loss = float(logged_loss(self._losses, context.device))
         if fault or self._recipe.until is Until.LOSS:  # no backward has freed the graph
-            with trainer.journal.optional("free a failed step's graph"):
+            with context.journal.optional("free a failed step's graph"):
                 release_saved_tensors(tensors_in(self._losses))
         else:
-            trainer.recomputer.verify()
-            trainer.replicas.require_whole_backward()
-            fault = inspect_backward(trainer) if trainer.checks_finite else None
+            context.recomputer.verify()
+            context.replicas.require_whole_backward()
+            fault = inspect_backward(context) if context.checks_finite else None
         self._settle(fault)
 
     def _settle(self, fault: Fault | None) -> None:
         self._settled = True
-        outcome, recipe, trainer = self._outcome, self._recipe, self._trainer
-        outcome.status = Status(trainer.replicas.settle(fault.status if fault else Status.HEALTHY))
+        outcome, recipe, context = self._outcome, self._recipe, self._context
+        outcome.status = Status(context.replicas.settle(fault.status if fault else Status.HEALTHY))
         if outcome.status:
-            fault = None if trainer.replicas.was_misled else fault
-            faults, autocasts = zip(*trainer.peers.gather((fault, outcome.used_autocast)))
+            fault = None if context.replicas.was_misled else fault
+            faults, autocasts = zip(*context.peers.gather((fault, outcome.used_autocast)))
             outcome.faults, outcome.used_autocast = list(filter(None, faults)), any(autocasts)
         tolerated = Status.OVERFLOW if recipe.accepts_overflow else Status.HEALTHY
         outcome.done = outcome.status <= tolerated and recipe.until is Until.UPDATE
         if outcome.done:
-            trainer.replicas.approve()
+            context.replicas.approve()
 
     def _release_graphs(self, error: BaseException) -> None:
-        with self._trainer.journal.optional("free a failed step's graph"):
+        with self._context.journal.optional("free a failed step's graph"):
             release_saved_tensors(tensors_in([self._losses, *locals_of(error)]))
         self._losses.clear()
 
     def _explain_late(self, error: Exception) -> None:
-        trainer = self._trainer
-        if self._outcome.updated and trainer.catches_out_of_memory and is_out_of_memory(error):
+        context = self._context
+        if self._outcome.updated and context.catches_out_of_memory and is_out_of_memory(error):
             message = (
                 "Memory ran out in the optimizer's step or after it. The weights may be half "
                 'updated, so the step is not retried and nothing is saved.'
             )
-            with trainer.journal.optional('explain the error'):
+            with context.journal.optional('explain the error'):
                 message += '\n' + explain_out_of_memory(
-                    str(error), trainer.model, trainer.optimizer, {}
+                    str(error), context.model, context.optimizer, {}
                 )
-            raise trainer.journal.stop('oom', message, error=str(error)) from error
+            raise context.journal.stop('oom', message, error=str(error)) from error

@@ -20,7 +20,7 @@ from mmoom.utils.trees import tensors_in
 
 
 @dataclass
-class Trainer:
+class RunContext:
     """`model` is outside any DDP wrapper. `save` writes a checkpoint, and returns its path."""
 
     model: nn.Module

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from mmoom.nonfinite.policy import SkipOptions, Skipper
-from mmoom.oom.policy import FitOptions, Fitter
-from mmoom.step.context import Trainer
+from mmoom.nonfinite.policy import NonFinitePolicy, SkipOptions
+from mmoom.oom.policy import OOMOptions, OOMPolicy
+from mmoom.step.context import RunContext
 from mmoom.step.recipe import Recipe
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Work
@@ -18,30 +18,32 @@ STATE_VERSION = 1
 class GuardedStep:
     """Either policy may be absent. Its faults then reach the user as they would without mmoom."""
 
-    def __init__(self, trainer: Trainer, skip: SkipOptions | None, fit: FitOptions | None) -> None:
-        self.trainer = trainer
-        self.skipper = None if skip is None else Skipper(trainer, skip)
-        self.fitter = None if fit is None else Fitter(trainer, fit)
+    def __init__(
+        self, context: RunContext, skip: SkipOptions | None, fit: OOMOptions | None
+    ) -> None:
+        self.context = context
+        self.skipper = None if skip is None else NonFinitePolicy(context, skip)
+        self.fitter = None if fit is None else OOMPolicy(context, fit)
 
     def __call__(self, work: Work) -> Any:
-        step = Transaction(self.trainer, work)
+        step = Transaction(self.context, work)
         attempt = (
             functools.partial(self.fitter.attempt, step)
             if self.fitter
             else step.attempt_making_room
         )
-        with self.trainer.journal.recording_stops():
+        with self.context.journal.recording_stops():
             outcome = self.skipper.attempt(step, attempt) if self.skipper else attempt(Recipe())
         if not outcome.done:
             return step.abandon()
         if outcome.loss is not None:
-            self.trainer.journal.plot('loss', loss=outcome.loss)
+            self.context.journal.plot('loss', loss=outcome.loss)
         return outcome.outputs
 
     def counters(self) -> dict[str, int]:
         counters = dict(self.fitter.counters) if self.fitter else {}
-        if self.skipper and self.skipper.tally.total:
-            counters['skipped_batches'] = self.skipper.tally.total
+        if self.skipper and self.skipper.skip_limit.total:
+            counters['skipped_batches'] = self.skipper.skip_limit.total
         return counters
 
     def summarise(self) -> None:
@@ -54,13 +56,15 @@ class GuardedStep:
         return dict(version=STATE_VERSION, **states)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        with self.trainer.journal.optional("restore mmoom's counters and plans"):
+        with self.context.journal.optional("restore mmoom's counters and plans"):
             if state['version'] > STATE_VERSION:
                 raise ValueError(f'they are of version {state["version"]}: upgrade mmoom')
             for name, policy in self._policies().items():
                 if name in state:
                     policy.load_state_dict(state[name])
 
-    def _policies(self) -> dict[str, Skipper | Fitter]:
-        policies: dict[str, Skipper | Fitter | None] = dict(skips=self.skipper, plans=self.fitter)
+    def _policies(self) -> dict[str, NonFinitePolicy | OOMPolicy]:
+        policies: dict[str, NonFinitePolicy | OOMPolicy | None] = dict(
+            skips=self.skipper, plans=self.fitter
+        )
         return {name: policy for name, policy in policies.items() if policy is not None}

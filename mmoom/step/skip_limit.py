@@ -7,7 +7,7 @@ from collections import deque
 WINDOW = 100
 
 
-class Tally:
+class SkipLimit:
     def __init__(self, max_consecutive: int, max_share: float) -> None:
         self.total = 0
         self.in_a_row = 0

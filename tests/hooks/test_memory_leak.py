@@ -188,7 +188,7 @@ def test_stop_on_leak_ends_the_run_with_the_holders_name(train):
 
 
 def test_a_failing_search_does_not_end_the_run(train):
-    with mock.patch('mmoom.leaks.detector.take_census', side_effect=MemoryError):
+    with mock.patch('mmoom.leaks.detector.measure_object_sizes', side_effect=MemoryError):
         run = train('toy', [HOOK, faults.list_on_a_module()], iters=70, **QUIET)
     assert run.runner.iter == 70
     assert run.log.count('could not look for a leak') == 1

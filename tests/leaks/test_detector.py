@@ -4,15 +4,15 @@ import pytest
 
 from mmoom.leaks import detector as module
 from mmoom.leaks.detector import Detector
-from mmoom.leaks.object_sizes import Census
+from mmoom.leaks.object_sizes import ObjectSizes
 from tests.leaks.stand_ins import GIB, MIB, ScriptedGauges
 
 
 @pytest.fixture(autouse=True)
 def searches(monkeypatch):
     """Scripted growth has no holder, so the real search would only take time."""
-    search = mock.Mock(return_value=Census({}))
-    monkeypatch.setattr(module, 'take_census', search)
+    search = mock.Mock(return_value=ObjectSizes({}))
+    monkeypatch.setattr(module, 'measure_object_sizes', search)
     monkeypatch.setattr(module, 'collect_garbage', lambda: None)
     monkeypatch.setattr(module, 'gc', mock.Mock())
     return search

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mmoom.leaks.holders import growing_holders
-from mmoom.leaks.object_sizes import take_census
+from mmoom.leaks.object_sizes import measure_object_sizes
 from tests.leaks.faults import MIB, block
 
 
@@ -30,10 +30,10 @@ def without_libraries_globals(monkeypatch):
 def holders_of(root, grow, memory='host', rise=MIB):
     for i in range(4):
         grow(i)
-    before = take_census(dict(root=root))
+    before = measure_object_sizes(dict(root=root))
     for i in range(4, 8):
         grow(i)
-    holders = growing_holders(before, take_census(dict(root=root)), memory, rise)
+    holders = growing_holders(before, measure_object_sizes(dict(root=root)), memory, rise)
     return [holder for holder in holders if holder.grown > rise / 100 or holder.keeps_graphs]
 
 
@@ -158,7 +158,7 @@ def test_a_census_keeps_nothing_alive():
     references = [weakref.ref(value) for value in (box, *box.seen)]
     gc.disable()
     try:
-        census = take_census(dict(root=box))
+        census = measure_object_sizes(dict(root=box))
         del box
         assert [reference() for reference in references] == [None] * 3
     finally:
@@ -178,16 +178,16 @@ def test_a_census_runs_none_of_the_users_code():
     watched = [type('Watched', (base,), spies)() for base in (object, list, dict)]
     list.append(watched[1], block())
     lazy = defaultdict(spy)
-    census = take_census(dict(root=Box(watched=watched, lazy=lazy)))
+    census = measure_object_sizes(dict(root=Box(watched=watched, lazy=lazy)))
     assert len(calls) == 0
     assert census.entries['root.watched[1]'].host >= MIB / 2
 
 
 def test_odd_tensors_do_not_end_a_census():
     odd = [torch.eye(2).to_sparse(), torch.empty(10**9, device='meta'), torch.nn.LazyLinear(2)]
-    entry = take_census(dict(root=[*odd, block()])).entries['root']
+    entry = measure_object_sizes(dict(root=[*odd, block()])).entries['root']
     assert (entry.host, entry.device) == (pytest.approx(MIB / 2, rel=0.05), 0)
 
 
 def test_nothing_is_walked_once_the_time_is_up():
-    assert take_census(dict(root=[block()]), seconds=-1).entries == {}
+    assert measure_object_sizes(dict(root=[block()]), seconds=-1).entries == {}

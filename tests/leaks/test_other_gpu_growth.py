@@ -1,6 +1,6 @@
 import pytest
 
-from mmoom.leaks.other_gpu_growth import Lookalikes
+from mmoom.leaks.other_gpu_growth import OtherGpuGrowth
 from tests.leaks.stand_ins import GIB, MIB, ScriptedGauges
 
 
@@ -8,7 +8,7 @@ def findings_of(last_iteration=100_000, **curves):
     flat = dict(device=GIB, device_peak=3 * GIB, device_reserved=4 * GIB, device_others=GIB)
     curves = {**{name: lambda _, size=size: size for name, size in flat.items()}, **curves}
     gauges = ScriptedGauges(16 * GIB, **curves)
-    lookalikes, findings = Lookalikes(gauges, last_iteration), []
+    lookalikes, findings = OtherGpuGrowth(gauges, last_iteration), []
     for gauges.iteration in range(1, 400):
         lookalikes.add(gauges.read())
         if gauges.iteration % 10 == 0:

@@ -9,7 +9,7 @@ from mmoom.commands.fit.schedule import rescaled_schedule
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BatchAndLR:
     config: Mapping[str, Any]
     gpus: int = 1
 

@@ -37,7 +37,7 @@ class _InsteadOfTraining(Hook):
         raise _Finished(self.work(runner))
 
 
-def rehearse(config: Config, work: Callable[[Runner], Result]) -> Result:
+def with_runner(config: Config, work: Callable[[Runner], Result]) -> Result:
     """Call `work` with a Runner that has its model, weights, optimizer, EMA copy and dataset."""
     hook = _InsteadOfTraining(work)
     with tempfile.TemporaryDirectory(prefix='mmoom_fit_') as folder:

@@ -8,23 +8,23 @@ from typing import Sequence
 
 from mmengine import Config
 
-from mmoom.commands.fit.batch_and_lr import Recipe
-from mmoom.commands.fit.build_runner import dicts_in, rehearse
+from mmoom.commands.fit.batch_and_lr import BatchAndLR
+from mmoom.commands.fit.build_runner import dicts_in, with_runner
 from mmoom.commands.fit.cfg_options import parse_options
 from mmoom.commands.fit.measure import measure
 from mmoom.commands.fit.messages import answer
-from mmoom.oom.policy import FitOptions
+from mmoom.oom.policy import OOMOptions
 
 
 def fit(path: str, given: Sequence[str], memory_limit: str | None, gpus: int) -> str:
     """`given` are the words of --cfg-options. Progress goes to stderr."""
     if gpus < 1:
         raise ValueError(f'--gpus must be 1 or more, not {gpus}.')
-    limit = FitOptions(memory_limit).limit
+    limit = OOMOptions(memory_limit).limit
     with redirect_stdout(sys.stderr):  # datasets and checkpoint loaders print
         config = _load(path, given)
-        recipe, limit = Recipe(config, gpus), limit or _limit_of_the_hook(config)
-        found = rehearse(config, lambda runner: measure(runner, config, recipe, limit, print))
+        recipe, limit = BatchAndLR(config, gpus), limit or _limit_of_the_hook(config)
+        found = with_runner(config, lambda runner: measure(runner, config, recipe, limit, print))
     return answer(found, recipe, given)
 
 
@@ -41,5 +41,5 @@ def _load(path: str, given: Sequence[str]) -> Config:
 def _limit_of_the_hook(config: Config) -> int | None:
     for hook in dicts_in([config.get('custom_hooks'), config.get('default_hooks')]):
         if 'AutoBatchHook' in str(hook.get('type')):
-            return FitOptions(hook.get('memory_limit')).limit
+            return OOMOptions(hook.get('memory_limit')).limit
     return None

@@ -10,7 +10,7 @@ from mmengine import Config
 from mmengine.dataset import Compose
 from mmengine.runner import Runner
 
-from mmoom.commands.fit.batch_and_lr import Recipe
+from mmoom.commands.fit.batch_and_lr import BatchAndLR
 from mmoom.commands.fit.build_runner import dicts_in
 from mmoom.commands.fit.heaviest_samples import Survey
 from mmoom.commands.fit.search import largest_fitting
@@ -46,7 +46,11 @@ class Measurement:
 
 
 def measure(
-    runner: Runner, config: Config, recipe: Recipe, limit: int | None, say: Callable[[str], None]
+    runner: Runner,
+    config: Config,
+    recipe: BatchAndLR,
+    limit: int | None,
+    say: Callable[[str], None],
 ) -> Measurement:
     dataset_size = len(runner.train_dataloader.dataset)
     if not dataset_size:

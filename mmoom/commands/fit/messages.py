@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Iterator, Sequence
 
-from mmoom.commands.fit.batch_and_lr import Recipe
+from mmoom.commands.fit.batch_and_lr import BatchAndLR
 from mmoom.commands.fit.cfg_options import command_line
 from mmoom.commands.fit.measure import Measurement
 from mmoom.utils.units import format_bytes
 
 
-def answer(found: Measurement, recipe: Recipe, given: Sequence[str]) -> str:
+def answer(found: Measurement, recipe: BatchAndLR, given: Sequence[str]) -> str:
     def choice(purpose: str, batch: int) -> str:
         accumulation = recipe.accumulation_for(batch)
         gpus = f' x {recipe.gpus} GPUs' if recipe.gpus > 1 else ''
@@ -47,7 +47,7 @@ def _samples(found: Measurement) -> str:
     return f'{text} The dataset has {found.dataset_size}, so a rare heavier one may be missed.'
 
 
-def _notes(found: Measurement, recipe: Recipe, divisor: int) -> Iterator[str]:
+def _notes(found: Measurement, recipe: BatchAndLR, divisor: int) -> Iterator[str]:
     if found.has_live_batch_norm and divisor < recipe.batch:
         yield (
             f'BatchNorm will see fewer than {recipe.batch} samples, which accumulation '

@@ -27,7 +27,7 @@ _LABELS = {
     ('leak', 'checkpoint'): 'saved a rescue checkpoint',
 }
 # Growth that MemoryLeakHook reports, but that is no leak, by the event's `cause`.
-_LOOKALIKES = {
+_OTHER_GROWTH = {
     'peak': "a step's peak grows",
     'fragmentation': 'fragmentation grows',
     'neighbour': 'outside memory grows',
@@ -58,8 +58,8 @@ class Incident(NamedTuple):
 
     @property
     def label(self) -> str:
-        if (self.kind, self.action) == ('leak', 'report') and self.cause in _LOOKALIKES:
-            return _LOOKALIKES[self.cause]
+        if (self.kind, self.action) == ('leak', 'report') and self.cause in _OTHER_GROWTH:
+            return _OTHER_GROWTH[self.cause]
         kind = {'oom': 'out of memory', 'non_finite': 'non-finite'}.get(self.kind, self.kind)
         action = 'stopped the run' if self.action == 'stop' else self.action
         return _LABELS.get((self.kind, self.action), f'{kind}: {action}')
@@ -169,7 +169,7 @@ class Run:
             recompute = tuple((name, int(chunks)) for name, chunks in blocks)
             parts = int(event['plan'].get('parts', 1))
             self.plans[Plan(recompute, parts, _optional(bool, event.get('exact')))].add(step)
-        if kind == 'leak' and event.get('gauge') and cause not in _LOOKALIKES:
+        if kind == 'leak' and event.get('gauge') and cause not in _OTHER_GROWTH:
             self._add_leak(event, step, rank)
 
     def _add_sample(self, fields: dict[str, Any], kind: str, step: Step) -> None:

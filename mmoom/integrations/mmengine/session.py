@@ -18,8 +18,8 @@ from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
 from mmoom.integrations.mmengine.unsupported import bypassed_wrapper, refuse_unguardable
 from mmoom.nonfinite.policy import SkipOptions
-from mmoom.oom.policy import FitOptions
-from mmoom.step.context import Trainer
+from mmoom.oom.policy import OOMOptions
+from mmoom.step.context import RunContext
 from mmoom.step.guarded_step import GuardedStep
 from mmoom.utils.patching import Interception
 from mmoom.utils.torch_private import version
@@ -28,7 +28,7 @@ from mmoom.utils.torch_private import version
 class Session:
     """From `before_train` to `after_train`, or to an error in a step."""
 
-    def __init__(self, runner: Runner, skip: SkipOptions | None, fit: FitOptions | None) -> None:
+    def __init__(self, runner: Runner, skip: SkipOptions | None, fit: OOMOptions | None) -> None:
         refuse_unguardable(runner)
         self._runner = runner
         self._interception = Interception()
@@ -39,7 +39,7 @@ class Session:
             replicas = replicas_for(runner.model, peers_of(runner))
             cleanup.callback(replicas.close)
             cleanup.callback(self._interception.disarm)
-            trainer = Trainer(
+            context = RunContext(
                 unwrapped(runner.model),
                 runner.optim_wrapper.optimizer,
                 journal_of(runner),
@@ -47,7 +47,7 @@ class Session:
                 scaler=getattr(runner.optim_wrapper, 'loss_scaler', None),
                 save=lambda: save_rescue_checkpoint(runner, f'mmoom_iter_{runner.iter}.pth'),
             )
-            self.step = GuardedStep(trainer, skip, fit)
+            self.step = GuardedStep(context, skip, fit)
             carry_names(runner, cleanup)
             self._cleanup = cleanup.pop_all()
 
@@ -71,7 +71,7 @@ class Session:
             self._uses_wrapper |= work.stepped_wrapper
             should_have = work.closes_window and not isinstance(outputs, SkippedOutputs)
             if should_have and not self._uses_wrapper and versions != self._weight_versions():
-                raise journal.stop('unsupported', bypassed_wrapper(self.step.trainer.model))
+                raise journal.stop('unsupported', bypassed_wrapper(self.step.context.model))
         except BaseException:
             self.close()  # `after_train` won't be called
             raise
@@ -82,4 +82,4 @@ class Session:
         return outputs
 
     def _weight_versions(self) -> list[int]:
-        return [] if self._uses_wrapper else list(map(version, self.step.trainer.parameters()))
+        return [] if self._uses_wrapper else list(map(version, self.step.context.parameters()))

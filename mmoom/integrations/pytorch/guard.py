@@ -22,8 +22,8 @@ from mmoom.journal import Journal
 from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
 from mmoom.memory.process import trim_forked_workers
 from mmoom.nonfinite.policy import SkipOptions
-from mmoom.oom.policy import FitOptions
-from mmoom.step.context import Trainer
+from mmoom.oom.policy import OOMOptions
+from mmoom.step.context import RunContext
 from mmoom.step.guarded_step import GuardedStep
 
 
@@ -66,7 +66,7 @@ class Guard:
             raise ValueError(f'accumulate must be a whole number from 1 up, not {accumulate!r}.')
         if clip_grad_norm is not None and not clip_grad_norm > 0:
             raise ValueError(f'clip_grad_norm must be above 0, or None, not {clip_grad_norm!r}.')
-        options = SkipOptions(max_consecutive, max_share), FitOptions(memory_limit, exact_only)
+        options = SkipOptions(max_consecutive, max_share), OOMOptions(memory_limit, exact_only)
         stop_on_leak = checked_stop_on_leak(stop_on_leak)
 
         self.skipped = False
@@ -75,13 +75,13 @@ class Guard:
         folder = None if log_dir is None else Path(log_dir) / 'mmoom'
         self._journal = Journal(logging.getLogger('mmoom'), folder, peers.rank)
         inner = model.module if isinstance(model, DistributedDataParallel) else model
-        trainer = Trainer(inner, optimizer, self._journal, replicas_for(model, peers), scaler)
-        self._step = GuardedStep(trainer, *options)
+        context = RunContext(inner, optimizer, self._journal, replicas_for(model, peers), scaler)
+        self._step = GuardedStep(context, *options)
         self._leaks = LeakWatch(
-            self._journal, peers, trainer.device, self._roots, stop_on_leak=stop_on_leak
+            self._journal, peers, context.device, self._roots, stop_on_leak=stop_on_leak
         )
         self._caller: FrameType | None = None
-        self._last_loss = torch.zeros((), device=trainer.device)
+        self._last_loss = torch.zeros((), device=context.device)
         self._may_split = True
         optimizer.zero_grad()
         trim_forked_workers()

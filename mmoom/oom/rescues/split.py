@@ -18,7 +18,7 @@ from mmoom.oom.rescues.loss_weights import (
     lone_values_allowed,
     weight_for,
 )
-from mmoom.step.context import Trainer
+from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Part
@@ -30,19 +30,19 @@ _LONGEST_WAIT = 64
 class Measurer:
     """Every rank runs the same passes, since a forward pass may hold collectives."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
         self._growth, self._parts = 0.0, 0
         self._wait, self._waited = 0, 0
 
     def profile(self, step: Transaction, size: int) -> tuple[Call, int] | None:
         """A profile of the lightest samples, and how many they were. None if even one won't fit."""
         for count in (2, 1) if size > 1 else (len(step.work.batch.loads()),):
-            profiler = Profiler(self._trainer.model, count)
+            profiler = Profiler(self._context.model, count)
             # Backwards, so that they are copied: a view would count as the whole batch's memory.
             samples = sorted(_lightest(step)[:count], reverse=True) if size > 1 else None
             part = Part(samples, context=profiler.recording)
-            if step.attempt(self._rehearsal([part])).status is not Status.OUT_OF_MEMORY:
+            if step.attempt(self._forward_pass([part])).status is not Status.OUT_OF_MEMORY:
                 return profiler.root, count
         return None
 
@@ -64,7 +64,7 @@ class Measurer:
             replace(part, weight=weight_for(part.share, self._growth)) for part in recipe.parts
         ]
 
-        normalisers = Normalisers(self._trainer.model)
+        normalisers = Normalisers(self._context.model)
         if normalisers.losses:
             factors: list[Factors] = [{} for _ in parts]
             counting = [
@@ -81,11 +81,11 @@ class Measurer:
         return self.allowing_lone_values(replace(recipe, parts=parts))
 
     def allowing_lone_values(self, recipe: Recipe) -> Recipe:
-        return replace(recipe, context=functools.partial(lone_values_allowed, self._trainer.model))
+        return replace(recipe, context=functools.partial(lone_values_allowed, self._context.model))
 
     def fits_alone(self, step: Transaction, recipe: Recipe, sample: int) -> bool:
         alone = replace(
-            self._rehearsal([Part([sample])]), blocks=recipe.blocks, until=Until.BACKWARD
+            self._forward_pass([Part([sample])]), blocks=recipe.blocks, until=Until.BACKWARD
         )
         return step.attempt(alone).status is not Status.OUT_OF_MEMORY
 
@@ -114,16 +114,16 @@ class Measurer:
         return None
 
     def _agreed(self, answer: float | None) -> float | None:
-        known = [one for one in self._trainer.peers.gather(answer) if one is not None]
+        known = [one for one in self._context.peers.gather(answer) if one is not None]
         return statistics.median_low(known) if known else None
 
-    def _rehearsal(self, parts: Sequence[Part]) -> Recipe:
+    def _forward_pass(self, parts: Sequence[Part]) -> Recipe:
         return self.allowing_lone_values(Recipe(parts, until=Until.LOSS))
 
     def _forward_only(self, recipe: Recipe, parts: Sequence[Part]) -> Recipe:
         @contextmanager
         def context() -> Iterator[None]:
-            with torch.no_grad(), lone_values_allowed(self._trainer.model):
+            with torch.no_grad(), lone_values_allowed(self._context.model):
                 yield
 
         return replace(recipe, parts=parts, until=Until.LOSS, context=context)

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from mmoom.commands.fit.batch_and_lr import Recipe
+from mmoom.commands.fit.batch_and_lr import BatchAndLR
 from mmoom.commands.fit.cfg_options import command_line, parse_options
 
 
@@ -13,7 +13,7 @@ def recipe(gpus=1, **more):
         train_cfg=dict(max_epochs=12),
         optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.02), accumulative_counts=2),
     )
-    return Recipe({**config, **more}, gpus)
+    return BatchAndLR({**config, **more}, gpus)
 
 
 def test_the_effective_batch_is_kept_by_a_divisor():
