@@ -191,7 +191,7 @@ class Detector:
 
         rise = growth.rate * (iteration - suspicion.sizes_iteration)
         with self._unwatched() as before:
-            finding.garbage_type = collect_garbage()
+            finding.garbage_type = collect_garbage().owner
             level = self._gauges.read(everything=True)[name]
             if finding.garbage_type and before[name] - level >= rise / 2:
                 finding.cause = 'garbage'

@@ -21,7 +21,7 @@ class Gauges:
     """`read` gives bytes by gauge, and leaves out those that this machine lacks."""
 
     def __init__(self, device: torch.device) -> None:
-        self._cuda = CudaMemory(device) if device.type == 'cuda' else None
+        self._cuda = CudaMemory(device.index) if device.type == 'cuda' else None
         self.device_name = self._cuda.name if self._cuda else str(device)
         self.workers = Workers()
         self._limits = HostLimits()
@@ -49,7 +49,7 @@ class Gauges:
             process = footprint()
             latest.update(resident=process.private, shared=process.shared)
             if process.peak > self._host_peak:
-                self._host_peak, self._host_swing = process.peak, process.below_peak
+                self._host_peak, self._host_swing = process.peak, process.peak - process.resident
         if everything:
             latest['workers'] = self.workers.private_bytes()
             room = self._limits.tightest(process)
@@ -60,12 +60,12 @@ class Gauges:
             self._device_peaks.append(peak)
             latest.update(device=allocated, device_reserved=reserved, device_peak=peak)
             if everything:
-                latest['device_others'] = self._cuda.outside_allocator(reserved)
+                latest['device_others'] = self._cuda.outside_allocator()
         return dict(latest)
 
     def note_device_peak(self) -> None:
         if self._cuda is not None:
-            self._step_peak = self._cuda.counters()[2]
+            self._step_peak = self._cuda.counters().peak
 
     def overlook_host_peak(self) -> None:
         """A peak that a search or a checkpoint has just set says nothing about a step."""
@@ -74,7 +74,8 @@ class Gauges:
     def room(self, gauge: str) -> Room:
         """How much further the gauge can rise before a step fails."""
         if self._cuda is not None and gauge.startswith('device'):
-            return self._cuda.room(self._latest['device_reserved'], max(self._device_peaks))
+            capacity = self._cuda.capacity()
+            return Room(capacity - max(self._device_peaks), capacity, self._cuda.name)
         host = self._limits.tightest(footprint())
         host = host._replace(free=host.free - self._host_swing)
         return min(host, shared_memory_room() or host) if gauge == 'shared' else host

@@ -1,12 +1,8 @@
-"""Recognise a failed allocation, and free what can be freed without changing anything."""
+"""Recognise a failed allocation."""
 
 from __future__ import annotations
 
-import gc
 import re
-
-import torch
-from torch import Tensor
 
 _ALLOCATION_FAILED = re.compile(
     r'(CUDA|HIP|NPU|XPU|MLU|MUSA|CPU|MPS backend)( (driver )?error:)? out of memory'
@@ -35,31 +31,3 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     is_library_error = isinstance(error, RuntimeError) or type(error).__module__ == 'cv2'
     return is_library_error and bool(_ALLOCATION_FAILED.search(str(error)))
-
-
-def release_cached_memory() -> None:
-    """Give torch's unused GPU memory back to the driver.
-
-    torch does that by itself only for its own tensors. cuBLAS, NCCL and kernels that are loaded
-    on first use allocate outside its cache, and fail while the cache holds the card.
-    """
-    torch.cuda.empty_cache()  # it does nothing before CUDA has started
-
-
-def collect_garbage() -> int:
-    """Run the cycle collector, and return the bytes of the tensors that it found."""
-    flags, kept = gc.get_debug(), len(gc.garbage)
-    gc.set_debug(flags | gc.DEBUG_SAVEALL)
-    try:
-        gc.collect()
-    finally:
-        gc.set_debug(flags)
-    found = sum(
-        item.numel() * item.element_size()
-        for item in gc.garbage[kept:]
-        if issubclass(type(item), Tensor)
-    )
-    del gc.garbage[kept:]
-    if found:
-        gc.collect()
-    return found

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import contextmanager, nullcontext
 from typing import Any, Callable, ContextManager, Iterable, Iterator
 
-import psutil
 import torch
 from torch import Tensor
 
-from mmoom.memory.allocation_errors import release_cached_memory
-from mmoom.memory.cuda import CudaMemory
+from mmoom.memory.cuda import CudaMemory, release_cached_memory
+from mmoom.memory.host_limits import HostLimits
+from mmoom.memory.process import footprint
 from mmoom.memory.tensor_meter import TensorMeter
 
 
@@ -26,26 +25,22 @@ class Budget:
     def begin_measuring(self) -> int:
         """Return the bytes in use between steps."""
         # The first answer stands, since the C allocator keeps much of what a step frees.
-        self._resting = self._resting or psutil.Process().memory_info().rss
+        self._resting = self._resting or footprint().resident
         return self._resting
 
     def peak(self) -> int:
-        if sys.platform == 'win32':
-            return psutil.Process().memory_info().peak_wset
-        import resource
-
-        most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return most if sys.platform == 'darwin' else most * 1024
+        return footprint().peak
 
     def capacity(self) -> int:
-        return psutil.Process().memory_info().rss + psutil.virtual_memory().available
+        process = footprint()
+        return process.resident + HostLimits().tightest(process).free
 
     def unreserved(self) -> int:
         """The bytes of a GPU that no step has needed yet."""
         return 0
 
-    def excess(self) -> int:
-        """The bytes over the limit that the allocator holds and can't give back."""
+    def shrink_to_limit(self) -> int:
+        """Give back a cache that is over the limit. Return the bytes that are still over it."""
         return 0
 
 
@@ -53,8 +48,7 @@ class CudaBudget(Budget):
     """The limit is the caching allocator's own, which counts reserved bytes."""
 
     def __init__(self, device: torch.device, limit: int | None) -> None:
-        self._device = device
-        self._memory = CudaMemory(device)
+        self._memory = CudaMemory(device.index)
         self._total = torch.cuda.get_device_properties(device).total_memory
         self._limit = None if limit is None else min(limit, self._total)
 
@@ -63,32 +57,28 @@ class CudaBudget(Budget):
         if self._limit is None:
             yield
             return
-        if self._over_limit():  # the allocator checks its limit only when its cache grows
-            release_cached_memory()
-        # Older torch can't say what the fraction was.
-        getter = getattr(torch.cuda, 'get_per_process_memory_fraction', lambda device: 1.0)
-        before = getter(self._device)
-        fraction = min(before, self._limit / self._total)
-        torch.cuda.set_per_process_memory_fraction(fraction, self._device)
+        self.shrink_to_limit()  # the allocator checks its limit only when its cache grows
+        before, index = self._memory.fraction(), self._memory.index
+        torch.cuda.set_per_process_memory_fraction(min(before, self._limit / self._total), index)
         try:
             yield
         finally:
-            torch.cuda.set_per_process_memory_fraction(before, self._device)
+            torch.cuda.set_per_process_memory_fraction(before, index)
 
     def begin_measuring(self) -> int:
-        torch.cuda.reset_peak_memory_stats(self._device)
-        return torch.cuda.memory_allocated(self._device)
+        torch.cuda.reset_peak_memory_stats(self._memory.index)
+        return self._memory.counters().allocated
 
     def peak(self) -> int:
-        return torch.cuda.max_memory_allocated(self._device)
+        return self._memory.counters().peak
 
     def capacity(self) -> int:
-        return min(self._memory.room(self._reserved(), 0).capacity, self._limit or self._total)
+        return min(self._memory.capacity(), self._limit or self._total)
 
     def unreserved(self) -> int:
         return self.capacity() - self._reserved()
 
-    def excess(self) -> int:
+    def shrink_to_limit(self) -> int:
         if self._over_limit():
             release_cached_memory()
         return self._over_limit()
@@ -97,7 +87,7 @@ class CudaBudget(Budget):
         return 0 if self._limit is None else max(0, self._reserved() - self._limit)
 
     def _reserved(self) -> int:
-        return self._memory.counters()[1]
+        return self._memory.counters().reserved
 
 
 class MeteredBudget(Budget):

@@ -7,6 +7,7 @@ import functools
 import multiprocessing
 import os
 import re
+import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -20,8 +21,8 @@ class Footprint(NamedTuple):
 
     private: int  # resident, and neither a file's nor shared
     shared: int = 0
-    below_peak: int = 0  # how far the resident size is below `peak`
-    peak: int = 0
+    resident: int = 0
+    peak: int = 0  # the largest resident size so far
     data: int = 0  # what RLIMIT_DATA counts
     address_space: int = 0  # what RLIMIT_AS counts
 
@@ -34,14 +35,22 @@ def footprint() -> Footprint:
         return Footprint(
             private=size[b'RssAnon'],
             shared=size[b'RssShmem'],
-            below_peak=size[b'VmHWM'] - size[b'VmRSS'],
+            resident=size[b'VmRSS'],
             peak=size[b'VmHWM'],
             data=size[b'VmData'],
             address_space=size[b'VmSize'],
         )
     except (OSError, KeyError):
         memory = psutil.Process().memory_info()
-        return Footprint(memory.rss, data=getattr(memory, 'data', 0), address_space=memory.vms)
+        peak = getattr(memory, 'peak_wset', None) or _peak_on_unix()
+        return Footprint(memory.rss, 0, memory.rss, peak, getattr(memory, 'data', 0), memory.vms)
+
+
+def _peak_on_unix() -> int:
+    import resource
+
+    most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return most if sys.platform == 'darwin' else most * 1024
 
 
 class _MallocInfo(ctypes.Structure):

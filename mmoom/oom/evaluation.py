@@ -12,8 +12,10 @@ from torch import nn
 
 from mmoom.errors import TrainingStopped
 from mmoom.journal import Journal
-from mmoom.memory.allocation_errors import collect_garbage, is_out_of_memory, release_cached_memory
+from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.budget import budget_for
+from mmoom.memory.cuda import release_cached_memory
+from mmoom.memory.garbage import collect_garbage
 from mmoom.oom.explain import explain_out_of_memory
 from mmoom.oom.plan import plans_for
 from mmoom.oom.plan_cache import Load, PlanCache

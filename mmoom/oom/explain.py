@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+from typing import NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
@@ -13,10 +14,28 @@ from mmoom.diagnose.arithmetic import FREE_THE_DEVICE, judge
 from mmoom.diagnose.findings import Finding
 from mmoom.diagnose.places import SCATTER
 from mmoom.diagnose.scan import Failure, Scan
-from mmoom.memory.gpu_users import Gpu, count_holdings, read_gpus
+from mmoom.memory.cuda import Gpu, read_gpus
+from mmoom.utils.tensors import bytes_of
 from mmoom.utils.units import format_bytes as size
 
 _NO_USE = "A smaller batch won't help."
+
+
+class Holdings(NamedTuple):
+    """Bytes that don't depend on the batch."""
+
+    weights: int
+    gradients: int
+    optimizer_state: int
+
+
+def count_holdings(model: nn.Module, optimizer: Optimizer | None) -> Holdings:
+    parameters = list(model.parameters())
+    return Holdings(
+        weights=bytes_of([*parameters, *model.buffers()]),
+        gradients=bytes_of([parameter.grad for parameter in parameters]),
+        optimizer_state=0 if optimizer is None else bytes_of(optimizer.state),
+    )
 
 
 def explain_out_of_memory(
@@ -49,12 +68,12 @@ def _judge_fullest(gpus: list[Gpu]) -> list[Finding]:
         return []
     gpu = min(gpus, key=lambda gpu: gpu.free or 0)
     if gpu.total is None or gpu.free is None:
-        reason = f'GPU {gpu.index} is too full even to start CUDA on it. {_NO_USE}'
+        reason = f'GPU {gpu.number} is too full even to start CUDA on it. {_NO_USE}'
         return [Finding('other-process', reason, FREE_THE_DEVICE, certain=True)]
     others = dict(gpu.processes)
     own = others.pop(os.getpid(), None)
     reading = Reading(
-        f'GPU {gpu.index}',
+        f'GPU {gpu.number}',
         total=gpu.total,
         free=gpu.free,
         # The failed step's tensors are freed by now, but their blocks are still reserved.
@@ -66,7 +85,7 @@ def _judge_fullest(gpus: list[Gpu]) -> list[Finding]:
     found = [item for item in judge(reading) if item.cause]
     if found and found[0].cause == 'other-process':
         first = found[0]
-        reason = f'GPU {gpu.index} is full. {first.reason} {_NO_USE}'
+        reason = f'GPU {gpu.number} is full. {first.reason} {_NO_USE}'
         return [Finding(first.cause, reason, first.advice, first.certain)]
     return found
 
@@ -75,7 +94,7 @@ def _describe_model(
     model: nn.Module, optimizer: Optimizer | None, activations: dict[str, int], failure: Failure
 ) -> list[str]:
     held = count_holdings(model, optimizer)
-    fixed = held.weights + held.gradients + held.optimizer_state
+    fixed = sum(held)
     line = (
         f'Weights take {size(held.weights)}, gradients {size(held.gradients)} and optimizer '
         f'state {size(held.optimizer_state)}.'
@@ -102,7 +121,7 @@ def _describe_gpu(gpu: Gpu) -> str:
     if gpu.total is not None and gpu.free is not None:
         room = f'{size(gpu.free)} free of {size(gpu.total)}'
     line = (
-        f'GPU {gpu.index} now: {room}; this process has {size(gpu.allocated)} allocated and '
+        f'GPU {gpu.number} now: {room}; this process has {size(gpu.allocated)} allocated and '
         f'{size(gpu.reserved)} reserved'
     )
     others = [(use, pid) for pid, use in gpu.processes.items() if pid != os.getpid()]

@@ -8,8 +8,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ContextManager, Sequence
 
-from mmoom.memory.allocation_errors import collect_garbage, release_cached_memory
 from mmoom.memory.budget import budget_for
+from mmoom.memory.cuda import release_cached_memory
+from mmoom.memory.garbage import collect_garbage
 from mmoom.oom.headroom import Headroom
 from mmoom.oom.hidden_state import warning_of_counts
 from mmoom.oom.messages import Freed, OOMMessages
@@ -68,7 +69,7 @@ class OOMPolicy:
         self._has_run_out = False
         self._optimizer_has_room: bool | None = None
         with context.journal.optional('read memory use'):
-            if excess := context.budget.excess():
+            if excess := context.budget.shrink_to_limit():
                 self._messages.over_limit(excess)
 
     def attempt(self, step: Transaction, recipe: Recipe) -> Outcome:
@@ -144,7 +145,9 @@ class OOMPolicy:
                 plans = self._plans(size)
             just_freed = None
             if freed is None:
-                freed = Freed(*self._peers.highest(collect_garbage(), step.bytes_moved_to_host))
+                freed = Freed(
+                    *self._peers.highest(collect_garbage().tensor_bytes, step.bytes_moved_to_host)
+                )
                 just_freed = sum(freed)
             if (following := next_level(plans, level, just_freed)) is None:
                 return outcome

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmoom.memory.allocation_errors import is_out_of_memory
-from mmoom.memory.gpu_users import bytes_of
+from mmoom.utils.tensors import bytes_of
 from mmoom.utils.torch_private import copies, version
 
 # Targets are smaller than this, and images larger.

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from mmoom.memory.allocation_errors import release_cached_memory
-from mmoom.memory.gpu_users import bytes_of
+from mmoom.memory.cuda import release_cached_memory
 from mmoom.step.attempt import Attempt
 from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome, Recipe, Status
@@ -15,6 +14,7 @@ from mmoom.step.samples import Sample
 from mmoom.step.snapshots import BatchCopy, Gradients
 from mmoom.step.work import Work
 from mmoom.utils.forward_state import Attributes, AttributesAndLists, RandomState
+from mmoom.utils.tensors import bytes_of
 
 
 class Transaction:
@@ -85,7 +85,7 @@ class Transaction:
         parameters, accumulating = context.parameters(), context.window_has_gradients
         if accumulating and context.copies_gradients_to_host:
             # Twice, since the step's own new gradients may not be in the cache yet.
-            needed = 2 * bytes_of(parameter.grad for parameter in parameters)
+            needed = 2 * bytes_of([parameter.grad for parameter in parameters])
             context.copies_gradients_to_host = context.budget.unreserved() <= needed
         gradients = Gradients(parameters, accumulating, on_host=context.copies_gradients_to_host)
         context.copies_gradients_to_host |= gradients.are_on_host

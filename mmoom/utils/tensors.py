@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Iterable, Sequence
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from mmoom.utils.torch_private import BatchNorm, flatten, norms
+from mmoom.utils.trees import tensors_in
 
 _FEW_VALUES = 2**20
 
 
 def dense(tensor: Tensor) -> Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def bytes_of(tree: Any) -> int:
+    """Sparse tensors count as 0: their size can't be read without allocating."""
+    sized = {id(one): one for one in tensors_in(tree) if not (one.is_sparse or is_lazy(one))}
+    return sum(tensor.numel() * tensor.element_size() for tensor in sized.values())
 
 
 def kind_of(tensor: Tensor) -> object:

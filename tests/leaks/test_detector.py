@@ -5,6 +5,7 @@ import pytest
 from mmoom.leaks import detector as module
 from mmoom.leaks.detector import Detector
 from mmoom.leaks.object_sizes import ObjectSizes
+from mmoom.memory.garbage import Garbage
 from tests.leaks.stand_ins import GIB, MIB, ScriptedGauges
 
 
@@ -13,7 +14,7 @@ def searches(monkeypatch):
     """Scripted growth has no holder, so the real search would only take time."""
     search = mock.Mock(return_value=ObjectSizes({}))
     monkeypatch.setattr(module, 'measure_object_sizes', search)
-    monkeypatch.setattr(module, 'collect_garbage', lambda: None)
+    monkeypatch.setattr(module, 'collect_garbage', lambda: Garbage(0, None))
     monkeypatch.setattr(module, 'gc', mock.Mock())
     return search
 

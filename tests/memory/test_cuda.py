@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from mmoom.memory.gpu_users import Holdings, count_holdings, read_gpus
+from mmoom.memory.cuda import read_gpus
+from mmoom.oom.explain import Holdings, count_holdings
 
 GIB = 2**30
 
@@ -21,13 +22,19 @@ def stand_in_gpus(monkeypatch, *readings):
             raise RuntimeError('CUDA error: out of memory')
         return int(readings[index][0] * GIB), 16 * GIB
 
+    def stats(index):
+        reserved = int(readings[index][1] * GIB)
+        allocated = dict(current=reserved // 2, peak=reserved)
+        return dict(
+            allocated_bytes=dict(all=allocated), reserved_bytes=dict(all=dict(current=reserved))
+        )
+
     for name, function in dict(
         is_initialized=lambda: True,
         device_count=lambda: len(readings),
         mem_get_info=mem_get_info,
         get_device_properties=lambda index: SimpleNamespace(),  # as on a torch with no UUIDs
-        memory_reserved=lambda index: int(readings[index][1] * GIB),
-        memory_allocated=lambda index: int(readings[index][1] * GIB / 2),
+        memory_stats_as_nested_dict=stats,
     ).items():
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setitem(sys.modules, 'pynvml', None)
@@ -88,7 +95,7 @@ def test_only_gpus_in_use_or_given_to_data_parallel_are_asked(monkeypatch):
     first, full = read_gpus(data_parallel(nn.Identity(), [0, 2]))
     assert asked == [0, 2]
     assert (first.allocated, first.reserved, first.free) == (2 * GIB, 4 * GIB, 10 * GIB)
-    assert (full.index, full.free) == (2, None)
+    assert (full.number, full.free) == (2, None)
 
 
 @pytest.mark.parametrize(

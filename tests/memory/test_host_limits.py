@@ -3,8 +3,9 @@ from unittest import mock
 
 import pytest
 
-from mmoom.memory.host_limits import HostLimits
-from mmoom.memory.process import Footprint
+from mmoom.memory.budget import Budget
+from mmoom.memory.host_limits import HostLimits, Room
+from mmoom.memory.process import Footprint, footprint
 
 MIB = 2**20
 
@@ -49,3 +50,8 @@ def test_a_resource_limit_is_set_against_what_it_counts(tmp_path):
     with mock.patch('resource.getrlimit', return_value=(100 * MIB, -1)):
         room = HostLimits(tmp_path).tightest(Footprint(0, data=40 * MIB, address_space=70 * MIB))
     assert room == (30 * MIB, 100 * MIB, 'RLIMIT_AS')
+
+
+def test_the_headroom_on_a_cpu_counts_the_cgroups_limit(monkeypatch):
+    monkeypatch.setattr(HostLimits, 'tightest', lambda *_: Room(MIB, 2**40, "the cgroup's limit"))
+    assert Budget().capacity() == pytest.approx(footprint().resident + MIB, abs=4 * MIB)

@@ -12,8 +12,9 @@ import torch
 from mmengine.runner import Runner
 from torch import Tensor
 
-from mmoom.memory.allocation_errors import is_out_of_memory, release_cached_memory
+from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.budget import Budget, budget_for
+from mmoom.memory.cuda import release_cached_memory
 from mmoom.oom.rescues.loss_weights import growth, lone_values_allowed
 from mmoom.utils.autograd import flush_failed_backward
 from mmoom.utils.forward_state import device_of

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmoom.utils.patching import patched
+from mmoom.utils.tensors import bytes_of
 
 
 class _Schedule:
@@ -80,7 +81,7 @@ def save_rescue_checkpoint(runner: Runner, filename: str, *, for_resume: bool = 
 
 def bytes_to_save(runner: Runner) -> int:
     """About how much host memory `save_rescue_checkpoint` takes."""
-    weights = sum(value.numel() * value.element_size() for value in runner.model.parameters())
+    weights = bytes_of(list(runner.model.parameters()))
     # The weights, an average of them and two moments; each copied to the host, then serialised.
     return weights * 4 * 2
 
