@@ -1,1 +1,1 @@
-"""From the text of an error to its causes, and what to do about them."""
+"""Find the causes of an error from its text, and give advice."""

@@ -1,4 +1,4 @@
-"""Read the figures in the out-of-memory messages of torch's device allocators."""
+"""Read the numbers in the out-of-memory messages of torch's device allocators."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ _DEVICE = re.compile(r'(gpu|npu|mlu|gcu)(\d{1,3})(?:;|has|$)')
 
 @dataclass(frozen=True)
 class Reading:
-    """One device when a request was refused, in bytes. None means that it wasn't given."""
+    """A device's memory when an allocation failed, in bytes. None if the message omits it."""
 
     device: str
     request: int | None = None
     total: int | None = None
     free: int | None = None
     allocated: int | None = None  # live tensors
-    reserved: int | None = None  # live tensors and the allocator's spare blocks
+    reserved: int | None = None  # live tensors and the allocator's cached free blocks
     allowed: int | None = None  # a cap on `reserved`
     own: int | None = None  # all that this process has on the device
     processes: tuple[tuple[int, int], ...] = ()  # (pid, bytes), which may include this process
@@ -35,7 +35,7 @@ def read_message(before: str, message: str) -> Reading | None:
     before, message = squeeze(before[-400:]).decode(), squeeze(message[:3000]).decode()
     if message.startswith('would'):
         return _read_async(before, message)
-    # A message that was cut short must not borrow the figures of the next one.
+    # A truncated message must not be completed with the numbers of the next message.
     message = message[len('triedtoallocate') :].split('triedtoallocate')[0]
     request = _amount('^(?:morethan)?{}', message)
     if before.endswith('you') or request is None:
@@ -88,7 +88,7 @@ def _read_async(before: str, message: str) -> Reading:
 
 
 def _read_mps(figures: str, request: int) -> Reading:
-    """Its "other allocations" are this process's own, made through Metal but not by torch."""
+    """MPS's "other allocations" belong to this process: made through Metal, but not by torch."""
     allocated, total = _amount('^{}', figures), _amount('maxallowed:{}', figures)
     if allocated is None or total is None:
         return Reading('MPS', request)

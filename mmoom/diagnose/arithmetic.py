@@ -1,4 +1,4 @@
-"""From a device's figures to what took its memory."""
+"""Work out what used a device's memory, from the numbers in an out-of-memory message."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ SHRINK_THE_TENSOR = (
 
 
 def judge(reading: Reading) -> list[Finding]:
-    """The causes that the figures support, the one that accounts for most memory first."""
+    """The causes that the numbers support. The one that explains the most memory comes first."""
     request = reading.request or 0
     if request > (reading.total or _LARGER_THAN_ANY_DEVICE):
         limit = f'all of {reading.device} ({size(reading.total)})' if reading.total else 'any GPU'
@@ -43,7 +43,7 @@ def judge(reading: Reading) -> list[Finding]:
     if reading.device == 'CPU':
         return [_memory_limit(reading)]
     if not reading.total or reading.allocated is None:
-        # A message that was cut short may still have got as far as the processes.
+        # A truncated message may still include the list of processes.
         if reading.total and reading.own is not None:
             for _, finding in _Device(reading, request, reading.total, 0).other_processes():
                 return [finding]
@@ -82,30 +82,30 @@ class _Device:
         """In a container, this process is listed under the host's pid like any other."""
         if self.reading.own is not None:
             return self.reading.own
-        # The margin is for figures that were rounded to two decimals.
+        # The margin is for numbers that were rounded to two decimals.
         large_enough = [use for _, use in self.reading.processes if use >= 0.99 * self.reserved]
         return min(large_enough, default=None)
 
     def findings(self) -> list[Finding]:
         cap, free = self._cap(), self.reading.free
         if free is not None and cap and free >= self.request:
-            # The device had room, so what else is on it doesn't matter.
+            # The device had enough free memory, so its other users don't matter.
             return [cap, *(finding for _, finding in self._fragmentation(self.reserved))]
         if free is not None and not cap and free > self.request + 0.05 * self.total:
-            return [self._had_room(free)]
+            return [self._enough_was_free(free)]
 
-        weighed = [
+        sized_findings = [
             *self._single_allocation(),
             *self.other_processes(),
             *self._own_libraries(),
             *self._fragmentation(self.total),
         ]
-        # Beside another cause, tensors count only if they would all but fill an empty device.
+        # If there is another cause, report tensors only if they alone nearly fill the device.
         crowded = self.allocated + self.request > 0.85 * self.total
-        if not weighed or (crowded and self.allocated > 0.4 * self.total):
-            weighed.append((self.allocated, self._tensors()))
-        weighed.sort(key=lambda pair: -pair[0])
-        return [*([cap] if cap else []), *(finding for _, finding in weighed)]
+        if not sized_findings or (crowded and self.allocated > 0.4 * self.total):
+            sized_findings.append((self.allocated, self._tensors()))
+        sized_findings.sort(key=lambda pair: -pair[0])
+        return [*([cap] if cap else []), *(finding for _, finding in sized_findings)]
 
     def _share(self, amount: int) -> str:
         whole = f'the {size(self.total)} on {self.reading.device}'
@@ -122,7 +122,7 @@ class _Device:
         advice = 'Raise or remove the cap: set_per_process_memory_fraction, or memory_limit.'
         return Finding('process-cap', reason, (advice, USE_LESS[1]), certain=True)
 
-    def _had_room(self, free: int) -> Finding:
+    def _enough_was_free(self, free: int) -> Finding:
         reason = (
             f'{self.reading.device} reports {size(free)} free, which would cover the '
             f'{size(self.request)} requested.'
@@ -149,7 +149,7 @@ class _Device:
             return []
         ours = self.reserved if own is None else own
         others = self.total - free - ours
-        # Without the process's own figure, its context is part of the remainder.
+        # If this process's total is unknown, `others` includes its CUDA context.
         floor = min(_LARGEST_CONTEXT, self.total // 2) if own is None else _GIB // 2
         would_have_fitted = others + free >= self.request
         if others < max(floor, (0.1 if would_have_fitted else 0.25) * self.total):
@@ -185,7 +185,7 @@ class _Device:
 
     def _fragmentation(self, room: int) -> list[tuple[int, Finding]]:
         spare = self.reserved - self.allocated
-        # Every full device has a little spare, which no setting wins back.
+        # A full device always has some unused cache, and no setting can recover it.
         if spare < max(self.request, 0.05 * room):
             return []
         reason = (

@@ -1,4 +1,4 @@
-"""What a diagnosis is made of, and its two forms: text and JSON."""
+"""The parts of a diagnosis, and its output as text or JSON."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Cause = Literal[
 
 @dataclass(frozen=True)
 class Finding:
-    """`cause` is None where the text doesn't support any of them. Advice goes best first."""
+    """`cause` is None if the text doesn't show a cause. The best advice comes first."""
 
     cause: Cause | None
     reason: str

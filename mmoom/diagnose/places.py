@@ -1,4 +1,4 @@
-"""What the traceback above an out-of-memory error adds to its figures."""
+"""Use the traceback of an out-of-memory error to tell what the program was doing."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ SCATTER = Place(
 )
 PINNING = Place('pinning host memory', ('pin_memory.py', '.pin_memory(', 'pin memory thread'))
 
-# The first that fits is taken, so the more particular come first.
+# The first match is used, so the more specific places come first.
 _PLACES = (
     SCATTER,
     PINNING,
@@ -75,7 +75,7 @@ _FRAMES = [(place, [squeeze(frame) for frame in place.frames]) for place in _PLA
 
 def place_of(before: str) -> Place | None:
     traceback = squeeze(before).rpartition(b'mostrecentcalllast')[2]
-    if b'pinmemorythread' in squeeze(before):  # said above the traceback that the loader relays
+    if b'pinmemorythread' in squeeze(before):  # printed above the traceback, not in it
         return PINNING
     return next((place for place, frames in _FRAMES if any(f in traceback for f in frames)), None)
 
@@ -88,7 +88,7 @@ def at_place(finding: Finding, place: Place | None) -> Finding:
 
 
 def judge_bare_error(place: Place | None) -> Finding:
-    """For an error from CUDA itself. The allocator's own errors come with figures."""
+    """For an error from CUDA itself. The allocator's own errors include numbers."""
     if place is PINNING:
         advice = ('Set pin_memory=False, or lower num_workers and prefetch_factor.',)
         return Finding('host-memory', f'CUDA ran out while {place.doing}, not GPU memory.', advice)

@@ -27,9 +27,7 @@ _ABOUT_MEMORY = re.compile(
 
 
 @dataclass(frozen=True)
-class _Site:
-    """A position in the text."""
-
+class _TextPosition:
     text: str
     index: int
 
@@ -46,11 +44,11 @@ class _Site:
 class Failure:
     """The errors between two signs of healthy training, taken as one failure."""
 
-    readings: dict[str, tuple[Reading, _Site]] = field(default_factory=dict)
-    known: dict[Signature, _Site] = field(default_factory=dict)
+    readings: dict[str, tuple[Reading, _TextPosition]] = field(default_factory=dict)
+    known: dict[Signature, _TextPosition] = field(default_factory=dict)
     exception: str | None = None
     second_hand: str | None = None
-    first_bad_loss: _Site | None = None
+    first_bad_loss: _TextPosition | None = None
 
     @property
     def is_first_hand(self) -> bool:
@@ -86,7 +84,7 @@ class Failure:
         return found
 
     def _device_findings(self) -> list[Finding]:
-        """Ranks that failed alike get one finding."""
+        """Ranks that failed for the same cause share one finding."""
         alike: dict[str | None, list[tuple[str, Finding]]] = {}
         for device, (reading, site) in sorted(self.readings.items()):
             for finding in judge(reading):
@@ -100,18 +98,18 @@ class Failure:
             found.append(replace(first, reason=first.reason + also))
         return found
 
-    def _known_findings(self, signature: Signature, site: _Site) -> list[Finding]:
+    def _known_findings(self, signature: Signature, site: _TextPosition) -> list[Finding]:
         if signature is signatures.BARE_CUDA:
             return [judge_bare_error(self.bare_error_place)]
         if signature is signatures.HOST_ALLOCATION:
             return [_host_finding(site)]
         if signature is signatures.OWN_STOP:
-            return [] if self.readings else _relayed_findings(site) or [signature.finding]
+            return [] if self.readings else _findings_from_hook_message(site) or [signature.finding]
         return [signature.finding]
 
 
-def _relayed_findings(site: _Site) -> list[Finding]:
-    """The hooks' own diagnosis, which had live figures to go on."""
+def _findings_from_hook_message(site: _TextPosition) -> list[Finding]:
+    """Repeat the hooks' own diagnosis, which was based on measurements during the run."""
     message = squeeze(site.after[:2000]).decode()
     reason = 'mmoom stopped the run when memory ran out, and found this cause from live figures.'
     advice = ('Follow the advice in its message, which also says who holds the memory.',)
@@ -122,7 +120,7 @@ def _relayed_findings(site: _Site) -> list[Finding]:
     ]
 
 
-def _host_finding(site: _Site) -> Finding:
+def _host_finding(site: _TextPosition) -> Finding:
     finding = signatures.HOST_ALLOCATION.finding
     match = _HOST_REQUEST.search(squeeze(site.after[:300]).decode())
     request = parse_bytes(match[1]) if match else 0
@@ -136,7 +134,7 @@ def _host_finding(site: _Site) -> Finding:
     return replace(finding, reason=reason, advice=advice)
 
 
-def _bad_loss_finding(site: _Site) -> Finding:
+def _bad_loss_finding(site: _TextPosition) -> Finding:
     iterations = _ITERATION.findall(site.before[-300:])
     when = f', first at {quote(" ".join(iterations[-1].split()))}' if iterations else ''
     reason = f'The log shows a loss that is NaN or infinite{when}.'
@@ -162,13 +160,13 @@ class Scan:
         self._bad_norm = False
         for window in windows(stream):
             self._read(window)
-        self._survived = self.failure.is_first_hand and not self._current.is_first_hand
-        self._close()
+        self._training_continued = self.failure.is_first_hand and not self._current.is_first_hand
+        self._end_failure()
 
     def diagnosis(self) -> Diagnosis:
         findings = self.failure.findings()
         notes = []
-        if self._survived:
+        if self._training_continued:
             notes.append('The log goes on with a finite loss after this.')
         earlier = Diagnosis(tuple(self._earlier.findings())).causes if self._earlier else []
         others = [cause for cause in earlier if cause not in {item.cause for item in findings}]
@@ -186,16 +184,16 @@ class Scan:
             any(window.find(pattern)) for pattern in signatures.NON_FINITE_NORM
         )
         position = window.start
-        for index, what in sorted(_hits(window), key=lambda hit: hit[0]):
+        for index, what in sorted(_matches(window), key=lambda hit: hit[0]):
             if signatures.FINITE_LOSS.search(window.text, position, index):
-                self._close()
-            self._add(what, _Site(window.text, index))
+                self._end_failure()
+            self._add(what, _TextPosition(window.text, index))
             position = index
         healthy = signatures.FINITE_LOSS.search(window.text, position)
         if healthy and healthy.start() < window.end:
-            self._close()
+            self._end_failure()
 
-    def _add(self, what: Signature | str, site: _Site) -> None:
+    def _add(self, what: Signature | str, site: _TextPosition) -> None:
         failure = self._current
         if isinstance(what, Signature):
             failure.known.setdefault(what, site)
@@ -211,14 +209,14 @@ class Scan:
                 failure.exception = line
         elif reading := read_message(site.before, site.after):
             known, _ = failure.readings.get(reading.device, (None, None))
-            # A summary that repeats the message may cut it short.
+            # A summary that repeats the message may truncate it.
             if reading.total or not (known and known.total):
                 failure.readings[reading.device] = reading, site
             if len(failure.readings) > _MAX_DEVICES:
                 failure.readings.popitem()
 
-    def _close(self) -> None:
-        """A launcher's summary can come after buffered log lines, and is no new failure."""
+    def _end_failure(self) -> None:
+        """A launcher's summary can come after buffered log lines, and is not a new failure."""
         current, self._current = self._current, Failure()
         if current.is_first_hand and self.failure.is_first_hand:
             self._earlier = self.failure
@@ -226,7 +224,7 @@ class Scan:
             self.failure = current
 
 
-_WATCHED: list[tuple[Signature | str, tuple]] = [
+_PATTERNS: list[tuple[Signature | str, tuple]] = [
     ('allocator', ANCHORS),
     ('loss', signatures.NON_FINITE_LOSS),
     ('exception', signatures.EXCEPTION),
@@ -234,8 +232,8 @@ _WATCHED: list[tuple[Signature | str, tuple]] = [
 ]
 
 
-def _hits(window: Window) -> Iterator[tuple[int, Signature | str]]:
-    for what, patterns in _WATCHED:
+def _matches(window: Window) -> Iterator[tuple[int, Signature | str]]:
+    for what, patterns in _PATTERNS:
         for pattern in patterns:
             for match in window.find(pattern):
                 yield match.start(), what

@@ -1,4 +1,4 @@
-"""The failures that are known by their wording."""
+"""Failures that can be recognised by the text of their error message."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mmoom.diagnose.text import Pattern, loose, phrase
 
 
 class Rank(IntEnum):
-    """One failure sets off others. Of those that come together, the lowest rank explains them."""
+    """One error causes others. Among errors that occur together, the lowest rank is the cause."""
 
     KERNEL_ASSERTION = 0
     SPECIFIC = 1
@@ -31,7 +31,7 @@ class Signature:
     patterns: tuple[Pattern, ...]
 
 
-def _known(rank: Rank, finding: Finding, *wordings: str | Pattern) -> Signature:
+def _failure(rank: Rank, finding: Finding, *wordings: str | Pattern) -> Signature:
     patterns = (phrase(item) if isinstance(item, str) else item for item in wordings)
     return Signature(rank, finding, tuple(patterns))
 
@@ -41,7 +41,7 @@ FIND_THE_NAN = (
     'Under fp16, run that layer in fp32 or use bfloat16. Check for boxes of zero size.',
     'If the loss grew first, lower the learning rate, lengthen the warm-up or clip gradients.',
 )
-_USE_LESS_HOST = (
+_USE_LESS_RAM = (
     'Lower num_workers and prefetch_factor, and turn off dataset caches: each worker has a copy.',
     'If memory grows during the run, find what holds it with MemoryLeakHook.',
     "Raise the job's or container's memory limit.",
@@ -51,9 +51,9 @@ _FIND_THE_KERNEL = (
 )
 _CHECK_LABELS = 'Check that labels lie in 0 to num_classes - 1, and indices within their tensors.'
 
-HOST_ALLOCATION = _known(
+HOST_ALLOCATION = _failure(
     Rank.SPECIFIC,
-    Finding('host-memory', 'The host refused to allocate memory.', _USE_LESS_HOST, certain=True),
+    Finding('host-memory', 'The host refused to allocate memory.', _USE_LESS_RAM, certain=True),
     "DefaultCPUAllocator: can't allocate memory",
     'DefaultCPUAllocator: not enough memory',
     'Torch: not enough memory',
@@ -68,7 +68,7 @@ HOST_ALLOCATION = _known(
     '[WinError 1455]',
     Pattern(re.compile(rf'(?<![\w.])(?<!except ){loose("MemoryError")}'), (b'memoryerror',)),
 )
-BARE_CUDA = _known(
+BARE_CUDA = _failure(
     Rank.BARE_CUDA,
     Finding('other-process', 'CUDA itself found no room.', ()),
     'CUDA error: out of memory',
@@ -82,7 +82,7 @@ BARE_CUDA = _known(
     'CUDA_ERROR_OUT_OF_MEMORY',
     'cudaErrorMemoryAllocation',
 )
-OWN_STOP = _known(
+OWN_STOP = _failure(
     Rank.SPECIFIC,
     Finding(
         None,
@@ -95,7 +95,7 @@ OWN_STOP = _known(
 
 SIGNATURES = (
     OWN_STOP,
-    _known(
+    _failure(
         Rank.KERNEL_ASSERTION,
         Finding(
             'non-finite',
@@ -107,7 +107,7 @@ SIGNATURES = (
         'Assertion input >= 0. && input <= 1.',
         'all elements of input should be between 0 and 1',
     ),
-    _known(
+    _failure(
         Rank.KERNEL_ASSERTION,
         Finding(
             'not-memory',
@@ -117,13 +117,13 @@ SIGNATURES = (
         'Assertion target_val',
         'all elements of target should be between 0 and 1',
     ),
-    _known(
+    _failure(
         Rank.KERNEL_ASSERTION,
         Finding('non-finite', 'Sampling got NaN, infinite or negative odds.', FIND_THE_NAN),
         'probability tensor contains either',
         'invalid multinomial distribution (encountering probability entry',
     ),
-    _known(
+    _failure(
         Rank.KERNEL_ASSERTION,
         Finding(
             'not-memory',
@@ -138,7 +138,7 @@ SIGNATURES = (
         'Assertion ... index out of bounds',
         'Assertion indexValue',
     ),
-    _known(
+    _failure(
         Rank.SPECIFIC,
         Finding(
             'non-finite',
@@ -150,7 +150,7 @@ SIGNATURES = (
         'cost matrix is infeasible',
         'matrix contains invalid numeric entries',
     ),
-    _known(
+    _failure(
         Rank.SPECIFIC,
         Finding('non-finite', 'A check for NaN or infinity failed.', FIND_THE_NAN, certain=True),
         'assert ... isnan( ... AssertionError',
@@ -177,7 +177,7 @@ SIGNATURES = (
         'Training stopped, since GradScaler dropped',
         'The weights ... are non-finite',
     ),
-    _known(
+    _failure(
         Rank.SPECIFIC,
         Finding(
             'non-finite',
@@ -186,7 +186,7 @@ SIGNATURES = (
         ),
         'assert (boxes1[:, 2:] >= boxes1[:, :2]).all() ... AssertionError',
     ),
-    _known(
+    _failure(
         Rank.SPECIFIC,
         Finding(
             'non-finite',
@@ -196,7 +196,7 @@ SIGNATURES = (
         ),
         'Half without overflow',
     ),
-    _known(
+    _failure(
         Rank.SPECIFIC,
         Finding(
             'shared-memory',
@@ -215,18 +215,18 @@ SIGNATURES = (
         'Error while creating shared memory segment',
         'failed to extend /dev/shm',
     ),
-    _known(
+    _failure(
         Rank.SPECIFIC,
         Finding('single-allocation', "One tensor is over Metal's size limit.", SHRINK_THE_TENSOR),
         'Error: Invalid buffer size:',
     ),
     HOST_ALLOCATION,
-    _known(
+    _failure(
         Rank.SPECIFIC,
         Finding(
             'host-memory',
             'The system killed the process because the host or the job ran out of RAM.',
-            _USE_LESS_HOST,
+            _USE_LESS_RAM,
             certain=True,
         ),
         'Out of memory: Kill',
@@ -238,7 +238,7 @@ SIGNATURES = (
         'srun: error ... Out Of Memory',
         'node running low on memory',
     ),
-    _known(
+    _failure(
         Rank.SPECIFIC,
         Finding(
             'not-memory',
@@ -248,7 +248,7 @@ SIGNATURES = (
         'Too many open files',
         'received 0 items of ancdata',
     ),
-    _known(
+    _failure(
         Rank.BROKEN_CONTEXT,
         Finding(
             'not-memory',
@@ -259,7 +259,7 @@ SIGNATURES = (
         'illegal memory access was encountered',
         'error: misaligned address',
     ),
-    _known(
+    _failure(
         Rank.BROKEN_CONTEXT,
         Finding(
             'not-memory',
@@ -269,7 +269,7 @@ SIGNATURES = (
         'device-side assert triggered',
     ),
     BARE_CUDA,
-    _known(
+    _failure(
         Rank.SPECIFIC,
         Finding(
             'batch-too-large',
@@ -279,7 +279,7 @@ SIGNATURES = (
         ),
         'NVML_SUCCESS ... CUDACachingAllocator',
     ),
-    _known(
+    _failure(
         Rank.VAGUE,
         Finding(
             None,
@@ -295,7 +295,7 @@ SIGNATURES = (
         'HIP out of memory',
         'Error: Allocation on device',
     ),
-    _known(
+    _failure(
         Rank.VAGUE,
         Finding(
             None,
@@ -309,7 +309,7 @@ SIGNATURES = (
         '_STATUS_INTERNAL_ERROR',
         '_STATUS_EXECUTION_FAILED',
     ),
-    _known(
+    _failure(
         Rank.VAGUE,
         Finding(
             'not-memory',
@@ -319,12 +319,12 @@ SIGNATURES = (
         ),
         'DUE TO TIME LIMIT',
     ),
-    _known(
+    _failure(
         Rank.KILLED,
         Finding(
             'host-memory',
             "The process got SIGKILL, which is how Linux ends it when the host's RAM runs out.",
-            ('Confirm it with `dmesg -T | grep -i "killed process"`.', *_USE_LESS_HOST),
+            ('Confirm it with `dmesg -T | grep -i "killed process"`.', *_USE_LESS_RAM),
         ),
         'exitcode: -9',
         'exit code -9',
@@ -339,10 +339,10 @@ SIGNATURES = (
         'Signals.SIGKILL: 9',
         'killed by signal: Killed',
         '已杀死',
-        # The shell's own word, but not a sentence such as "Killed 3 idle workers".
+        # Matches the shell's "Killed", but not a sentence such as "Killed 3 idle workers".
         Pattern(re.compile(r'\bKilled\b(?! (?!python)[a-z\d]+ )'), (b'kill', b'killed')),
     ),
-    _known(
+    _failure(
         Rank.AFTERMATH,
         Finding(
             None,
@@ -358,14 +358,11 @@ SIGNATURES = (
 )
 
 
-def _logged(name: str) -> tuple[Pattern, ...]:
-    """A field such as `loss_cls: nan` or `'loss': tensor(inf`. A best loss starts at infinity."""
+def _non_finite_field(name: str) -> tuple[Pattern, ...]:
+    """Match `loss_cls: nan` or `'loss': tensor(inf`, but not `best_loss`, which starts at inf."""
     field = rf'(?<!best[_ ])(?<!min[_ ])(?<!max[_ ]){loose(name)}[\w.\n]{{0,30}}["\']?\s*'
-    values = (
-        link + value
-        for link in (':', '=', 'is', ':tensor(', '=tensor(')
-        for value in ('nan', '-nan', 'inf', '-inf')
-    )
+    separators = (':', '=', 'is', ':tensor(', '=tensor(')
+    values = (start + number for start in separators for number in ('nan', '-nan', 'inf', '-inf'))
     return tuple(
         Pattern(
             re.compile(rf'{field}{loose(value)}\b', re.IGNORECASE),
@@ -375,8 +372,8 @@ def _logged(name: str) -> tuple[Pattern, ...]:
     )
 
 
-NON_FINITE_LOSS = _logged('loss')
-NON_FINITE_NORM = _logged('grad_norm')
+NON_FINITE_LOSS = _non_finite_field('loss')
+NON_FINITE_NORM = _non_finite_field('grad_norm')
 FINITE_LOSS = re.compile(r'[Ll]oss["\']?\s?[:=]\s*-?\d')
 EXCEPTION = tuple(
     Pattern(re.compile(regex, re.MULTILINE), (needle,))
@@ -389,7 +386,7 @@ EXCEPTION = tuple(
         ('SIGSEGV', b'sigsegv'),
     )
 )
-# Exceptions that only pass on the news of another process's failure.
+# Exceptions that only report that another process failed.
 SECOND_HAND = re.compile(
     r'ChildFailed|SignalException|CalledProcess|Process(?:Raised|Exited)|Dist\w+Error|NCCL|'
     r'BrokenPipe|EOFError|Connection ?(?:closed|reset|refused)|exited unexpectedly|Socket Timeout',

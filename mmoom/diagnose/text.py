@@ -1,4 +1,4 @@
-"""Pasted text and logs of any length, as cleaned windows that can be searched for phrases."""
+"""Clean a text or log of any length, and split it into windows to search for phrases."""
 
 from __future__ import annotations
 
@@ -8,18 +8,15 @@ from dataclasses import dataclass
 from typing import Iterator, TextIO
 
 BLOCK_CHARS = 2**18
-# How far a match may look behind itself, for its traceback, and ahead, for its figures.
+# The text kept before a match, for its traceback, and after it, for its numbers.
 CONTEXT_CHARS = 6000
 
 # Separate patterns, as `re` skips ahead quickly only when a pattern starts with a fixed character.
-_DECORATION = [
-    re.compile(pattern)
-    for pattern in (
-        r'\x1b\[[\d;?]{0,30}[A-Za-z]',
-        r'\\(?:u001[bB]|x1[bB]|033)\[[\d;?]{0,30}[A-Za-z]',
-        r'\^\[\[[\d;]{0,30}m',
-        r'\[(?:rank|default)\d{1,6}\]:',
-    )
+_COLOURS_AND_RANK_TAGS = [
+    re.compile(r'\x1b\[[\d;?]{0,30}[A-Za-z]'),
+    re.compile(r'\\(?:u001[bB]|x1[bB]|033)\[[\d;?]{0,30}[A-Za-z]'),
+    re.compile(r'\^\[\[[\d;]{0,30}m'),
+    re.compile(r'\[(?:rank|default)\d{1,6}\]:'),
 ]
 _ESCAPED_BREAK = re.compile(r'\\(?:r\\)?n')
 _LINE_PREFIX = re.compile(
@@ -32,14 +29,14 @@ _LINE_PREFIX = re.compile(
     re.VERBOSE,
 )
 # Control characters include the device number, which torch 2.3 prints as a raw byte.
-_NOISE = re.compile('[\x00-\x08\x0e-\x1f\x7f`*\u200b\ufeff\ufffd\u2500-\u257f]+')
+_IGNORED_CHARACTERS = re.compile('[\x00-\x08\x0e-\x1f\x7f`*\u200b\ufeff\ufffd\u2500-\u257f]+')
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
-# Words that many phrases share and healthy logs lack: one search rules all those phrases out.
-_STEMS = (b'error', b'alloc', b'ofmemory', b'nan', b'finite', b'kill', b'assert', b'status_')
+# Many phrases contain these words and healthy logs don't, so one search can skip many phrases.
+_KEYWORDS = (b'error', b'alloc', b'ofmemory', b'nan', b'finite', b'kill', b'assert', b'status_')
 
 
 def squeeze(text: str) -> bytes:
-    """Lower case with no white space, which is the same however the text was wrapped."""
+    """Convert to lower case and remove white space, so that line wrapping doesn't matter."""
     return text.encode(errors='replace').translate(_LOWER, string.whitespace.encode())
 
 
@@ -68,13 +65,13 @@ def phrase(text: str) -> Pattern:
     regex = '.{0,200}?'.join(map(loose, pieces))
     # 'loss is inf' must not match 'loss is informative', nor 'signal 9' 'signal 90'.
     ending = r'(?![^\W_])' if text.lower().endswith(('nan', 'inf', *string.digits)) else ''
-    stems = [stem for stem in _STEMS if stem in squeeze(text)]
-    needles = (*stems, *sorted(map(squeeze, pieces), key=len, reverse=True))
+    keywords = [keyword for keyword in _KEYWORDS if keyword in squeeze(text)]
+    needles = (*keywords, *sorted(map(squeeze, pieces), key=len, reverse=True))
     return Pattern(re.compile(regex + ending, re.IGNORECASE | re.DOTALL), needles)
 
 
 class Window:
-    """Matches that start in `text[start:end]` are this window's. The rest is their context."""
+    """A match belongs to the window if it starts in `text[start:end]`. The rest is context."""
 
     def __init__(self, text: str, start: int, end: int) -> None:
         self.text, self.start, self.end = text, start, end
@@ -105,7 +102,7 @@ def windows(stream: TextIO) -> Iterator[Window]:
 
 
 def _blocks(stream: TextIO) -> Iterator[str]:
-    """Cut before a line break or a space where there is one, to keep decorations whole."""
+    """Cut before a line break or a space if possible, to keep colour codes and prefixes whole."""
     rest = '\n'
     while block := stream.read(BLOCK_CHARS):
         block = rest + block
@@ -117,9 +114,9 @@ def _blocks(stream: TextIO) -> Iterator[str]:
 
 
 def _clean(text: str) -> str:
-    # Notebooks and JSON logs spell their line breaks out.
+    # Notebooks and JSON logs write line breaks as escape sequences.
     text = _ESCAPED_BREAK.sub('\n', text.replace('\x00', ''))
     text = text.replace('\r', '\n').replace('\xa0', ' ')
-    for decoration in _DECORATION:
-        text = decoration.sub('', text)
-    return _LINE_PREFIX.sub('\n', _NOISE.sub('', text))
+    for pattern in _COLOURS_AND_RANK_TAGS:
+        text = pattern.sub('', text)
+    return _LINE_PREFIX.sub('\n', _IGNORED_CHARACTERS.sub('', text))

@@ -1,4 +1,4 @@
-"""MemoryLeakHook."""
+"""The MMEngine hook that reports memory leaks."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from mmoom.utils.forward_state import device_of
 
 @register
 class MemoryLeakHook(Hook):
-    """Names what leaks memory and when it will run out, and saves a checkpoint before then.
+    """Reports what leaks memory and when memory will run out, and saves a checkpoint before then.
 
     Args:
-        stop_on_leak: End the run with `TrainingStopped` at the first leak, as a CI job would want.
+        stop_on_leak: End the run with `TrainingStopped` at the first leak. Useful in CI.
     """
 
-    # Ahead of LoggerHook, which resets CUDA's peak statistics.
+    # Runs before LoggerHook, which resets CUDA's peak statistics.
     priority = 'NORMAL'
 
     def __init__(self, *, stop_on_leak: bool = False) -> None:
@@ -66,7 +66,7 @@ class MemoryLeakHook(Hook):
         journal = journal_of(runner)
         reading = self._watch.before_step()
         if self.every_n_train_iters(runner, self._plot_interval):
-            # Not through the message hub, which would put every gauge on every log line.
+            # The message hub is not used, because it would put every gauge on every log line.
             with journal.optional('plot memory use'):
                 mebibytes = {f'memory/{name}': size / 2**20 for name, size in reading.items()}
                 runner.visualizer.add_scalars(mebibytes, step=journal.iteration)

@@ -1,4 +1,4 @@
-"""Reads every gauge, each as often as its cost allows."""
+"""Read the memory gauges. Those that are slow to read are read less often."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from mmoom.memory.host_limits import HostLimits, Room, shared_memory_room
 from mmoom.memory.process import Workers, footprint, heap_bytes
 
 # Gauges that ask the kernel or the driver are read once in this many iterations.
-_SLOW_STRIDE = 5
+_SLOW_GAUGE_INTERVAL = 5
 # malloc walks its free lists to answer, which takes long on a fragmented heap.
-_HEAP_SECONDS = 300e-6
+_MAX_HEAP_READ_SECONDS = 300e-6
 
 
 class Gauges:
-    """`read` gives bytes by gauge, and leaves out those that this machine lacks."""
+    """`read` returns the bytes of each gauge that is available on this machine."""
 
     def __init__(self, device: torch.device) -> None:
         self._cuda = CudaMemory(device.index) if device.type == 'cuda' else None
@@ -29,27 +29,27 @@ class Gauges:
         self._reads = 0
         self._heap_is_slow = False
         self._host_peak = footprint().peak
-        self._host_swing = 0
+        self._peak_extra = 0
         self._device_peaks = deque([0], maxlen=100)
         self._step_peak = 0
 
     def read(self, *, everything: bool = False) -> dict[str, int]:
-        """Between their turns, slow gauges repeat their last value, unless `everything` is set."""
+        """Slow gauges repeat their last value between reads, unless `everything` is set."""
         if not everything:
             self._reads += 1
-        everything = everything or not self._latest or self._reads % _SLOW_STRIDE == 0
+        everything = everything or not self._latest or self._reads % _SLOW_GAUGE_INTERVAL == 0
         latest = self._latest
         if everything or not self._heap_is_slow:
             started = time.perf_counter()
             heap = heap_bytes()
-            self._heap_is_slow = time.perf_counter() - started > _HEAP_SECONDS
+            self._heap_is_slow = time.perf_counter() - started > _MAX_HEAP_READ_SECONDS
             if heap:
                 latest['heap'] = heap
         if everything or 'heap' not in latest:
             process = footprint()
             latest.update(resident=process.private, shared=process.shared)
             if process.peak > self._host_peak:
-                self._host_peak, self._host_swing = process.peak, process.peak - process.resident
+                self._host_peak, self._peak_extra = process.peak, process.peak - process.resident
         if everything:
             latest['workers'] = self.workers.private_bytes()
             room = self._limits.tightest(process)
@@ -68,7 +68,7 @@ class Gauges:
             self._step_peak = self._cuda.counters().peak
 
     def overlook_host_peak(self) -> None:
-        """A peak that a search or a checkpoint has just set says nothing about a step."""
+        """Ignore a peak caused by a search or a checkpoint: a training step doesn't need that."""
         self._host_peak = footprint().peak
 
     def room(self, gauge: str) -> Room:
@@ -77,5 +77,5 @@ class Gauges:
             capacity = self._cuda.capacity()
             return Room(capacity - max(self._device_peaks), capacity, self._cuda.name)
         host = self._limits.tightest(footprint())
-        host = host._replace(free=host.free - self._host_swing)
+        host = host._replace(free=host.free - self._peak_extra)
         return min(host, shared_memory_room() or host) if gauge == 'shared' else host

@@ -31,7 +31,7 @@ def growing_holders(
         more_bytes, more_nodes = getattr(new, memory) - getattr(old, memory), new.graph - old.graph
         grown[path] += more_bytes
         nodes[path] += int(more_nodes)
-        # What an old member gained is that member's doing. New members are their container's.
+        # An existing member's growth counts for that member. New members count for the container.
         if new.parent is not None:
             grown[new.parent] -= more_bytes
             nodes[new.parent] -= int(more_nodes)
@@ -40,12 +40,12 @@ def growing_holders(
     for path in common:
         old, new = before.entries[path], after.entries[path]
         longer = new.length > old.length
-        # An attribute that keeps the last batch changes size with it, and that is no leak.
+        # An attribute that keeps the last batch changes size with it, which is not a leak.
         bigger = grown[path] > 0 and (longer or (old.complete and grown[path] >= rise / 2))
         keeps_graphs = new.endless_graph or _gained_graphs(old, new, nodes[path])
         if bigger or keeps_graphs:
             holders.append(Holder(path, new.kind, max(0, grown[path]), keeps_graphs, new.bounded))
-    # A graph's size is unknown, so it is credited with whatever nothing else accounts for.
+    # A graph's size is unknown, so assume that it holds the bytes that no holder explains.
     unexplained = max(0.0, rise - sum(holder.grown for holder in holders))
     return sorted(holders, key=lambda one: -(one.grown + one.keeps_graphs * unexplained))
 

@@ -1,4 +1,4 @@
-"""What was found, as plain data and in words."""
+"""A finding about memory growth, and the message that describes it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LEAK_ADVICE = {
     ),
     'unknown': 'No attribute that the search reached holds it: suspect native code or a local.',
 }
-_CUDNN_PLANS = (
+_CUDNN_ADVICE = (
     ' If inputs have many sizes, it may be cuDNN, which keeps up to about 2 GiB of plans. '
     'TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT=1000 lowers that.'
 )
@@ -44,11 +44,11 @@ class Finding:
     cause: str  # a key of _LEAK_ADVICE or _OTHER_GROWTH
     gauge: str
     place: str  # 'on cuda:0', 'in host memory'
-    rate: float  # bytes an iteration
+    rate: float  # bytes per iteration
     room: Room
     runs_out_at: int | None = None
     holders: list[Holder] = field(default_factory=list)
-    occasions: dict[str, float] = field(default_factory=dict)  # bytes each time
+    occasions: dict[str, float] = field(default_factory=dict)  # bytes per occasion
     garbage_type: str | None = None
     may_be_cudnn: bool = False
 
@@ -63,7 +63,7 @@ class Finding:
     def describe(self, last_iteration: int | None) -> str:
         advice = _LEAK_ADVICE[self.cause] if self.is_leak else _OTHER_GROWTH[self.cause][1]
         if self.cause == 'unknown' and self.may_be_cudnn:
-            advice += _CUDNN_PLANS
+            advice += _CUDNN_ADVICE
         if not self.rate:
             return (
                 f'{self._subject()} has jumped {self.place}, and leaves '

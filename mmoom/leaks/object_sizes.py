@@ -1,4 +1,4 @@
-"""How much memory hangs from each attribute path. The result holds names and numbers only."""
+"""Measure the memory reachable from each attribute path. The result keeps no object alive."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from mmoom.leaks.references import SAMPLE, attributes, is_a, is_scalar
 SECONDS = 2.0
 _MAX_OBJECTS = 200_000
 _MAX_GRAPH_NODES = 50_000
-# torch 2.13 frees nodes that Python has looked at by recursion, and a chain of 45,000 overflows
-# the stack. No model's single step is this deep by its shortest paths.
+# Once Python has accessed graph nodes, torch 2.13 frees them recursively, and a chain of 45,000
+# overflows the stack. In the graph of a single step, the shortest paths are never this long.
 _MAX_GRAPH_DEPTH = 1000
 _SMALLEST_BYTES = 16 * 2**10
-# Installed libraries have millions of objects, so only their plain globals are looked at.
+# Installed libraries have millions of objects, so only globals of these types are searched.
 _LIBRARY_GLOBALS = frozenset(map(id, (list, dict, set, deque, defaultdict, torch.Tensor)))
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ('stdlib', 'purelib', 'platlib')})
 
@@ -31,12 +31,12 @@ class Entry(NamedTuple):
     parent: str | None
     kind: str
     length: int
-    host: float  # bytes, like `device`, with everything below this path
+    host: float  # `host` and `device` are bytes, and include everything below this path
     device: float
     graph: float  # autograd nodes
     endless_graph: bool  # its own graph was too big to count
     bounded: bool
-    complete: bool  # False if the budget ran out below it
+    complete: bool  # False if the time or object limit was reached below this path
 
 
 class ObjectSizes:
@@ -47,31 +47,23 @@ class ObjectSizes:
 def measure_object_sizes(
     roots: Mapping[str, Any], bounded_types: tuple[type, ...] = (), seconds: float = SECONDS
 ) -> ObjectSizes:
-    """Walk from `roots`, then from modules' globals, until done or out of time."""
+    """Search `roots`, then the globals of modules, for at most `seconds`."""
     walk = _Walk(bounded_types, time.monotonic() + seconds)
-    modules = {
-        name: attributes(module)
-        for name, module in sys.modules.copy().items()
-        if module is not None
-    }
-    installed = {name for name, found in modules.items() if _is_installed(found)}
+    modules = {name: attributes(module) for name, module in sys.modules.copy().items()}
     walk.visit(roots.items())
-    walk.visit(
-        (f'{name}.{key}', value)
-        for name, found in modules.items()
-        if name not in installed
-        for key, value in found.items()
-        if not str(key).startswith('__')
-    )
-    walk.passed_over = (ObjectSizes, type, types.FunctionType)
-    walk.visit(
-        (f'{name}.{key}', value)
-        for name, found in modules.items()
-        if name in installed
-        for key, value in found.items()
-        if id(type(value)) in _LIBRARY_GLOBALS and not str(key).startswith('__')
-    )
+    walk.visit(_module_globals(modules, installed=False))
+    walk.skipped_types = (ObjectSizes, type, types.FunctionType)
+    walk.visit(_module_globals(modules, installed=True))
     return walk.sizes()
+
+
+def _module_globals(modules: Mapping[str, Any], installed: bool) -> Iterable[tuple[str, Any]]:
+    for name, found in modules.items():
+        if _is_installed(found) == installed:
+            for key, value in found.items():
+                is_searched = not installed or id(type(value)) in _LIBRARY_GLOBALS
+                if is_searched and not str(key).startswith('__'):
+                    yield f'{name}.{key}', value
 
 
 def _is_installed(module_globals: dict[str, Any]) -> bool:
@@ -100,7 +92,7 @@ class _Walk:
 
     def __init__(self, bounded_types: tuple[type, ...], deadline: float) -> None:
         self._bounded_types, self._deadline = bounded_types, deadline
-        self.passed_over: tuple[type, ...] = (ObjectSizes,)
+        self.skipped_types: tuple[type, ...] = (ObjectSizes,)
         self._nodes: list[_Node] = []
         self._next = 0
         # A frame leads to its module's globals, which would get a misleading path.
@@ -151,7 +143,7 @@ class _Walk:
             or is_a(node.value, self._bounded_types)
             or references.is_self_bounding(node.value)
         )
-        # A stated bound is a guess from names, so it doesn't excuse what the items hold.
+        # A stated bound is only guessed from attribute names, so the items don't inherit it.
         bounded = node.self_bounding or references.is_within_stated_bound(
             node.value, node.step, owner
         )
@@ -166,14 +158,14 @@ class _Walk:
                 if parent is not None:
                     parent.host += size * weight
                 return
-        if id(value) not in self._seen and not is_a(value, self.passed_over):
+        if id(value) not in self._seen and not is_a(value, self.skipped_types):
             self._seen.add(id(value))
             self._nodes.append(_Node(value, parent, step, weight))
 
     def _expand(self, node: _Node) -> None:
         value = node.value
         if is_a(value, torch.Tensor):
-            self._weigh_tensor(node)
+            self._measure_tensor(node)
             return
         node.host += references.own_bytes(value) * node.weight
         count = references.length(value)
@@ -188,7 +180,7 @@ class _Walk:
                 node.length += count is None
                 self._enqueue(member, node, step, node.weight)
 
-    def _weigh_tensor(self, node: _Node) -> None:
+    def _measure_tensor(self, node: _Node) -> None:
         tensor = node.value
         if tensor.grad_fn is not None:
             self._count_graph(node)
@@ -201,7 +193,7 @@ class _Walk:
                 node.device += size * node.weight
 
     def _count_graph(self, node: _Node) -> None:
-        """Nodes, not bytes: reading a saved tensor can start a recomputation."""
+        """Count nodes instead of bytes, because reading a saved tensor can start recomputation."""
         seen, level, count = self._graph_nodes, {node.value.grad_fn}, 0
         for _ in range(_MAX_GRAPH_DEPTH):
             level = level - seen

@@ -1,4 +1,4 @@
-"""Growth on a GPU that a monitor shows as a leak, while the floor of allocated memory is flat."""
+"""GPU memory growth that looks like a leak in a monitor, although no tensors accumulate."""
 
 from __future__ import annotations
 
@@ -8,27 +8,27 @@ from mmoom.leaks.gauges import Gauges
 from mmoom.leaks.messages import Finding
 from mmoom.leaks.trend import BLOCK, Trend
 
-_LEAST_RISE = 128 * 2**20
+_MIN_RISE = 128 * 2**20
 _GAUGE_OF = dict(peak='device_peak', fragmentation='device_reserved', neighbour='device_others')
 
 
 class OtherGpuGrowth:
-    """Each cause is reported once, and only if it threatens the run."""
+    """Each cause is reported once, and only if it may make the run fail."""
 
     def __init__(self, gauges: Gauges, last_iteration: int | None) -> None:
         self._gauges, self._last_iteration = gauges, last_iteration
         self._trends = {cause: Trend() for cause in _GAUGE_OF}
         self._count = 0
         self._peak = self._others = 0
-        self._usual_others = float('inf')
+        self._lowest_others = float('inf')
 
     def add(self, reading: Mapping[str, int]) -> None:
         self._count += 1
         if 'device' not in reading or self._count <= BLOCK:
             return
         self._others = reading['device_others']
-        self._usual_others = min(self._usual_others, self._others)
-        # The highest so far, as multi-scale training has small steps among the big ones.
+        self._lowest_others = min(self._lowest_others, self._others)
+        # Use the highest peak so far, because multi-scale training mixes small and large inputs.
         self._peak = max(self._peak, reading['device_peak'] - reading['device'])
         unused = reading['device_reserved'] - reading['device'] - self._peak
         values = dict(peak=self._peak, fragmentation=unused, neighbour=self._others)
@@ -42,18 +42,17 @@ class OtherGpuGrowth:
         return findings
 
     def _check(self, cause: str, iteration: int) -> list[Finding]:
-        growths = (
-            each.growth(each.to_confirm, _LEAST_RISE) for each in self._trends[cause].series()
-        )
+        series = self._trends[cause].series()
+        growths = (floors.growth(floors.to_confirm, _MIN_RISE) for floors in series)
         growth = next(filter(None, growths), None)
-        jump = self._others - self._usual_others if cause == 'neighbour' else 0
-        if growth is None and jump < _LEAST_RISE:
+        jump = self._others - self._lowest_others if cause == 'neighbour' else 0
+        if growth is None and jump < _MIN_RISE:
             return []
         gauge = _GAUGE_OF[cause]
         room = self._gauges.room(gauge)
         finding = Finding(cause, gauge, f'on {self._gauges.device_name}', 0.0, room)
         if growth is None:
-            # A neighbour usually arrives all at once. It matters if it took most of the room.
+            # Another process usually allocates at once. Report it if it took most free memory.
             return [finding] if room.free < jump else []
         finding.rate = growth.rate
         finding.runs_out_at = iteration + int(max(0, room.free) / growth.rate)

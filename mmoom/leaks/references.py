@@ -1,7 +1,7 @@
 """What an object refers to and how big it is, without running any of the user's code.
 
-Hence `type(x)` and the built-in types' own methods throughout: `isinstance`, `getattr`, `len` and
-iteration can all reach a property, a lazy import or a `defaultdict` that adds a key.
+This module uses `type(x)` and the methods of built-in types, because `isinstance`, `getattr`, `len`
+and iteration can run a property, start a lazy import or add a key to a `defaultdict`.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from typing import Any, Iterator
 import numpy as np
 import torch
 
-# Of a longer container, this many evenly spaced items stand for all.
+# The size of a longer container is estimated from this many evenly spaced items.
 SAMPLE = 128
 _CONTAINERS: tuple[Any, ...] = (dict, list, tuple, deque, set, frozenset)
 _SCALARS = frozenset(map(id, (str, bytes, bytearray, int, float, complex, bool, type(None))))
 _OPAQUE = (types.ModuleType, types.CodeType, types.BuiltinFunctionType, weakref.ref)
 _MODULE_TABLES = ('_modules', '_parameters', '_buffers')
-_PLAIN_BOUND = re.compile(r'_?(max_?(len|length|size|items)|capacity)')
+_GENERIC_BOUND_NAME = re.compile(r'_?(max_?(len|length|size|items)|capacity)')
 _BOUND_WORD = re.compile(r'max|size|len|limit|capacity')
 
 
@@ -68,7 +68,7 @@ def items(value: Any, stride: int) -> list[tuple[str, Any]]:
 
 
 def members(value: Any) -> Iterator[tuple[str, Any]]:
-    """What an object refers to apart from its items. A nameless reference has an empty step."""
+    """(path suffix, object) for each reference other than items. Unnamed ones have no suffix."""
     if is_a(value, _OPAQUE):
         return
     named = attributes(value)
@@ -94,7 +94,7 @@ def members(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def storage(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address and size of all that a tensor keeps alive: a small view holds its whole base."""
+    """The address and size of a tensor's storage. A small view keeps all of it alive."""
     # torch 1.13 has only storage(), which later versions warn about.
     method = getattr(torch.Tensor, 'untyped_storage', torch.Tensor.storage)
     block = method(tensor)
@@ -111,7 +111,7 @@ def own_bytes(value: Any) -> int:
 
 
 def is_self_bounding(value: Any) -> bool:
-    """Whether it drops old items by itself."""
+    """Whether the container removes old items by itself."""
     if is_a(value, deque):
         return vars(deque)['maxlen'].__get__(value) is not None
     if type(value).__name__ == '_lru_cache_wrapper':
@@ -128,6 +128,6 @@ def is_within_stated_bound(value: Any, name: str, owner: Any) -> bool:
     for key, bound in attributes(owner).items():
         if type(bound) is int and type(key) is str and count <= bound:
             related = noun and noun[0] in key and _BOUND_WORD.search(key)
-            if related or _PLAIN_BOUND.fullmatch(key):
+            if related or _GENERIC_BOUND_NAME.fullmatch(key):
                 return True
     return False

@@ -1,8 +1,8 @@
-"""Does the floor that a gauge returns to keep rising?
+"""Detect steady growth in the readings of one gauge.
 
-Readings are cut into blocks, and each block is reduced to its lowest reading, which removes the
-batch in flight and other passing allocations. Blocks of doubling lengths find slow leaks. Blocks
-that end at an epoch, a validation or a skipped batch find leaks that come with those.
+Readings are grouped into blocks of 10, 20, 40, ... iterations: long blocks show slow leaks. The
+minimum of a block is its "floor", which excludes the current batch and other temporary memory.
+Other blocks end at an "occasion" (an epoch, a validation or a skipped batch), to show its leaks.
 """
 
 from __future__ import annotations
@@ -12,24 +12,24 @@ from statistics import median
 from typing import Iterable, Iterator, NamedTuple, Sequence
 
 BLOCK = 10
-_DOUBLINGS = 16
+_BLOCK_LENGTHS = 16
 
 
 class Growth(NamedTuple):
-    rate: float  # bytes an iteration
-    lump: float  # bytes a block
-    span: int  # iterations of evidence
+    rate: float  # bytes per iteration
+    lump: float  # bytes per block
+    span: int  # iterations over which it was measured
 
 
 def steady_growth(floors: Sequence[tuple[int, float]], least_rise: float) -> Growth | None:
-    """The growth of (iteration, floor) pairs, unless it is small, a mere step, or tailing off."""
+    """The growth of (iteration, floor) pairs. None if it is small, one jump, or slowing down."""
     rises = [after[1] - before[1] for before, after in zip(floors, floors[1:])]
-    # The lower median, so that one big step and one flat block don't average to growth.
+    # The lower median, so that one big jump and one flat block don't average to growth.
     lump = sorted(rises)[(len(rises) - 1) // 2]
     if lump * len(rises) < least_rise:
         return None
     stalls = [rise < lump / 3 for rise in rises]
-    # Noise may hide one rise, but memory that was given back was no leak.
+    # Noise may hide one rise, but a large drop means that the memory was freed.
     if stalls[-1] or sum(stalls) > len(rises) // 6 or min(rises) < -lump / 2:
         return None
     half = len(rises) // 2
@@ -41,9 +41,9 @@ def steady_growth(floors: Sequence[tuple[int, float]], least_rise: float) -> Gro
 
 
 class Floors:
-    """The last few floors of one way of cutting blocks.
+    """The floors of the last few blocks of one length, or of one kind of occasion.
 
-    `to_suspect` of them are enough to start looking, and `to_confirm` to be sure.
+    It takes `to_suspect` floors to suspect a leak, and `to_confirm` floors to confirm it.
     """
 
     def __init__(self, to_suspect: int, to_confirm: int) -> None:
@@ -66,7 +66,7 @@ class Floors:
         return steady_growth(self.last(count), least_rise) if self.closed >= count else None
 
 
-class _Occasions:
+class _OccasionHistory:
     """Blocks that end at one kind of occasion, and how the gauge jumped across each."""
 
     def __init__(self) -> None:
@@ -80,20 +80,20 @@ class Trend:
     """One gauge's history, in a bounded size."""
 
     def __init__(self, occasions: Iterable[str] = ()) -> None:
-        self._levels = [Floors(to_suspect=4, to_confirm=8) for _ in range(_DOUBLINGS)]
-        self._occasions = {name: _Occasions() for name in occasions}
+        self._levels = [Floors(to_suspect=4, to_confirm=8) for _ in range(_BLOCK_LENGTHS)]
+        self._occasions = {name: _OccasionHistory() for name in occasions}
         self._block: list[float] = []
         self._count = 0
         self._previous = 0.0
         self._offset = 0.0
 
     def add(self, value: float, occasions: Iterable[str] = ()) -> None:
-        """Take one iteration's reading. `occasions` happened since the one before."""
+        """Add one iteration's reading. `occasions` happened since the previous reading."""
         value += self._offset
         for name in occasions if self._count else ():
             occasion = self._occasions[name]
             occasion.jumps.append((self._count, value - self._previous))
-            # A block of a reading or two would have no floor to speak of.
+            # The minimum of only a few readings is not a reliable floor.
             if self._count - occasion.began >= BLOCK // 2:
                 occasion.floors.close(self._count, occasion.lowest)
                 occasion.began, occasion.lowest = self._count, value
@@ -113,22 +113,21 @@ class Trend:
                 floor = min(floor for _, floor in level.last(2))
 
     def overlook(self, change: float) -> None:
-        """Leave out a change that the watching itself has just caused."""
+        """Ignore a change that the leak detection itself has just caused."""
         self._offset -= change
 
     def series(self) -> Iterator[Floors]:
-        """Every way of cutting blocks that has enough of them to judge."""
+        """Every series of floors that is long enough to check for growth."""
         for floors in (*self._levels, *(each.floors for each in self._occasions.values())):
             if floors.closed >= floors.to_suspect:
                 yield floors
 
     def occasions_behind(self, growth: Growth) -> dict[str, float]:
-        """The occasions whose jumps account for the growth, with the bytes of a usual jump."""
+        """The occasions whose jumps explain the growth, each with its median jump in bytes."""
         behind = {}
+        since = self._count - growth.span - BLOCK
         for name, occasion in self._occasions.items():
-            jumps = [
-                jump for jump in occasion.jumps if jump[0] >= self._count - growth.span - BLOCK
-            ]
+            jumps = [jump for jump in occasion.jumps if jump[0] >= since]
             if len(jumps) >= 2:
                 gap = (jumps[-1][0] - jumps[0][0]) / (len(jumps) - 1)
                 jump = median(size for _, size in jumps)

@@ -29,12 +29,12 @@ class LeakWatch:
     """Every rank calls `before_step` once an iteration, with `journal.iteration` up to date.
 
     Args:
-        journal: Takes the reports, and tells of skipped batches.
+        journal: Records the reports, and counts skipped batches.
         peers: The ranks that decide together.
         device: Where the model is.
         roots: Returns the objects to search, by the names that their paths start with.
         save_checkpoint: Called on every rank before host memory runs out. Returns the path.
-        checkpoint_bytes: The host memory that it needs.
+        checkpoint_bytes: The host memory needed to save a checkpoint.
         last_iteration: Where the run ends, if known.
         stop_on_leak: Raise TrainingStopped at the first leak.
         bounded_types: Types whose instances grow only up to a limit.
@@ -62,16 +62,16 @@ class LeakWatch:
         self._occasions: list[str] = []
         self._skips = journal.actions['skip']
         self._steps = 0
-        self._rescued_at_free: int | None = None
+        self._free_at_last_save: int | None = None
         self._host_holder: str | None = None
 
     def before_step(self) -> dict[str, int]:
-        """Sample memory, and act on it when that is due. Returns bytes by gauge."""
+        """Read memory use, and check it every BLOCK steps. Returns the bytes of each gauge."""
         reading = {}
         with self._journal.optional('read memory use'):
             reading = self._sample()
         self._steps += 1
-        # Nothing that can differ between ranks may decide whether they meet.
+        # The review has collective calls, so this condition must be the same on every rank.
         if self._steps % BLOCK == 0:
             with self._journal.recording_stops():
                 self._review()
@@ -83,7 +83,7 @@ class LeakWatch:
             self._gauges.note_device_peak()
 
     def mark(self, occasion: str) -> None:
-        """Say that an 'epoch' or a 'validation' has ended, to find leaks that come with them."""
+        """Record that an 'epoch' or a 'validation' has ended, to find leaks that they cause."""
         if occasion not in ('epoch', 'validation'):
             raise ValueError(f"occasion must be 'epoch' or 'validation', not {occasion!r}.")
         if occasion not in self._occasions:
@@ -110,7 +110,7 @@ class LeakWatch:
             if finding.holder and finding.gauge != 'device':
                 self._host_holder = finding.holder
         with self._journal.optional('check how much host memory is left'):
-            shortage = self._shortage(iteration)
+            shortage = self._shortage_notice(iteration)
         reports = [self._notice(finding) for finding in findings]
         for report in reports:
             self._journal.record('leak', 'report', **report)
@@ -120,17 +120,17 @@ class LeakWatch:
         leak = next((each for each, one in zip(reports, findings) if one.is_leak), None)
         all_reports, shortages, leaks = zip(*self._peers.gather((reports, shortage, leak)))
         if self._peers.rank == 0:
-            self._relay(all_reports)
+            self._log_other_ranks(all_reports)
         if any(shortages):
-            self._rescue(self._first(shortages))
+            self._warn_and_save(self._first_notice(shortages))
         if self._stop_on_leak and any(leaks):
-            notice = self._first(leaks)
+            notice = self._first_notice(leaks)
             notice['message'] = f'Stopped at a leak, as stop_on_leak asks. {notice["message"]}'
             raise self._journal.stop('leak', **notice)
 
     def _notice(self, finding: Finding) -> Notice:
         return dict(
-            message=self._signed(finding.describe(self._last_iteration)),
+            message=self._with_rank(finding.describe(self._last_iteration)),
             gauge=finding.gauge,
             rate=round(finding.rate),
             holder=finding.holder,
@@ -140,15 +140,15 @@ class LeakWatch:
             ranks=[self._peers.rank],
         )
 
-    def _signed(self, message: str) -> str:
+    def _with_rank(self, message: str) -> str:
         return f'rank {self._peers.rank}: {message}' if self._peers.size > 1 else message
 
-    def _first(self, notices: tuple[Notice | None, ...]) -> dict[str, Any]:
+    def _first_notice(self, notices: tuple[Notice | None, ...]) -> dict[str, Any]:
         ranks = [rank for rank, notice in enumerate(notices) if notice]
         return dict(notices[ranks[0]] or {}, ranks=ranks)
 
-    def _relay(self, all_reports: tuple[list[Notice], ...]) -> None:
-        """People read rank 0's log. A leak that many ranks share gets one line there."""
+    def _log_other_ranks(self, all_reports: tuple[list[Notice], ...]) -> None:
+        """Users read rank 0's log. A leak that several ranks have gets one line there."""
         alike: dict[tuple[Any, ...], list[Notice]] = {}
         for reports in all_reports[1:]:
             for report in reports:
@@ -158,17 +158,17 @@ class LeakWatch:
             also = f' Also on rank {ranks}{", ..." * (len(rest) > 16)}.' if rest else ''
             self._journal.say(first['message'] + also, logging.WARNING)
 
-    def _shortage(self, iteration: int) -> Notice | None:
+    def _shortage_notice(self, iteration: int) -> Notice | None:
         """A warning, if host memory is running out and a checkpoint would soon not fit."""
         growth = self._detector.host_growth()
         if growth is None:
             return None
         room = self._gauges.room('host')
-        # It must last until the next review, or the next epoch for a leak that comes with those.
+        # Memory must last until the next review, or until the next epoch if it leaks per epoch.
         needed = self._checkpoint_bytes + 2 * growth.lump + max(32 * MIB, room.capacity / 50)
-        if self._rescued_at_free is not None:
-            if room.free > 2 * max(needed, self._rescued_at_free):
-                self._rescued_at_free = None
+        if self._free_at_last_save is not None:
+            if room.free > 2 * max(needed, self._free_at_last_save):
+                self._free_at_last_save = None
             return None
         runs_out_at = iteration + int(max(0, room.free) / growth.rate)
         if room.free > needed or runs_out_at > (self._last_iteration or runs_out_at):
@@ -180,7 +180,7 @@ class LeakWatch:
             'iteration. The run may then be killed without a traceback.'
         )
         return dict(
-            message=self._signed(message),
+            message=self._with_rank(message),
             gauge='host',
             rate=round(growth.rate),
             holder=self._host_holder,
@@ -189,10 +189,10 @@ class LeakWatch:
             free=room.free,
         )
 
-    def _rescue(self, notice: dict[str, Any]) -> None:
-        # Set on every rank, or each would ask for a checkpoint of its own in turn.
-        self._rescued_at_free = notice['free']
-        # Said first, in case saving is what uses up the rest.
+    def _warn_and_save(self, notice: dict[str, Any]) -> None:
+        # Set on every rank. Otherwise each rank would later ask for another checkpoint.
+        self._free_at_last_save = notice['free']
+        # Report before saving, because saving may use up the remaining memory.
         self._journal.record('leak', 'report', **notice)
         if self._save_checkpoint is not None:
             with self._journal.optional('save a checkpoint'):

@@ -1,4 +1,4 @@
-"""The config's batch and learning rate, and the options that keep them at another batch size."""
+"""The config's batch size and learning rate, and equivalent options for another batch size."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class BatchAndLR:
 
     @property
     def per_update(self) -> int:
-        """On one GPU."""
+        """Samples per optimizer update, on one GPU."""
         return self.batch * self.accumulation
 
     @property
@@ -48,7 +48,7 @@ class BatchAndLR:
 
     @property
     def follows_gradient_scale(self) -> bool:
-        """Adam and its kin divide the gradient's scale out."""
+        """True for SGD. Adam and similar optimizers don't depend on the gradient's scale."""
         kind = self._optimizer.get('type', '')
         return 'SGD' in getattr(kind, '__name__', kind)
 
@@ -59,20 +59,19 @@ class BatchAndLR:
         return max(1, round(self.per_update / batch))
 
     def options_for(self, batch: int, loss_is_summed: bool) -> dict[str, Any]:
-        """The learning rate follows the samples in an update, linearly."""
+        """The learning rate scales linearly with the number of samples per update."""
         accumulation = self.accumulation_for(batch)
         factor = batch * accumulation / self.per_update
         options: dict[str, Any] = {
             'train_dataloader.batch_size': batch,
             'optim_wrapper.accumulative_counts': accumulation,
         }
-        # Accumulation averages its steps, so a summed loss's gradient follows one step's batch.
+        # Accumulation averages over steps, so a summed loss scales with the batch of one step.
         growth = batch / self.batch if loss_is_summed else 1
-        lr = self._optimizer['lr'] * factor / growth
-        if self.scales_itself:  # it ignores accumulation, so apply it here, to the old batch
-            lr *= self.batch * self.gpus / (self.tuned_for or 1)
-        options['optim_wrapper.optimizer.lr'] = lr
+        options['optim_wrapper.optimizer.lr'] = self._optimizer['lr'] * factor / growth
         if self.scales_itself:
+            # auto_scale_lr ignores accumulation, so apply it here, for the original batch size.
+            options['optim_wrapper.optimizer.lr'] *= self.batch * self.gpus / (self.tuned_for or 1)
             options['auto_scale_lr.enable'] = False
         if growth != 1 and (decay := self._optimizer.get('weight_decay')):
             options['optim_wrapper.optimizer.weight_decay'] = decay * growth

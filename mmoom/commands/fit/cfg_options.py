@@ -10,7 +10,7 @@ from mmengine import DictAction
 
 
 def parse_options(words: Sequence[str]) -> dict[str, Any]:
-    """As the toolboxes' train.py does."""
+    """Parse KEY=VALUE words as train.py does in the OpenMMLab toolboxes."""
     options: dict[str, Any] = {}
     for word in words:
         if not word.partition('=')[0] or '=' not in word:
@@ -25,7 +25,7 @@ def parse_options(words: Sequence[str]) -> dict[str, Any]:
 
 
 def command_line(given: Sequence[str], ours: Mapping[str, Any]) -> str:
-    """The user's own options come along, since what was measured depends on them."""
+    """Include the user's own options, because the measurement depends on them."""
     kept = [word for word in given if word.partition('=')[0] not in ours]
     added = [f'{key}={_as_text(value)}' for key, value in ours.items()]
     return shlex.join(['--cfg-options', *kept, *added])

@@ -1,4 +1,4 @@
-"""From a config file to the answer."""
+"""Run `mmoom fit`: load a config, measure it, and return the text to print."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def fit(path: str, given: Sequence[str], memory_limit: str | None, gpus: int) ->
     limit = OOMOptions(memory_limit).limit
     with redirect_stdout(sys.stderr):  # datasets and checkpoint loaders print
         config = _load(path, given)
-        recipe, limit = BatchAndLR(config, gpus), limit or _limit_of_the_hook(config)
+        recipe, limit = BatchAndLR(config, gpus), limit or _hook_memory_limit(config)
         found = with_runner(config, lambda runner: measure(runner, config, recipe, limit, print))
     return answer(found, recipe, given)
 
@@ -38,7 +38,7 @@ def _load(path: str, given: Sequence[str]) -> Config:
     return config
 
 
-def _limit_of_the_hook(config: Config) -> int | None:
+def _hook_memory_limit(config: Config) -> int | None:
     for hook in dicts_in([config.get('custom_hooks'), config.get('default_hooks')]):
         if 'AutoBatchHook' in str(hook.get('type')):
             return OOMOptions(hook.get('memory_limit')).limit

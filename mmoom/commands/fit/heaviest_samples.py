@@ -12,13 +12,13 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 from mmoom.integrations.mmengine.sample_flaws import targets_of
 from mmoom.utils.trees import leaves, tensors_in
 
-_MOST_ANNOTATIONS = 200_000
-_SUSPECTS = 16  # of each kind
-# A random pipeline is asked this often, so that its largest scale comes up.
-_FEWEST_DRAWS = 256
-_MOST_DRAWS = 20_000
-_MOST_VALUES = 2**31  # about 700 images of 1333 x 800
-_KEPT = 32  # a crowded image's masks can take 100 MB
+_MAX_ANNOTATIONS = 200_000
+_CANDIDATES = 16  # for each criterion
+# Enough draws for a random pipeline to produce its largest scale.
+_MIN_DRAWS = 256
+_MAX_DRAWS = 20_000
+_MAX_VALUES = 2**31  # about 700 images of 1333 x 800
+_MAX_KEPT = 32  # the masks of an image with many instances can take 100 MB
 
 
 class Weight(NamedTuple):
@@ -56,19 +56,19 @@ class Pool:
         self._heaviest: dict[int, Draw] = {}
 
     def offer(self, draw: Draw) -> None:
-        rivals = [*self.extremes, draw]
-        winners = [max(rivals, key=lambda one: key(one.weight)) for key in _EXTREMES]
+        candidates = [*self.extremes, draw]
+        winners = [max(candidates, key=lambda one: key(one.weight)) for key in _EXTREMES]
         self.extremes = list(dict.fromkeys(winners))
         self._heaviest[draw.index] = max(self._heaviest.get(draw.index, draw), draw, key=_overall)
-        if len(self._heaviest) > _KEPT:
+        if len(self._heaviest) > _MAX_KEPT:
             del self._heaviest[min(self._heaviest.values(), key=_overall).index]
 
     def batches(self, size: int) -> Iterator[list[Any]]:
-        """Copies, since steps change their targets in place."""
+        """Yields copies, because training steps change their targets in place."""
         taken = {draw.index for draw in self.extremes}
         others = [draw for draw in self._heaviest.values() if draw.index not in taken]
         others.sort(key=_overall, reverse=True)
-        # Repeating a rare crowded image would measure a batch that never comes.
+        # Fill with lighter samples: training never repeats a rare heavy image in one batch.
         filler = itertools.cycle(others[len(others) // 2 :] or self.extremes)
         for first in itertools.combinations(self.extremes, min(size, len(self.extremes))):
             draws = itertools.islice(itertools.chain(first, others, filler), size)
@@ -88,16 +88,18 @@ class Survey:
     def look_through(self, dataset: Any) -> None:
         """Call it once for each pipeline that the dataset will have."""
         self._pipelines += 1
-        order = random.Random(0).sample(range(len(dataset)), min(len(dataset), _MOST_ANNOTATIONS))
-        annotated = {index: weight for index in order if (weight := _annotated(dataset, index))}
+        order = random.Random(0).sample(range(len(dataset)), min(len(dataset), _MAX_ANNOTATIONS))
+        annotated = {
+            index: weight for index in order if (weight := _weight_from_annotations(dataset, index))
+        }
         self.annotations_read = len(annotated)
-        suspects = _suspects(annotated)
-        # Suspects come several times, as each draw may give another scale or crop.
-        first = [*suspects, *suspects, *suspects]
+        candidates = _candidates(annotated)
+        # Load each candidate several times, as each draw may give another scale or crop.
+        first = [*candidates, *candidates, *candidates]
         values = 0
         for count, index in enumerate(itertools.chain(first, itertools.cycle(order))):
-            is_spent = values > _MOST_VALUES or count >= min(len(first) + len(order), _MOST_DRAWS)
-            if is_spent and count >= _FEWEST_DRAWS:
+            at_limit = values > _MAX_VALUES or count >= min(len(first) + len(order), _MAX_DRAWS)
+            if at_limit and count >= _MIN_DRAWS:
                 return
             sample = dataset[index]
             weight = _weigh(sample)
@@ -127,7 +129,7 @@ def _weigh(sample: Any) -> Weight:
     return Weight(height, width, values, targets_of(elements, None).count)
 
 
-def _annotated(dataset: Any, index: int) -> Weight | None:
+def _weight_from_annotations(dataset: Any, index: int) -> Weight | None:
     if not hasattr(dataset, 'get_data_info'):
         return None
     info = dataset.get_data_info(index)
@@ -136,12 +138,10 @@ def _annotated(dataset: Any, index: int) -> Weight | None:
     return weight if weight.overall > 1 else None
 
 
-def _suspects(annotated: dict[int, Weight]) -> list[int]:
+def _candidates(annotated: dict[int, Weight]) -> list[int]:
     """A resize that keeps the ratio makes the most elongated image the longest one."""
     keys = [*_EXTREMES, lambda w: w.height / w.width, lambda w: w.width / w.height]
-    found = [
-        index
-        for key in keys
-        for index in heapq.nlargest(_SUSPECTS, annotated, key=lambda i: key(annotated[i]))
-    ]
+    found: list[int] = []
+    for key in keys:
+        found += heapq.nlargest(_CANDIDATES, annotated, key=lambda index: key(annotated[index]))
     return list(dict.fromkeys(found))

@@ -23,10 +23,10 @@ from mmoom.utils.patching import patched
 from mmoom.utils.torch_private import BatchNorm
 from mmoom.utils.units import format_bytes
 
-# Other batches draw other positives, and CUDA's allocator fragments over a long run.
+# A margin: other batches have other positive samples, and CUDA memory fragments in a long run.
 _USABLE = 0.98
 _USABLE_ON_CUDA = 0.95
-# The meter sees neither kernels' scratch space nor what the C allocator keeps.
+# The CPU measurement misses kernels' temporary buffers and memory cached by the C allocator.
 _HOST_SHARE = 0.5
 _NCCL_BUFFERS = 512 * 2**20
 _LARGEST_BATCH = 4096
@@ -35,7 +35,7 @@ _LARGEST_BATCH = 4096
 @dataclass
 class Measurement:
     largest: int
-    is_capped: bool  # the search ended before memory did
+    is_capped: bool  # the search reached its maximum batch size without running out of memory
     peak: int
     limit: int
     limit_name: str

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Callable
 
-# A trial costs several steps, so the answer is found to this share of itself.
+# A trial costs several steps, so the search stops at this relative precision.
 _RESOLUTION = 0.03
-# An operator allocates before the meter can refuse, so no trial is far beyond one that fitted.
-_MOST_GROWTH = 4
+# The limit is checked after an operator allocates, so a trial must stay near a size that fitted.
+_MAX_GROWTH = 4
 
 
 def largest_fitting(peak_of: Callable[[int], int | None], limit: int, most: int) -> int:
-    """`peak_of` is None for a size that doesn't fit. The answer was tried, or is 0."""
+    """`peak_of` returns None for a size that doesn't fit. Returns a size that was tried, or 0."""
     peaks: dict[int, int] = {}
     fits, fails = 0, most + 1
     size = min(2, most)  # BatchNorm may refuse a single sample
@@ -34,4 +34,4 @@ def _extrapolate(peaks: dict[int, int], limit: int) -> int:
         return 2 * max(peaks, default=0)
     small, large = sorted(peaks)[-2:]
     per_sample = max(peaks[large] - peaks[small], 1) / (large - small)
-    return min(large + int((limit - peaks[large]) / per_sample), large * _MOST_GROWTH)
+    return min(large + int((limit - peaks[large]) / per_sample), large * _MAX_GROWTH)

@@ -23,7 +23,7 @@ from mmoom.utils.trees import tensors_in
 
 
 class Trials:
-    """`distributed` sets aside what DDP's buckets take: one more copy of the gradients."""
+    """`distributed` reserves the memory of DDP's buckets: one more copy of the gradients."""
 
     def __init__(self, runner: Runner, limit: int, distributed: bool) -> None:
         self.last_error = ''
@@ -32,16 +32,16 @@ class Trials:
         self._optimizer = runner.optim_wrapper.optimizer
         self._collate: Callable[[Any], Any] = runner.train_dataloader.collate_fn
         self._device = device_of(self._model)
-        self._unused_scaler = getattr(self._wrapper, 'loss_scaler', None)
+        self._initial_scaler = getattr(self._wrapper, 'loss_scaler', None)
         self._limit = limit
         self._distributed = distributed
         for group in self._optimizer.param_groups:
-            group['lr'] = 0.0  # with no warm-up, the weights could blow up
+            group['lr'] = 0.0  # with no warm-up, the weights could diverge
 
     def peak(self, batches: Iterable[list[Any]], accumulates: bool) -> int | None:
         """The most bytes in use at once, or None if memory ran out."""
         self._clear()
-        budget = budget_for(self._device, self._limit, self._resident)
+        budget = budget_for(self._device, self._limit, self._persistent_tensors)
         try:
             budget.begin_measuring()
             self._run(iter(batches), budget, accumulates)
@@ -68,14 +68,14 @@ class Trials:
 
     def _run(self, batches: Iterator[list[Any]], budget: Budget, accumulates: bool) -> None:
         with budget.enforced():
-            buckets = self._gradient_sized() if self._distributed else []
+            buckets = self._dummy_gradients() if self._distributed else []
         first = next(batches)
-        # Only the second step has the optimizer's state, and a batch resize's chosen size.
+        # Only the second step has the optimizer's state, and the size that a batch resize chose.
         with self._fresh_preprocessor():
             for batch in map(self._collate, chain([copy.deepcopy(first), first], batches)):
                 with budget.enforced():
                     (self._accumulating_step if accumulates else self._step)(batch)
-                    if self._unused_scaler is not None:
+                    if self._initial_scaler is not None:
                         self._force_update()
         del buckets
 
@@ -83,9 +83,9 @@ class Trials:
         self._model.train_step(batch, optim_wrapper=self._wrapper)
 
     def _accumulating_step(self, batch: Any) -> None:
-        """The window's earlier gradients stay beside the new ones until the update."""
+        """Simulate gradient accumulation: earlier gradients stay in memory until the update."""
         self._optimizer.zero_grad(set_to_none=True)
-        earlier, step = self._gradient_sized(), self._wrapper.step
+        earlier, step = self._dummy_gradients(), self._wrapper.step
 
         def update(**kwargs: Any) -> None:
             earlier.clear()
@@ -96,13 +96,13 @@ class Trials:
 
     def _force_update(self) -> None:
         """GradScaler skips a run's first updates, which would hide the optimizer's memory."""
-        for parameter in self._trained():
+        for parameter in self._trainable_parameters():
             parameter.grad = torch.zeros_like(parameter)
         self._optimizer.step()
         self._optimizer.zero_grad()
 
     def _fresh_preprocessor(self) -> ExitStack:
-        """A batch resize remembers its size."""
+        """Use a copy, because a batch resize keeps its last size between steps."""
         stack = ExitStack()
         if (original := getattr(self._model, 'data_preprocessor', None)) is not None:
             self._model.data_preprocessor = copy.deepcopy(original)
@@ -112,19 +112,19 @@ class Trials:
     def _clear(self) -> None:
         flush_failed_backward(self._device)
         self._optimizer.zero_grad(set_to_none=True)
-        self._optimizer.state.clear()  # a failed update leaves it half made
-        if self._unused_scaler is not None:  # and the scaler refusing to unscale again
-            self._wrapper.loss_scaler = copy.deepcopy(self._unused_scaler)
+        self._optimizer.state.clear()  # a failed update leaves it incomplete
+        if self._initial_scaler is not None:  # after a failed update, it refuses to unscale again
+            self._wrapper.loss_scaler = copy.deepcopy(self._initial_scaler)
         gc.collect()
         release_cached_memory()
 
-    def _trained(self) -> list[Tensor]:
+    def _trainable_parameters(self) -> list[Tensor]:
         groups = self._optimizer.param_groups
         return [p for group in groups for p in group['params'] if p.requires_grad]
 
-    def _gradient_sized(self) -> list[Tensor]:
-        return [torch.zeros_like(parameter) for parameter in self._trained()]
+    def _dummy_gradients(self) -> list[Tensor]:
+        return [torch.zeros_like(parameter) for parameter in self._trainable_parameters()]
 
-    def _resident(self) -> list[Tensor]:
+    def _persistent_tensors(self) -> list[Tensor]:
         state = tensors_in(list(self._optimizer.state.values()))
         return [*self._model.parameters(), *self._model.buffers(), *state]

@@ -1,4 +1,4 @@
-"""Loss and memory over the iterations, under a lane for each kind of event."""
+"""Plot loss and memory by iteration. Above them, each kind of event has a row (a "lane")."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ _GREY = '#667085'
 _RANK_COLOURS = ('#1c64c8', '#12a07a', '#667085', '#5bb8e8', '#8a5a2b', '#94b512', '#101828')
 _MAX_CURVES = 10
 _MAX_LANES = 16
-# Marks closer than 1/400 of the width can't be told apart, and would only bloat the page.
+# Marks closer than 1/400 of the width can't be told apart, and would only enlarge the page.
 _MARK_RESOLUTION = 400
-# Beyond this many, lines through the curves hide them.
+# More vertical guide lines than this would hide the curves.
 _MAX_GUIDES = 40
-_GAUGES = {
+_GAUGE_TITLES = {
     'device': 'GPU tensors between steps',
     'device_peak': 'GPU peak in a step',
     'device_reserved': 'GPU memory reserved',
@@ -36,7 +36,7 @@ _GAUGES = {
 }
 _STYLE: dict[Any, Any] = {
     'font.size': 9,
-    'text.parse_math': False,  # a name with two dollar signs is no formula
+    'text.parse_math': False,  # don't read a name with two dollar signs as a formula
     'text.usetex': False,
     'svg.fonttype': 'path',
     'axes.spines.top': False,
@@ -48,10 +48,10 @@ _STYLE: dict[Any, Any] = {
 
 
 def curves_of(run: Run) -> tuple[list[str], list[str]]:
-    """The curves that most readers want, and the rest. Curves with nothing on them are left out."""
+    """The names of the main curves and of the others. Empty or all-zero curves are left out."""
     names = [
         name
-        for name, points in run.curves[_phase(run)].items()
+        for name, points in run.curves[_plotted_phase(run)].items()
         if any(value for line in points.values() for value in line.values())
     ]
     usual = ['device', 'device_peak'] if 'device' in names else ['resident']
@@ -63,13 +63,13 @@ def curves_of(run: Run) -> tuple[list[str], list[str]]:
     return main[:_MAX_CURVES], others[:_MAX_CURVES]
 
 
-def _phase(run: Run) -> str:
+def _plotted_phase(run: Run) -> str:
     return 'train' if run.last_iteration else next(iter(run.curves), 'test')
 
 
 def draw_chart(run: Run, names: list[str]) -> bytes | None:
     """An SVG picture of the events and the named curves, or None if there are neither."""
-    phase = _phase(run)
+    phase = _plotted_phase(run)
     curves = {name: run.curves[phase][name] for name in names}
     lanes = _lanes(run, phase)
     heights = [0.25 + 0.2 * len(lanes)] * bool(lanes) + [1.35] * len(curves)
@@ -90,17 +90,16 @@ def draw_chart(run: Run, names: list[str]) -> bytes | None:
             ranks = [line for label, line in lines.items() if str(label).startswith('rank')]
             figure.legend(handles=ranks, loc='outside upper right', ncols=7, frameon=False)
         panels[-1].set_xlabel('iteration' if phase == 'train' else f'{phase} batch')
-        panels[-1].xaxis.set_major_locator(
-            MaxNLocator(steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
-        )
-        panels[-1].xaxis.set_major_formatter(StrMethodFormatter('{x:,.0f}'))
+        x_axis = panels[-1].xaxis
+        x_axis.set_major_locator(MaxNLocator(steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        x_axis.set_major_formatter(StrMethodFormatter('{x:,.0f}'))
         picture = io.BytesIO()
         figure.savefig(picture, format='svg', metadata={'Date': None})
     return picture.getvalue()
 
 
 def _lanes(run: Run, phase: str) -> dict[tuple[str, str], list[int]]:
-    """Each label, with its colour, to where its marks go."""
+    """Map each (label, colour) to the x positions of its marks."""
     marks: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
     gap = max(1, run.last_iteration // _MARK_RESOLUTION)
     for incident in run.incidents:
@@ -137,7 +136,7 @@ def _draw_curve(
     scale, title = 1, name[:40]
     if name != 'loss':
         scale, unit = (2**30, 'GiB') if values[-1] >= 2**31 else (2**20, 'MiB')
-        title = f'{_GAUGES.get(name, f"memory: {title}")} ({unit})'
+        title = f'{_GAUGE_TITLES.get(name, f"memory: {title}")} ({unit})'
         axes.ticklabel_format(axis='y', useOffset=False)
     elif values[0] > 0 and values[-1] > 50 * values[len(values) // 2]:
         axes.set_yscale('log')  # one spike would flatten the rest

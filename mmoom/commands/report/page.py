@@ -1,4 +1,4 @@
-"""The HTML page. It is built as a tree, so that no text can turn into markup."""
+"""The HTML page. It is built as an element tree, so that all text is escaped."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from mmoom.commands.report.thumbnails import NoPicture, draw_thumbnail
 MAX_SAMPLES = 48
 MAX_ROWS = 200
 _MAX_TEXT = 4000
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def render_page(title: str, runs: Sequence[Run], left_out: int = 0) -> bytes:
@@ -24,7 +24,7 @@ def render_page(title: str, runs: Sequence[Run], left_out: int = 0) -> bytes:
     head = _tag(
         'head',
         _tag('meta', charset='utf-8'),
-        Element('meta', {'http-equiv': 'Content-Security-Policy', 'content': _POLICY}),
+        Element('meta', {'http-equiv': 'Content-Security-Policy', 'content': _SECURITY_POLICY}),
         _tag('meta', name='viewport', content='width=device-width, initial-scale=1'),
         _tag('title', f'mmoom report: {title}'),
         style,
@@ -41,7 +41,7 @@ def render_page(title: str, runs: Sequence[Run], left_out: int = 0) -> bytes:
 
 
 def _section(run: Run, anchor: str) -> Element:
-    section = _tag('section', _tag('h2', f'Run {run.name}'), _quiet(summary.extent(run)), id=anchor)
+    section = _tag('section', _tag('h2', f'Run {run.name}'), _note(summary.extent(run)), id=anchor)
     if stop := summary.stop_of(run):
         section.append(_tag('p', _tag('b', f'Stopped at {stop.step}. '), stop.message, css='stop'))
     counts = [_tag('li', _tag('b', f'{n:,}'), f' {what}') for what, n in summary.tally(run).items()]
@@ -58,18 +58,14 @@ def _section(run: Run, anchor: str) -> Element:
 
 def _chart(svg: bytes) -> Element:
     alt = 'Curves over the iterations, with the events marked'
-    return _tag('img', src=_data('svg+xml', svg), alt=alt, css='chart')
+    return _tag('img', src=_data_url('svg+xml', svg), alt=alt, css='chart')
 
 
 def _leaks(run: Run) -> list[Element]:
-    rows = [
-        (
-            str(leak.step),
-            summary.describe_growth(leak),
-            _tag('code', leak.holder) if leak.holder else 'not found',
-        )
-        for leak in run.leaks.values()
-    ]
+    rows = []
+    for leak in run.leaks.values():
+        holder: Element | str = _tag('code', leak.holder) if leak.holder else 'not found'
+        rows.append((str(leak.step), summary.describe_growth(leak), holder))
     return _table('Leaks', ('Found at', 'Growth', 'Holder'), rows)
 
 
@@ -97,7 +93,7 @@ def _samples(run: Run) -> list[Element]:
     cards = [_card(sample, run) for sample in suspects[:MAX_SAMPLES]]
     return [
         _tag('h3', 'Samples'),
-        _quiet('Samples at fault come first. Boxes at fault are red.'),
+        _note('Samples at fault come first. Boxes at fault are red.'),
         _tag('div', *cards, css='samples'),
         *_left_out(len(suspects) - len(cards), 'more sample'),
     ]
@@ -106,7 +102,7 @@ def _samples(run: Run) -> list[Element]:
 def _card(sample: Sample, run: Run) -> Element:
     try:
         jpeg = draw_thumbnail(sample, run.folder)
-        picture = _tag('img', src=_data('jpeg', jpeg), alt=sample.file)
+        picture = _tag('img', src=_data_url('jpeg', jpeg), alt=sample.file)
     except NoPicture as reason:
         picture = _tag('div', str(reason), css='absent')
     notes = [f'At {min(sample.steps)}']
@@ -123,7 +119,7 @@ def _card(sample: Sample, run: Run) -> Element:
         'figcaption',
         _tag('code', sample.file),
         *(_tag('p', flaw, css='flaw') for flaw in sample.faults),
-        _quiet('. '.join(notes) + '.'),
+        _note('. '.join(notes) + '.'),
     )
     return _tag('figure', picture, caption)
 
@@ -131,7 +127,7 @@ def _card(sample: Sample, run: Run) -> Element:
 def _table(
     title: str, columns: Iterable[str], rows: Sequence[Sequence[Element | str]], **attributes: str
 ) -> list[Element]:
-    """A long table keeps its two ends: how the trouble began, and how the run ended."""
+    """A long table keeps its first and last rows: how problems began, and how the run ended."""
     if not rows:
         return []
     shown = rows if len(rows) <= MAX_ROWS else [*rows[: MAX_ROWS // 2], *rows[-MAX_ROWS // 2 :]]
@@ -146,14 +142,14 @@ def _table(
 
 
 def _left_out(count: int, noun: str) -> list[Element]:
-    return [_quiet(f'Not shown: {summary.counted(count, noun)}.')] if count else []
+    return [_note(f'Not shown: {summary.counted(count, noun)}.')] if count else []
 
 
-def _quiet(text: str) -> Element:
+def _note(text: str) -> Element:
     return _tag('p', text, css='quiet')
 
 
-def _data(image_type: str, content: bytes) -> str:
+def _data_url(image_type: str, content: bytes) -> str:
     return f'data:image/{image_type};base64,{base64.b64encode(content).decode()}'
 
 

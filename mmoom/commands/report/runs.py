@@ -26,7 +26,7 @@ _LABELS = {
     ('leak', 'report'): 'leak found',
     ('leak', 'checkpoint'): 'saved a rescue checkpoint',
 }
-# Growth that MemoryLeakHook reports, but that is no leak, by the event's `cause`.
+# Growth that MemoryLeakHook reports, but that is not a leak, by the event's `cause`.
 _OTHER_GROWTH = {
     'peak': "a step's peak grows",
     'fragmentation': 'fragmentation grows',
@@ -108,7 +108,7 @@ class Run:
     ranks: set[int] = field(default_factory=set)
     last_iteration: int = 0
     last_time: float = 0
-    # phase, then curve ('loss' or a gauge), then rank, then iteration
+    # curves[phase][name][rank][iteration], where name is 'loss' or a gauge
     curves: dict[str, dict[str, dict[int, dict[int, float | None]]]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
     )
@@ -158,10 +158,10 @@ class Run:
 
         message, cause = str(event.get('message', '')), str(event.get('cause', ''))
         self.incidents[Incident(step, kind, action, message, cause)].add(rank)
-        # A batch that another plan fitted has no sample at fault.
+        # If the batch fitted with another memory plan, none of its samples is at fault.
         if kind == 'non_finite' or (kind == 'oom' and action in ('skip', 'cpu', 'stop')):
             batch = event.get('samples') or ()
-            # Where one sample is flawed, the rest of its batch are bystanders.
+            # If some samples have flaws, the others in the batch are not at fault.
             for sample in [sample for sample in batch if sample.get('flaws')] or batch:
                 self._add_sample(sample, kind, step)
         if kind == 'oom' and action in ('recompute', 'split', 'relax') and event.get('plan'):
@@ -189,15 +189,13 @@ class Run:
             sample.mixed = bool(fields.get('mixed'))
 
     def _add_leak(self, event: dict[str, Any], step: Step, rank: int) -> None:
-        """A later event about the same holder updates its figures."""
+        """A later event about the same holder updates its numbers."""
         gauge, holder = str(event['gauge']), _optional(str, event.get('holder'))
-        # When a leak stops the run, every rank records the notice of the one that has it.
+        rate = _optional(float, event.get('rate'))
+        end = _optional(int, event.get('runs_out_at'))
+        # When a leak stops the run, every rank records the event of the rank that leaks.
         for owner in map(int, event.get('ranks') or [rank]):
             known = self.leaks.get((gauge, owner, holder))
-            rate, end = (
-                _optional(float, event.get('rate')),
-                _optional(int, event.get('runs_out_at')),
-            )
             first = known.step if known else step
             self.leaks[gauge, owner, holder] = Leak(first, gauge, owner, holder, rate, end)
 

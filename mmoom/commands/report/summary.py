@@ -1,4 +1,4 @@
-"""A run in a few sentences. The terminal and the page share them."""
+"""Short descriptions of a run, used in the terminal and on the HTML page."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Iterable
 from mmoom.commands.report.runs import Incident, Leak, Plan, Run
 from mmoom.utils.units import format_bytes
 
-_MOST_NAMED = 5
+_MAX_LISTED = 5
 
 
 def counted(number: int, noun: str) -> str:
@@ -28,7 +28,7 @@ def extent(run: Run) -> str:
 
 
 def tally(run: Run) -> dict[str, int]:
-    """Steps by what happened in them. A step counts once, however many ranks wrote it down."""
+    """Count the steps for each event label. A step counts once, even if many ranks recorded it."""
     steps = {(item.step, item.label): None for item in run.timeline if not item.is_remark}
     return Counter(label for _, label in steps)
 
@@ -54,17 +54,15 @@ def describe_exactness(plan: Plan) -> str:
 
 
 def summarize(run: Run) -> str:
-    lines = [f'{count:,} x {label}' for label, count in tally(run).items()]
-    lines = lines or ['No faults.']
-    for leak in list(run.leaks.values())[:_MOST_NAMED]:
-        holder = leak.holder or 'not found'
-        lines.append(f'Leak: {describe_growth(leak)}. Holder: {holder}')
+    lines = [f'{count:,} x {label}' for label, count in tally(run).items()] or ['No faults.']
+    for leak in list(run.leaks.values())[:_MAX_LISTED]:
+        lines.append(f'Leak: {describe_growth(leak)}. Holder: {leak.holder or "not found"}')
     for plan, steps in run.plans.items():
         lines.append(f'Plan: {describe_plan(plan)} ({describe_exactness(plan)}), {min(steps)}')
     at_fault = [sample for sample in run.suspects if sample.faults]
-    for sample in at_fault[:_MOST_NAMED]:
+    for sample in at_fault[:_MAX_LISTED]:
         lines.append(f'Sample: {sample.file}: {"; ".join(sample.faults)}')
-    if more := len(at_fault[_MOST_NAMED:]) + max(0, len(run.leaks) - _MOST_NAMED):
+    if more := len(at_fault[_MAX_LISTED:]) + max(0, len(run.leaks) - _MAX_LISTED):
         lines.append(f'... and {more:,} more.')
     if stop := stop_of(run):
         lines.append(f'Stopped at {stop.step}: {stop.message}')
@@ -72,5 +70,5 @@ def summarize(run: Run) -> str:
 
 
 def _printable(line: str) -> str:
-    """An escape code in a file name would otherwise drive the terminal."""
+    """An escape code in a file name could otherwise control the terminal."""
     return ''.join(letter if letter.isprintable() else ' ' for letter in line)

@@ -17,11 +17,11 @@ _GOOD, _BAD = '#22d3ee', '#ff1744'
 
 
 class NoPicture(Exception):
-    """The text says why."""
+    """The thumbnail can't be drawn. The message gives the reason."""
 
 
 def draw_thumbnail(sample: Sample, run_folder: Path) -> bytes:
-    """A JPEG picture. Raises NoPicture."""
+    """Returns a JPEG image, or raises NoPicture."""
     try:
         picture, scale = _load(_locate(sample.file, run_folder))
     except NoPicture:
@@ -39,7 +39,7 @@ def draw_thumbnail(sample: Sample, run_folder: Path) -> bytes:
 
 
 def _locate(file: str, run_folder: Path) -> Path:
-    """A relative name starts where training did, which is usually above the work folder."""
+    """A path is relative to where training started, usually a parent of the work folder."""
     for base in (Path.cwd(), run_folder, *run_folder.parents):
         if (base / file).is_file():
             return base / file
@@ -48,7 +48,7 @@ def _locate(file: str, run_folder: Path) -> Path:
 
 def _load(path: Path) -> tuple[Image.Image, float]:
     with warnings.catch_warnings():
-        warnings.simplefilter('ignore')  # Pillow warns of large images, which have a limit here
+        warnings.simplefilter('ignore')  # Pillow warns of large images; the size is checked below
         with Image.open(path) as file:
             if file.width * file.height > _MAX_PIXELS:
                 raise NoPicture('Too large to show')
@@ -81,7 +81,7 @@ def _draw_boxes(picture: Image.Image, sample: Sample, scale: float) -> None:
         top, bottom = sorted(min(max(y, 0), picture.height - 1) for y in corners[1::2])
         bad = index in sample.bad_boxes
         pen.rectangle((left, top, right, bottom), outline=_BAD if bad else _GOOD, width=2 + bad)
-        # A box with no area would be all but invisible.
+        # A box with no area would be almost invisible.
         if bad and min(right - left, bottom - top) < 4:
             x, y = (left + right) / 2, (top + bottom) / 2
             pen.ellipse((x - 12, y - 12, x + 12, y + 12), outline=_BAD, width=3)

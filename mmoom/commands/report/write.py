@@ -1,4 +1,4 @@
-"""From a work folder to its summary and its page."""
+"""Run `mmoom report`: write the HTML page for a work folder, and return its summary."""
 
 from __future__ import annotations
 
