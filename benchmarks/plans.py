@@ -2,8 +2,8 @@
 
     python3 -m benchmarks plans [MODEL ...]
 
-Narrowed models run every rung at 8 x 192 px. Full-width ones run their last bit-exact rung and
-their last rung, at 640 px. Models whose toolbox is missing are passed over. Memory is the peak
+Narrowed models run every plan at 8 x 192 px. Full-width ones run their last bit-exact plan and
+their last plan, at 640 px. Models whose toolbox is missing are passed over. Memory is the peak
 of the live tensors that a step allocates, gradients included. Time is CPU time on one thread.
 """
 
@@ -20,9 +20,9 @@ import torch
 from benchmarks.cost import started, steady_the_cpu
 from mmoom.integrations.mmengine.batch_layout import select
 from mmoom.memory.tensor_meter import TensorMeter
-from mmoom.oom.plan import Plan
+from mmoom.oom.plan import Blocks, Plan
 from mmoom.oom.profile import Profiler
-from mmoom.oom.rescues.choose_blocks import Blocks, Unfit, build_ladder
+from mmoom.oom.rescues.choose_blocks import Unfit, choose_exact_plans
 from mmoom.oom.rescues.recompute import Recomputer
 from tests.support import runs, zoo
 
@@ -43,13 +43,13 @@ class Bench:
         self.data = next(self.runner.train_loop.dataloader_iterator)
         self.recomputer = Recomputer(self.runner.model)
 
-    def ladder(self) -> list[Blocks]:
+    def plans(self) -> list[Blocks]:
         model = self.runner.model
         profiler = Profiler(model, 2)
         data = model.data_preprocessor(select(copy.deepcopy(self.data), [0, 1]), True)
         with profiler.recording():
             model(**data, mode='loss')
-        return build_ladder(profiler.root, self.batch_size, Unfit())
+        return choose_exact_plans(profiler.root, self.batch_size, Unfit())
 
     def step(self, blocks: Blocks) -> float:
         data = copy.deepcopy(self.data)
@@ -72,18 +72,18 @@ def row(name: str) -> str:
     batch, size, repeats = (FULL_WIDTH_BATCH[name], 640, 1) if is_full else (8, 192, 5)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(name, folder, batch, size)
-        ladder = bench.ladder()
+        plans = bench.plans()
         if is_full:
-            bit_exact = [blocks for blocks in ladder if Plan(blocks).is_bit_exact][-1:]
-            ladder = bit_exact + [blocks for blocks in ladder[-1:] if blocks not in bit_exact]
-        peaks = [bench.peak(blocks) for blocks in ({}, *ladder)]
+            bit_exact = [blocks for blocks in plans if Plan(blocks).is_bit_exact][-1:]
+            plans = bit_exact + [blocks for blocks in plans[-1:] if blocks not in bit_exact]
+        peaks = [bench.peak(blocks) for blocks in ({}, *plans)]
         # In turns, so that a busy moment slows every plan alike.
-        turns = [[bench.step(blocks) for blocks in ({}, *ladder)] for _ in range(repeats)]
+        turns = [[bench.step(blocks) for blocks in ({}, *plans)] for _ in range(repeats)]
     times = [min(column) for column in zip(*turns)]
     cells = [
         f'{peak / peaks[0]:.0%} at {seconds / times[0]:.2f}'
         + ('' if Plan(blocks).is_bit_exact else ' (chunks)')
-        for blocks, peak, seconds in zip(ladder, peaks[1:], times[1:])
+        for blocks, peak, seconds in zip(plans, peaks[1:], times[1:])
     ]
     stock = f'{peaks[0] / 2**20:,.0f} MiB, {times[0]:.2f} s'
     return f'| {name}, {batch} x {size} px | {stock} | {", ".join(cells)} |'

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mmoom.distributed.buckets import BucketCountdown
 from mmoom.distributed.private import arm_reducer, parameters_by_bucket
 from mmoom.utils.autograd import nodes_behind
-from mmoom.utils.tensors import alike
+from mmoom.utils.tensors import group_by_kind
 from mmoom.utils.torch_private import flatten
 
 
@@ -110,7 +110,7 @@ class Reducer:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 gradients.append(parameter.grad)
-        for similar in alike(gradients):
+        for similar in group_by_kind(gradients):
             flat = flatten(similar).div_(dist.get_world_size(group))
             dist.all_reduce(flat, group=group)
             for gradient, values in zip(similar, flat.split([g.numel() for g in similar])):

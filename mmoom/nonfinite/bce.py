@@ -14,15 +14,12 @@ from mmoom.utils.torch_private import wrapped_bce
 
 
 class BCEShield:
-    """Replaces non-finite arguments, and notes that on the device, so that nothing waits.
-
-    Each of `witnesses` is a scalar that is non-finite if its call had such an argument.
-    """
+    """Replaces non-finite arguments with no host sync. `argument_sums` shows that it did."""
 
     def __init__(self) -> None:
-        self.witnesses: list[Tensor] = []
+        self.argument_sums: list[Tensor] = []
 
-    def raised(self) -> ContextManager[None]:
+    def applied(self) -> ContextManager[None]:
         return wrapped_bce(self._call)
 
     def _call(
@@ -30,5 +27,5 @@ class BCEShield:
     ) -> Tensor:
         if type(input) is not Tensor or not target.is_floating_point():  # as when compiling
             return kernel(input, target, *args, **kw)
-        self.witnesses.append((input.detach() + target.detach()).sum(dtype=torch.float32))
+        self.argument_sums.append((input.detach() + target.detach()).sum(dtype=torch.float32))
         return kernel(input.nan_to_num(0.5, 1, 0), target.nan_to_num(0.5, 1, 0), *args, **kw)

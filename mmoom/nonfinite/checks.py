@@ -1,98 +1,157 @@
-"""This rank's view of an attempt: are its values sound, and what kind of error ended it?"""
+"""Check the loss, the gradients, the buffers and the weights for non-finite values."""
 
 from __future__ import annotations
 
 import math
-import traceback
-from typing import Any, Mapping, NamedTuple, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.nonfinite.bce import BCEShield
 from mmoom.nonfinite.exceptions import is_caused_by_non_finite
-from mmoom.oom.rescues.recompute import UnfitBlock
 from mmoom.step.context import RunContext
-from mmoom.step.recipe import Fault, Status
-from mmoom.utils.tensors import alike, dense, is_finite, is_sound, magnitude, read
+from mmoom.step.monitor import Check, Monitor
+from mmoom.step.recipe import Fault, Loss, Recipe, Status
+from mmoom.utils.forward_state import autocast_dtype
+from mmoom.utils.tensors import dense, group_by_kind, has_finite_norm, is_finite, total_norm
+from mmoom.utils.torch_private import BatchNorm, buffer_named, vetted_autocast
 from mmoom.utils.trees import tensors_in
 
-_SURELY_SOUND = 1e19  # its square is still finite in float32
+_SAFE_NORM = 1e19  # its square is still finite in float32
 
 
-class Loss(NamedTuple):
-    """What one pass gave to backward, the named values that it logs, and its part's weight."""
+class NonFiniteMonitor(Monitor):
+    def __init__(
+        self,
+        context: RunContext,
+        recipe: Recipe,
+        buffers: BufferCheck,
+        on_autocast: Callable[[], None],
+    ) -> None:
+        self._context = context
+        self._full_precision = recipe.full_precision
+        self._buffers = buffers
+        self._on_autocast = on_autocast
+        self._shield = BCEShield()
 
-    total: Tensor
-    terms: Mapping[str, Any]
-    weight: float
+    @contextmanager
+    def around_passes(self) -> Iterator[None]:
+        def allow_autocast() -> bool:
+            self._on_autocast()
+            return not self._full_precision
 
+        with ExitStack() as stack:
+            stack.enter_context(self._shield.applied())
+            # The caller may be inside an autocast region already.
+            if self._full_precision:
+                stack.enter_context(torch.autocast(self._context.device.type, enabled=False))
+            elif autocast_dtype(self._context.device) is not None:
+                self._on_autocast()
+            stack.enter_context(vetted_autocast(allow_autocast))
+            yield
 
-@torch.no_grad()
-def logged_loss(losses: Sequence[Loss], device: torch.device) -> Tensor:
-    """The batch's loss as the log shows it, so not divided for accumulation."""
-    result = torch.zeros((), device=device)
-    for total, terms, weight in losses:
-        result += torch.as_tensor(terms.get('loss', total)).sum().to(result) * weight
-    return result
+    def after_forward(self, losses: Sequence[Loss]) -> Check:
+        def judge(values: list[float]) -> Fault | None:
+            if all(map(math.isfinite, values)):
+                return None
+            return Fault(Status.NON_FINITE, 'loss', _non_finite_terms(losses))
 
+        sums = [*(loss.total.sum() for loss in losses), *self._shield.argument_sums]
+        return Check([value.to(self._context.device, torch.float32) for value in sums], judge)
 
-@torch.no_grad()
-def inspect_forward(
-    context: RunContext, losses: Sequence[Loss], witnesses: Sequence[Tensor]
-) -> tuple[float, Fault | None]:
-    """Return the logged loss, and the fault if there is one. It waits for the device once."""
-    values = [*(loss.total.sum() for loss in losses), *witnesses]
-    values = [value.to(context.device, torch.float32) for value in values]
-    loss, *checked = read([logged_loss(losses, context.device), *values])
-    if all(map(math.isfinite, checked)):
-        return loss, None
-    return loss, Fault(
-        Status.NON_FINITE, context.peers.rank, 'loss', names=_non_finite_terms(losses)
-    )
+    def after_backward(self) -> Check:
+        device, scaler = self._context.device, self._context.scaler
+        gradients = [dense(g) for p in self._context.parameters() if (g := p.grad) is not None]
+        is_scaled, one = scaler is not None and scaler.is_enabled(), torch.ones((), device=device)
 
+        def judge(values: list[float]) -> Fault | None:
+            buffer_norm, gradient_norm, scale = values
+            if not math.isfinite(buffer_norm) and (names := self._buffers.newly_non_finite()):
+                return Fault(Status.NON_FINITE, 'buffers', names)
+            is_small = gradient_norm < _SAFE_NORM * scale
+            if is_small or all(has_finite_norm(gradient, scale) for gradient in gradients):
+                return None
+            # A GradScaler drops only non-finite gradients, and would apply huge ones.
+            overflowed = is_scaled and not all(map(is_finite, gradients))
+            return Fault(Status.OVERFLOW if overflowed else Status.NON_FINITE, 'gradients')
 
-@torch.no_grad()
-def inspect_backward(context: RunContext) -> Fault | None:
-    """Check the buffers and the gradients. On a healthy step it waits for the device once."""
-    device, rank = context.device, context.peers.rank
-    gradients = [dense(grad) for p in context.parameters() if (grad := p.grad) is not None]
-    is_scaled, one = context.scales_gradients, torch.ones((), device=device)
-    buffer_size, gradient_size, scale = read(
-        [
-            magnitude(context.buffers.present_values(), device),
-            # In bfloat16 the loss scale grows until the squares of sound gradients overflow.
-            magnitude(alike(gradients), device, order=1 if is_scaled else 2),
-            context.scaler.scale(one).reshape(()) if is_scaled else one,
+        scalars = [
+            total_norm(self._buffers.groups(), device),
+            # In bfloat16 the loss scale grows until the squares of good gradients overflow.
+            total_norm(group_by_kind(gradients), device, order=1 if is_scaled else 2),
+            scaler.scale(one).reshape(()) if is_scaled else one,
         ]
-    )
-    if not math.isfinite(buffer_size) and (names := context.buffers.spoiled()):
-        return Fault(Status.NON_FINITE, rank, 'buffers', names=names)
-    if gradient_size < _SURELY_SOUND * scale or all(is_sound(g, scale) for g in gradients):
+        return Check(scalars, judge)
+
+    def on_error(self, error: Exception) -> Fault | None:
+        with self._context.journal.optional('look for non-finite values behind an error'):
+            if not is_out_of_memory(error) and is_caused_by_non_finite(error):
+                return Fault(Status.NON_FINITE)
         return None
-    # A GradScaler drops only what is non-finite, and would apply huge gradients.
-    overflowed = is_scaled and not all(map(is_finite, gradients))
-    return Fault(Status.OVERFLOW if overflowed else Status.NON_FINITE, rank, 'gradients')
 
 
-def classify_error(
-    context: RunContext, error: Exception, part: int, *, retries_out_of_memory: bool
-) -> Fault:
-    rank = context.peers.rank
-    if isinstance(error, UnfitBlock):
-        where = 'chunks' if error.only_chunked else 'block'
-        return Fault(Status.UNFIT_BLOCK, rank, where, str(error), [error.name])
-    status = Status.ERROR
-    if is_out_of_memory(error):
-        if retries_out_of_memory:
-            status = Status.OUT_OF_MEMORY
-    elif context.checks_finite:
-        with context.journal.optional('look for non-finite values behind an error'):
-            if is_caused_by_non_finite(error):
-                status = Status.NON_FINITE
-    # A bare assert has no message, so its line stands in.
-    message = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
-    return Fault(status, rank, 'exception', f'{type(error).__name__}: {message}', part=part)
+class BufferCheck:
+    """It lasts for the run, to remember which buffers are non-finite on purpose, such as masks."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._model, self._buffers = context.model, context.buffers
+        self._masks: set[tuple[nn.Module, str]] = set()
+        self._layout: object = None
+        self._groups: list[list[Tensor]] = []
+
+    def groups(self) -> list[list[Tensor]]:
+        """The buffers that should be finite. Finding them is slow, so the answer is kept."""
+        layout = self._buffers.layout
+        if layout is not self._layout or not layout.none_was_rebound():
+            places = (place[:2] for group in layout.groups for place in group)
+            found = (buffer_named(*place) for place in places if place not in self._masks)
+            self._groups = group_by_kind(
+                b for b in found if b is not None and b.is_floating_point()
+            )
+            # A rollback may bind the old buffers again.
+            self._layout = layout if layout.none_was_rebound() else None
+        return self._groups
+
+    def newly_non_finite(self) -> list[str]:
+        prefixes = {module: name for name, module in self._model.named_modules()}
+        names, masks = [], set()
+        for (module, name, _, _), before in self._buffers.saved():
+            now = buffer_named(module, name)
+            if now is not None and now.is_floating_point() and not has_finite_norm(now):
+                # An attention mask that is built on first use has only negative infinities.
+                if has_finite_norm(before) and not has_finite_norm(now.clamp(min=0)):
+                    names.append(f'{prefixes.get(module, "")}.{name}'.lstrip('.'))
+                else:
+                    masks.add((module, name))
+        if not names:
+            self._masks |= masks
+            self._layout = None
+        return names
+
+
+def non_finite_weights(model: nn.Module, device: torch.device) -> list[str]:
+    """Names of non-finite parameters and BatchNorm statistics.
+
+    Other buffers, and infinities in frozen parameters, can be masks or sentinels.
+    """
+    named: list[tuple[str, Tensor]] = list(model.named_parameters())
+    for prefix, module in model.named_modules():
+        if isinstance(module, BatchNorm):
+            named += module.named_buffers(prefix, recurse=False)
+    named = [(name, one) for name, one in named if not is_lazy(one) and one.is_floating_point()]
+    if math.isfinite(total_norm(group_by_kind(dense(one) for _, one in named), device)):
+        return []
+    return [name for name, tensor in named if _is_bad_weight(tensor)]
+
+
+def _is_bad_weight(tensor: Tensor) -> bool:
+    if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+        return bool(tensor.isnan().any())
+    return not is_finite(tensor)
 
 
 def _non_finite_terms(losses: Sequence[Loss]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 import numpy as np
 from torch import Tensor
 
-from mmoom.utils.trees import leaves
+from mmoom.utils.autograd import locals_of
 
 # What checks on values raise. A KeyError or a TypeError is a bug, whatever the batch holds.
 _VALUE_ERRORS = (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError)
@@ -37,17 +37,6 @@ def is_caused_by_non_finite(error: Exception) -> bool:
     if _SPEAKS_OF_RANGE.search(words):
         return any((values != values).any() for values in _floats(error, _NEAR_FRAMES))
     return False
-
-
-def locals_of(error: BaseException, frames: int | None = None) -> Iterator[Any]:
-    """What the frames' variables hold, innermost first. The catching frame is left out."""
-    walked = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
-    for frame in walked[::-1][:frames]:
-        for value in list(frame.f_locals.values()):
-            try:
-                yield from leaves(value)
-            except RecursionError:  # a container that holds itself
-                continue
 
 
 def _floats(error: Exception, frames: int | None) -> Iterator[Any]:

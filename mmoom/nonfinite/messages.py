@@ -20,16 +20,16 @@ class RankReport:
 
 
 class FaultReport:
-    def __init__(self, witnesses: Sequence[RankReport]) -> None:
-        """There is one witness a rank, and at least one has a fault."""
+    def __init__(self, reports: Sequence[RankReport]) -> None:
+        """There is one report a rank, and at least one has a fault."""
         # SyncBN spreads one rank's NaN to every loss, and DDP to every gradient.
-        suspicion = [_suspicion(witness) for witness in witnesses]
+        suspicion = [_suspicion(report) for report in reports]
         self.ranks = [rank for rank, level in enumerate(suspicion) if level == max(suspicion)]
-        self._several = len(witnesses) > 1
-        accused = [witnesses[rank] for rank in self.ranks]
-        self.fault = next(w.fault for w in (*accused, *witnesses) if w.fault is not None)
+        self._several = len(reports) > 1
+        accused = [reports[rank] for rank in self.ranks]
+        self.fault = next(one.fault for one in (*accused, *reports) if one.fault is not None)
         self.origin = accused[0].origin
-        self.samples = [sample for witness in accused for sample in witness.samples]
+        self.samples = [sample for report in accused for sample in report.samples]
         self.flawed = [sample for sample in self.samples if sample.flaws]
         self.suspects = self.flawed or _bad_rows(accused[0]) or self.samples
 
@@ -71,13 +71,13 @@ class FaultReport:
         )
 
 
-def _suspicion(witness: RankReport) -> tuple[bool, bool, bool]:
-    in_forward = witness.fault is not None and witness.fault.where != 'gradients'
-    return any(sample.flaws for sample in witness.samples), in_forward, witness.origin is not None
+def _suspicion(report: RankReport) -> tuple[bool, bool, bool]:
+    in_forward = report.fault is not None and report.fault.where != 'gradients'
+    return any(sample.flaws for sample in report.samples), in_forward, report.origin is not None
 
 
-def _bad_rows(witness: RankReport) -> list[Sample]:
-    rows = witness.origin.rows if witness.origin else []
-    if len(rows) != len(witness.samples):
+def _bad_rows(report: RankReport) -> list[Sample]:
+    rows = report.origin.rows if report.origin else []
+    if len(rows) != len(report.samples):
         return []
-    return [sample for sample, is_bad in zip(witness.samples, rows) if is_bad]
+    return [sample for sample, is_bad in zip(report.samples, rows) if is_bad]

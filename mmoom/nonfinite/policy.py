@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from dataclasses import dataclass, replace
-from typing import Any, Callable
+from typing import Any
 
+from mmoom.nonfinite.checks import BufferCheck, NonFiniteMonitor, non_finite_weights
 from mmoom.nonfinite.first_bad_module import Origin, Probe
 from mmoom.nonfinite.grad_scaler import ScalerWatch
 from mmoom.nonfinite.messages import FaultReport, RankReport
 from mmoom.step.context import RunContext
+from mmoom.step.monitor import Monitor
+from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.samples import listed
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
-from mmoom.utils.tensors import spoiled_weights
 
-# Finding the module takes another pass. After the first few, that is at most 1% more work.
+# Finding the first bad module takes another pass. These limits keep that to 1% more work.
 _FREE_PROBES = 5
 _ITERATIONS_PER_PROBE = 100
 _MOST_FILES_COUNTED = 1000
@@ -37,75 +39,87 @@ class SkipOptions:
             raise ValueError(f'max_share must be a fraction from 0 to 1, not {self.max_share!r}.')
 
 
-class NonFinitePolicy:
+class NonFinitePolicy(Policy):
+    key = 'skips'
+
     def __init__(self, context: RunContext, options: SkipOptions) -> None:
-        context.checks_finite = True
-        self.skip_limit = SkipLimit(options.max_consecutive, options.max_share)
+        self._skip_limit = SkipLimit(options.max_consecutive, options.max_share)
         self._context = context
         self._journal = context.journal
+        self._buffers = BufferCheck(context)
+        self._used_autocast = False
         self._files: Counter[str] = Counter()
         self._had_flaws: deque[bool] = deque(maxlen=options.max_consecutive)
         self._probes, self._last_probe = 0, 0
         self._last_origin: Origin | None = None
         self._scaler = ScalerWatch(context, options.max_consecutive)
-        self._stop_if_weights_are_spoiled(
-            'before training starts. Load an earlier checkpoint: skipping batches cannot mend them.'
+        self._stop_if_weights_are_bad(
+            'before training starts. Load an earlier checkpoint: skipping batches cannot fix them.'
         )
 
-    def attempt(self, step: Transaction, attempt: Callable[[Recipe], Outcome]) -> Outcome:
-        outcome = attempt(Recipe(accepts_overflow=self._context.window_overflowed))
+    def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
+        self._used_autocast = False
+        outcome = inner(recipe)
         if outcome.status is Status.OVERFLOW and not outcome.done:
-            # With the loss times 0, an overflow is gone but a true NaN is not: no scale cures that.
+            # Multiplying the loss by 0 removes an overflow. A true NaN stays, at any loss scale.
             trial = step.attempt(replace(outcome.recipe.reweighted(0), until=Until.BACKWARD))
             if trial.status not in _NON_FINITE:
                 self._scaler.before_overflow()
-                outcome = attempt(Recipe(accepts_overflow=True))
+                outcome = inner(replace(recipe, tolerated=Status.OVERFLOW))
         if outcome.done:
-            self.skip_limit.add(lost=False)
+            self._skip_limit.add(lost=False)
             self._scaler.after(outcome)
         elif outcome.status in _NON_FINITE:
-            return self._recover(step, attempt, outcome)
+            return self._recover(step, recipe, inner, outcome)
         return outcome
 
+    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
+        return NonFiniteMonitor(self._context, recipe, self._buffers, self._note_autocast)
+
+    def counters(self) -> dict[str, int]:
+        return dict(skipped_batches=self._skip_limit.total) if self._skip_limit.total else {}
+
     def summarise(self) -> None:
-        if not self.skip_limit.total:
+        if not self._skip_limit.total:
             return
         recurring = {file: count for file, count in self._files.most_common(20) if count > 1}
-        batches = 'batches were' if self.skip_limit.total > 1 else 'batch was'
-        message = f'{self.skip_limit.total} non-finite {batches} skipped in all.'
+        batches = 'batches were' if self._skip_limit.total > 1 else 'batch was'
+        message = f'{self._skip_limit.total} non-finite {batches} skipped in all.'
         if recurring:
             files = listed([f'{file} ({count} times)' for file, count in recurring.items()])
             message += f' These samples recur: {files}.'
         self._journal.record(
-            'non_finite', 'summary', message, skipped=self.skip_limit.total, recurring=recurring
+            'non_finite', 'summary', message, skipped=self._skip_limit.total, recurring=recurring
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(total=self.skip_limit.total, files=dict(self._files))
+        return dict(total=self._skip_limit.total, files=dict(self._files))
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.skip_limit.total, self._files = state['total'], Counter(state['files'])
+    def load_state_dict(self, state: dict[str, Any], version: int) -> None:
+        self._skip_limit.total, self._files = state['total'], Counter(state['files'])
+
+    def _note_autocast(self) -> None:
+        self._used_autocast = True
 
     def _recover(
-        self, step: Transaction, attempt: Callable[[Recipe], Outcome], failed: Outcome
+        self, step: Transaction, recipe: Recipe, inner: Attempter, failed: Outcome
     ) -> Outcome:
-        self._stop_if_weights_are_spoiled(
+        self._stop_if_weights_are_bad(
             'after an update whose gradients were finite. Resume from an earlier checkpoint with '
             'a lower learning rate, or with a larger eps in the optimizer.'
         )
         report = self._investigate(step, failed)
         account, at = f'{report.what()}. {report.why()}'.strip(), self._journal.iteration
-        if failed.used_autocast:
-            overflowed = self._context.window_overflowed
-            retried = attempt(Recipe(full_precision=True, accepts_overflow=overflowed))
+        if self._context.peers.highest(self._used_autocast)[0]:
+            retried = inner(replace(recipe, full_precision=True))
             if retried.done:
-                self.skip_limit.add(lost=False)
+                self._skip_limit.add(lost=False)
                 self._scaler.after(retried)
                 message = f'iteration {at} was run again in fp32, since in half precision {account}'
                 self._journal.record('non_finite', 'retry_fp32', message, **report.details())
                 return retried
 
-        self.skip_limit.add(lost=True)
+        self._skip_limit.add(lost=True)
         self._had_flaws.append(bool(report.flawed))
         self._files.update(sample.file for sample in report.suspects if sample.is_named)
         if len(self._files) > 2 * _MOST_FILES_COUNTED:
@@ -113,11 +127,11 @@ class NonFinitePolicy:
         self._journal.record(
             'non_finite', 'skip', f'iteration {at} was skipped: {account}', **report.details()
         )
-        if excess := self.skip_limit.excess():
+        if excess := self._skip_limit.excess():
             message = f'Training stopped, since {excess} were non-finite. {self._diagnosis()}'
             raise self._context.stop('non_finite', message, **report.details())
-        # If a random draw was the cause, putting the generators back would repeat it for ever.
-        if self.skip_limit.in_a_row > 1 and not report.flawed:
+        # If a random number was the cause, restoring the RNG state would repeat it for ever.
+        if self._skip_limit.in_a_row > 1 and not report.flawed:
             step.advance_rng()
         return failed
 
@@ -126,7 +140,7 @@ class NonFinitePolicy:
         if self._probes < _FREE_PROBES or at - self._last_probe >= _ITERATIONS_PER_PROBE:
             self._probes, self._last_probe = self._probes + 1, at
             probe = Probe(self._context.model)
-            again = replace(failed.recipe, until=Until.BACKWARD, context=probe.attached)
+            again = replace(failed.recipe, until=Until.BACKWARD).within(probe.attached)
             origin = probe.origin if step.attempt(again).status <= Status.NON_FINITE else None
         rank = self._context.peers.rank
         fault = next((fault for fault in failed.faults if fault.rank == rank), None)
@@ -139,10 +153,10 @@ class NonFinitePolicy:
             files = listed([file for file, _ in self._files.most_common(5)]) or 'those above'
             return (
                 f'This looks like bad data: most of them held a flawed sample, such as {files}. '
-                'Mend or filter those samples, or the transform that spoils them.'
+                'Fix or filter those samples, or the transform that damages them.'
             )
         where = f' {self._last_origin.sentence}' if self._last_origin else ''
-        if not self.skip_limit.ever_trained:
+        if not self._skip_limit.ever_trained:
             return (
                 'No batch has trained, and the samples look sound, so this looks like a fault in '
                 f'the model, the loss or the loaded weights.{where}'
@@ -152,9 +166,9 @@ class NonFinitePolicy:
             'rate, a longer warm-up or clip_grad, from a checkpoint before the loss began to rise.'
         )
 
-    def _stop_if_weights_are_spoiled(self, when: str) -> None:
+    def _stop_if_weights_are_bad(self, when: str) -> None:
         context = self._context
-        names = spoiled_weights(context.model, context.device)
+        names = non_finite_weights(context.model, context.device)
         if context.peers.highest(len(names))[0]:
             names = next(filter(None, context.peers.gather(names)))
             others = f' and {len(names) - 3} more' if len(names) > 3 else ''

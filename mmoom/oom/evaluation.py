@@ -17,8 +17,8 @@ from mmoom.memory.budget import budget_for
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
 from mmoom.oom.explain import explain_out_of_memory
-from mmoom.oom.plan import plans_for
 from mmoom.oom.plan_cache import Load, PlanCache
+from mmoom.oom.planner import candidates, level_of
 from mmoom.oom.rescues.run_on_cpu import moved_to
 from mmoom.step.samples import as_event
 from mmoom.step.snapshots import BatchCopy
@@ -54,7 +54,7 @@ class Evaluator:
         self._budget = budget_for(
             self._device, limit, lambda: [*model.parameters(), *model.buffers()]
         )
-        self._has_a_way_out = may_move and (self._device.type != 'cpu' or bool(limit))
+        self._can_use_cpu = may_move and (self._device.type != 'cpu' or bool(limit))
         self._cache: PlanCache | None = None
         self._error = ''
         self._has_used_cpu = False
@@ -62,11 +62,11 @@ class Evaluator:
     def __call__(self, work: Inference) -> Any:
         batch = work.batch
         copy = BatchCopy(batch.data, with_large=False)
-        plans = plans_for([], batch.size)
+        plans = candidates([], batch.size)
         known = first = 0
         if self._cache is not None:
             load = Load.of(batch.loads())
-            known = min(self._cache.needed(load), len(plans) - 1)
+            known = level_of(self._cache.needed(load), plans)
             first = 0 if self._cache.is_due(load) else known
 
         def run(parts: Sequence[Part]) -> list[Any] | None:
@@ -87,7 +87,7 @@ class Evaluator:
 
         if level or self._cache is not None:
             self._cache = self._cache or PlanCache()
-            self._cache.record(Load.of(batch.loads()), level)
+            self._cache.record(Load.of(batch.loads()), plans[level])
         if level > known:
             padding = ', but padded on its own' if plans[level].early else ''
             self._journal.record(
@@ -95,7 +95,7 @@ class Evaluator:
                 'split',
                 f'{self._journal.phase} batch {self._journal.iteration} ran out of memory, and was '
                 f'split into {len(parts)} parts. Every sample is still evaluated{padding}.',
-                plan=plans[level].as_event(),
+                plan=plans[level].as_data(),
                 exact=not plans[level].early,
                 error=self._error[-1000:],
             )
@@ -136,7 +136,7 @@ class Evaluator:
             message = f"{names} doesn't fit in memory even alone: {cause}{explanation}"
             return self._journal.stop('oom', message, **details)
 
-        if not self._has_a_way_out:
+        if not self._can_use_cpu:
             raise stop(self._error.strip().splitlines()[-1])
 
         where = 'the CPU' if self._device.type != 'cpu' else 'the CPU outside memory_limit'

@@ -6,6 +6,7 @@ import logging
 
 from mmoom.journal import Journal
 from mmoom.memory.budget import Budget
+from mmoom.step.work import Batch
 from mmoom.utils.units import format_bytes
 
 # By then the optimizer has its state, and cuDNN has tried its algorithms.
@@ -25,20 +26,18 @@ class Headroom:
         self._steps = 0
         self._resting = 0
 
-    @property
-    def is_measuring(self) -> bool:
-        return self._steps < _MEASURED_STEP
-
     def before_step(self) -> None:
+        if self._steps >= _MEASURED_STEP:
+            return
         with self._journal.optional('measure the headroom'):
             self._resting = self._budget.begin_measuring()
 
-    def after_step(self, batch_size: int) -> None:
+    def after_step(self, batch: Batch) -> None:
         self._steps += 1
-        if self.is_measuring:
+        if self._steps != _MEASURED_STEP:
             return
         with self._journal.optional('measure the headroom'):
-            peak, capacity = self._budget.peak(), self._budget.capacity()
+            batch_size, peak, capacity = batch.size, self._budget.peak(), self._budget.capacity()
             largest = largest_batch(batch_size, self._resting, peak, capacity)
             self._journal.record(
                 'headroom',

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, NamedTuple, Sequence
+from contextlib import contextmanager
+from typing import Any, Iterator, Sequence
+
+from torch import nn
 
 from mmoom.errors import TrainingStopped
 from mmoom.oom.explain import explain_out_of_memory
@@ -16,20 +19,6 @@ from mmoom.utils.torch_private import BatchNorm
 from mmoom.utils.units import format_bytes
 
 
-class Freed(NamedTuple):
-    """The bytes that were freed before a plan was tried again."""
-
-    garbage: int
-    gradient_copy: int
-
-    def describe(self) -> str:
-        deeds = [f'{format_bytes(self.garbage)} of garbage was collected'] if self.garbage else []
-        if self.gradient_copy:
-            size = format_bytes(self.gradient_copy)
-            deeds.append(f"mmoom's copy of the gradients ({size}) was moved to the host")
-        return f', after {" and ".join(deeds)}' if deeds else ''
-
-
 class OOMMessages:
     """All ranks call each method together, except `over_limit`."""
 
@@ -40,16 +29,16 @@ class OOMMessages:
         self._has_explained = False
         self._has_split = False
 
-    def rescued(self, step: Transaction, plan: Plan, failed: Outcome, freed: Freed | None) -> None:
-        """`freed` is given if the plan that failed then worked."""
-        samples = self._samples(step, failed)
-        message = f'iteration {self._journal.iteration} ran out of memory{self._place(failed)}'
-        if freed is None:
+    def rescued(self, step: Transaction, plan: Plan, failed: Outcome, garbage: int | None) -> None:
+        """`garbage` is given if the plan that failed then worked, after that much was collected."""
+        samples, message = self._samples(step, failed), self._ran_out(failed)
+        if garbage is None:
             action = 'split' if plan.parts > 1 else 'recompute'
             message += f', and was run again {"" if plan.parts > 1 else "with "}{plan.describe()}.'
         else:
             action = 'collect'
-            message += f', and fitted unchanged on a second try{freed.describe()}.'
+            after = f', after {format_bytes(garbage)} of garbage was collected' if garbage else ''
+            message += f', and fitted unchanged on a second try{after}.'
         if plan.parts == 1 and not self._has_explained and self._context.device.type != 'cpu':
             message += ' On a GPU, rounding can still differ, as it does between two stock runs.'
         if samples:
@@ -65,10 +54,18 @@ class OOMMessages:
             'oom',
             action,
             message,
-            plan=plan.as_event(),
+            plan=plan.as_data(),
             exact=plan.parts == 1,
             **_details(failed, samples),
         )
+
+    def moved_gradient_copy(self, step: Transaction, failed: Outcome, size: int) -> None:
+        message = (
+            f"{self._ran_out(failed)}, and fitted unchanged on a second try, after mmoom's copy "
+            f'of the gradients ({format_bytes(size)}) was moved to the host.'
+        )
+        details = _details(failed, self._samples(step, failed))
+        self._journal.record('oom', 'collect', message, **details)
 
     def over_limit(self, excess: int) -> None:
         self._journal.say(
@@ -81,7 +78,7 @@ class OOMMessages:
     def relaxed(self, plan: Plan) -> None:
         message = f'memory has come back. Batches of this size now run as: {plan.describe()}.'
         self._journal.record(
-            'oom', 'relax', message, logging.INFO, plan=plan.as_event(), exact=plan.parts == 1
+            'oom', 'relax', message, logging.INFO, plan=plan.as_data(), exact=plan.parts == 1
         )
 
     def skipped(self, step: Transaction, kept: Sequence[int], failed: Outcome) -> int:
@@ -110,6 +107,9 @@ class OOMMessages:
         ran_out = any(fault.rank == peers.rank for fault in failed.culprits)
         return [s for ones in peers.gather(step.samples() if ran_out else []) for s in ones]
 
+    def _ran_out(self, failed: Outcome) -> str:
+        return f'iteration {self._journal.iteration} ran out of memory{self._place(failed)}'
+
     def _place(self, failed: Outcome) -> str:
         ranks = listed([str(fault.rank) for fault in failed.culprits])
         return f' on rank {ranks}' if self._context.peers.size > 1 else ''
@@ -134,6 +134,39 @@ class OOMMessages:
                     culprit.text, context.model, context.optimizer, self.activations
                 )
         return context.peers.gather(text)[culprit.rank]
+
+
+def stop_in_update(context: RunContext, error: Exception) -> TrainingStopped:
+    message = (
+        "Memory ran out in the optimizer's step or after it. The weights may be half "
+        'updated, so the step is not retried and nothing is saved.'
+    )
+    with context.journal.optional('explain the error'):
+        message += '\n' + explain_out_of_memory(str(error), context.model, context.optimizer, {})
+    return context.journal.stop('oom', message, error=str(error))
+
+
+@contextmanager
+def warning_of_counters(context: RunContext) -> Iterator[None]:
+    """Surround a pass that is rolled back, to name the counters and lists that stay changed."""
+    before = _counters(context.model)
+    yield
+    risen = [f'`{name}`' for name, n in _counters(context.model).items() if n > before.get(name, n)]
+    if risen:
+        context.journal.say(
+            f"a forward pass adds to {listed(risen)}, which a retry can't undo. If training "
+            'depends on that, no rescue gives the same weights: keep it in a buffer.',
+            logging.WARNING,
+        )
+
+
+def _counters(model: nn.Module) -> dict[str, int]:
+    return {
+        f'{prefix}.{name}'.lstrip('.'): len(value) if type(value) is list else value
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) in (int, list)
+    }
 
 
 def _pixels(sample: Sample) -> int:

@@ -1,26 +1,40 @@
-"""The rescues that a batch can have, from the lightest to the last resort."""
+"""A plan says how to run a batch in less memory."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
-from typing import Any, Sequence
+from typing import Any, Dict, Sequence
 
-from mmoom.oom.rescues.choose_blocks import Blocks
-from mmoom.oom.rescues.loss_weights import divide
 from mmoom.step.work import Part
+
+Blocks = Dict[str, int]  # the modules to recompute, and how many chunks each runs in
+PART_COUNTS = (1, *sorted(base << power for base in (2, 3) for power in range(30)))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`early` splits before the preprocessor, for when padding or its copies are the trouble."""
+    """Of two plans, the one that saves less memory is the smaller. The default is the stock step.
 
-    blocks: Blocks = field(default_factory=dict)
+    early: split before the preprocessor, for when its padding or its copies don't fit.
+    depth: the place of `recompute` among the model's exact plans, from 1. It is not stored.
+    """
+
+    recompute: Blocks = field(default_factory=dict)
     parts: int = 1
     early: bool = False
+    depth: int = 0
+
+    def __lt__(self, other: Plan) -> bool:
+        return self._order() < other._order()
+
+    def _order(self) -> tuple[int, bool, int]:
+        # Parts are rounded up to a usual count, so that plans for other batch sizes compare too.
+        return bisect_left(PART_COUNTS, self.parts), self.early, self.depth
 
     @property
     def is_bit_exact(self) -> bool:
-        return self.parts == 1 and all(chunks == 1 for chunks in self.blocks.values())
+        return self.parts == 1 and all(chunks == 1 for chunks in self.recompute.values())
 
     def split(self, size: int, kept: Sequence[int] | None = None) -> list[Part]:
         """`kept` leaves out the other samples of the batch."""
@@ -31,19 +45,19 @@ class Plan:
             Part([samples[row] for row in rows], share=len(rows) / len(samples))
             if self.early
             else Part(kept, rows, share=len(rows) / len(samples))
-            for rows in divide(range(len(samples)), self.parts)
+            for rows in _divide(len(samples), self.parts)
         ]
 
-    def as_event(self) -> dict[str, Any]:
-        return dict(recompute=self.blocks, parts=self.parts, early=self.early)
+    def as_data(self) -> dict[str, Any]:
+        """As events and checkpoints store it."""
+        return dict(recompute=self.recompute, parts=self.parts, early=self.early)
 
     def describe(self) -> str:
-        names = list(self.blocks)
+        names = list(self.recompute)
         shown = ', '.join(names[:3]) + (f' and {len(names) - 3} more' if len(names) > 3 else '')
         if self.parts > 1:
-            return f'split into {self.parts} parts' + (
-                f', with {shown} recomputed' if names else ''
-            )
+            recomputed = f', with {shown} recomputed' if names else ''
+            return f'split into {self.parts} parts{recomputed}'
         if not names:
             return 'the stock step'
         if self.is_bit_exact:
@@ -54,26 +68,9 @@ class Plan:
         )
 
 
-def plans_for(ladder: Sequence[Blocks], size: int) -> list[Plan]:
-    """A plan's index is its level. The fewest parts come first, as they change the least."""
-    plans = [Plan(), *map(Plan, ladder)]
-    if size > 1:
-        counts = sorted({base << power for base in (2, 3) for power in range(size.bit_length())})
-        deepest = plans[-1].blocks
-        plans += [Plan(deepest, parts) for parts in counts if parts < size]
-        plans += [Plan(deepest, size), Plan(deepest, size, early=True)]
-    return plans
-
-
-def first_levels(known: int, is_due: bool) -> list[int]:
-    """To see whether memory has come back, try the stock plan, then the next lighter one."""
-    return sorted({0, max(known - 1, 0), known}) if is_due else [known]
-
-
-def next_level(plans: Sequence[Plan], level: int, freed: int | None) -> int | None:
-    """What to try after `level` failed. `freed`: the bytes of garbage, if it was just collected."""
-    is_last = level + 1 == len(plans)
-    # The fault may have passed, which is worth a try before giving up exactness.
-    if freed is not None and (freed or is_last or not plans[level + 1].is_bit_exact):
-        return level
-    return None if is_last else level + 1
+def _divide(rows: int, parts: int) -> list[list[int]]:
+    """Sizes differ by at most one. The largest parts come first, as they are likeliest to fail."""
+    parts = min(parts, rows)
+    size, extra = divmod(rows, parts)
+    starts = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [list(range(start, end)) for start, end in zip(starts, starts[1:])]

@@ -1,12 +1,14 @@
-"""Remember which level of rescue each size of batch needs. Level 0 is the stock step."""
+"""Remember the plan that each size of batch needs."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Iterable, NamedTuple
 
-# A level is used this many times before a lighter one is tried. Each failure doubles the wait.
+from mmoom.oom.plan import Plan
+
+# A plan is used this many times before a lighter one is tried. Each failure doubles the wait.
 _FIRST_WAIT = 4
 _LONGEST_WAIT = 256
 
@@ -28,42 +30,38 @@ class Load(NamedTuple):
 
 
 @dataclass
-class _Entry:
-    level: int
+class Entry:
+    plan: Plan
     wait: int = _FIRST_WAIT
     uses: int = 0
 
 
+@dataclass
 class PlanCache:
-    def __init__(self, rows: Iterable[list[int]] = ()) -> None:
-        self._entries = {Load(*row[:2]): _Entry(*row[2:]) for row in rows}
+    entries: dict[Load, Entry] = field(default_factory=dict)
 
-    def rows(self) -> list[list[int]]:
-        """Plain data, which the constructor takes back."""
-        return [[*load, e.level, e.wait, e.uses] for load, e in self._entries.items()]
-
-    def needed(self, load: Load) -> int:
-        """What this load last needed, or else the most that a lighter one did."""
-        if load in self._entries:
-            return self._entries[load].level
-        return max((e.level for key, e in self._entries.items() if key.within(load)), default=0)
+    def needed(self, load: Load) -> Plan:
+        """What this load last needed, or else the most that a lighter load needed."""
+        if load in self.entries:
+            return self.entries[load].plan
+        return max((e.plan for key, e in self.entries.items() if key.within(load)), default=Plan())
 
     def is_due(self, load: Load) -> bool:
-        """Is it time to see whether memory has come back?"""
-        entry = self._entries.get(load)
-        return entry is not None and entry.level > 0 and entry.uses >= entry.wait
+        """Is it time to test whether memory has come back?"""
+        entry = self.entries.get(load)
+        return entry is not None and Plan() < entry.plan and entry.uses >= entry.wait
 
-    def record(self, load: Load, level: int) -> None:
-        """This load has just run at this level."""
+    def record(self, load: Load, plan: Plan) -> None:
+        """This load has just run with this plan."""
         was_due = self.is_due(load)
-        entry = self._entries.setdefault(load, _Entry(level))
-        if level < entry.level:  # memory came back, so the other loads may gain too
-            for other in self._entries.values():
+        entry = self.entries.setdefault(load, Entry(plan))
+        if plan < entry.plan:  # memory came back, so the other loads may need less too
+            for other in self.entries.values():
                 other.wait, other.uses = _FIRST_WAIT, _FIRST_WAIT
         elif was_due:
             entry.wait, entry.uses = min(2 * entry.wait, _LONGEST_WAIT), 0
-        entry.level = level
+        entry.plan = plan
         entry.uses += 1
-        for key, other in self._entries.items():
+        for key, other in self.entries.items():
             if key.within(load):
-                other.level = min(other.level, level)
+                other.plan = min(other.plan, plan)

@@ -1,39 +1,28 @@
-"""Run one recipe, judge it with the other ranks, and let the update through only if it is sound."""
+"""Run one recipe, judge it with the other ranks, and allow the update only if it is healthy."""
 
 from __future__ import annotations
 
 import traceback
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from mmoom.distributed.peers import LostContact
 from mmoom.distributed.replicas import PeerFailed
-from mmoom.memory.allocation_errors import is_out_of_memory
-from mmoom.nonfinite.bce import BCEShield
-from mmoom.nonfinite.checks import (
-    Loss,
-    classify_error,
-    inspect_backward,
-    inspect_forward,
-    logged_loss,
-)
-from mmoom.nonfinite.exceptions import locals_of
-from mmoom.oom.explain import explain_out_of_memory
 from mmoom.step.context import RunContext
-from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
+from mmoom.step.monitor import Check, Monitor, run_checks, worst_of
+from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
 from mmoom.step.snapshots import BatchCopy, Gradients
 from mmoom.step.work import Work
-from mmoom.utils.autograd import flush_failed_backward, release_saved_tensors
-from mmoom.utils.forward_state import autocast_dtype
-from mmoom.utils.torch_private import never_compile, vetted_autocast
+from mmoom.utils.autograd import flush_failed_backward, locals_of, release_saved_tensors
+from mmoom.utils.torch_private import never_compile
 from mmoom.utils.trees import tensors_in
 
 
 class _PassIsOver(BaseException):
-    """Unwinds the framework's step. It is no Exception, so that models don't catch it."""
+    """Leaves the framework's step early. It is not an Exception, so models don't catch it."""
 
 
 class Attempt:
@@ -44,32 +33,33 @@ class Attempt:
         context: RunContext,
         work: Work,
         recipe: Recipe,
+        monitors: Sequence[Monitor],
         gradients: Gradients,
         batch: BatchCopy,
     ) -> None:
-        never_compile(Attempt, 'weigh', '_judge')
+        never_compile(Attempt, 'before_backward', '_judge')
         self._context = context
         self._work = work
         self._recipe = recipe
+        self._monitors = monitors
         self._gradients = gradients
         self._batch = batch
         self._outcome = Outcome(recipe)
-        self._shield = BCEShield()
         self._losses: list[Loss] = []
         self._part = 0
         self._fault: Fault | None = None
-        self._settled = False
+        self._has_voted = False
 
     def run(self) -> Outcome:
         reduces = self._work.closes_window and self._recipe.until is Until.UPDATE
         with self._context.replicas.attempt(reduces):
             fault = self._run_and_catch()
             # Only now are the exception and its frames' tensors gone.
-            if not self._settled:
+            if not self._has_voted:
                 flush_failed_backward(self._context.device)
-                self._settle(fault)
+                self._vote(fault)
         self._losses.clear()
-        if self._outcome.status is Status.ERROR and not self._recipe.is_ours:
+        if self._outcome.status is Status.ERROR and not self._recipe.is_internal:
             culprit = self._outcome.culprits[0]
             raise self._context.journal.stop('error', f'rank {culprit.rank} failed: {culprit.text}')
         return self._outcome
@@ -79,23 +69,23 @@ class Attempt:
         return self._part > 0 and not self._outcome.updated
 
     @property
-    def overflowed(self) -> bool:
-        return self._outcome.status is Status.OVERFLOW
+    def is_healthy(self) -> bool:
+        return self._outcome.status is Status.HEALTHY
 
-    def weigh(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
-        self.witness(loss, terms)
-        # Backward on NaN can crash: deformable convolutions make addresses of their offsets.
+    def before_backward(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
+        self.note_loss(loss, terms)
+        # Backward on bad values can crash: deformable convolutions use their offsets as addresses.
         if self._fault or self._recipe.until is Until.LOSS:
             raise _PassIsOver
         weight = self._losses[-1].weight
         return loss if weight == 1 else loss * weight
 
-    def witness(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
+    @torch.no_grad()
+    def note_loss(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
         self._losses.append(Loss(loss, terms, self._recipe.parts[self._part].weight))
-        if self._context.checks_finite and self._recipe.until is not Until.LOSS:
-            self._outcome.loss, self._fault = inspect_forward(
-                self._context, self._losses, self._shield.witnesses
-            )
+        monitors = () if self._recipe.until is Until.LOSS else self._monitors
+        if checks := [check for one in monitors if (check := one.after_forward(self._losses))]:
+            self._fault = run_checks([self._loss_reader(), *checks])
 
     @contextmanager
     def update(self) -> Iterator[None]:
@@ -111,7 +101,9 @@ class Attempt:
             raise _PassIsOver
         self._outcome.updated = True
         self._gradients.release()
-        with self._context.around_update():
+        with ExitStack() as stack:
+            for monitor in self._monitors:
+                stack.enter_context(monitor.around_update())
             yield
 
     @property
@@ -124,23 +116,27 @@ class Attempt:
         except PeerFailed as interruption:
             self._release_graphs(interruption)
         except Exception as error:
-            if self._settled:
-                self._explain_late(error)
+            if self._has_voted:  # too late for a rollback
                 raise
-            can_free = self._context.catches_out_of_memory or self._gradients.are_on_device
-            fault = classify_error(self._context, error, self._part, retries_out_of_memory=can_free)
+            fault = self._fault_behind(error)
             self._release_graphs(error)
-            is_for_the_user = fault.status is Status.ERROR and not self._recipe.is_ours
+            is_for_the_user = fault.status is Status.ERROR and not self._recipe.is_internal
             if is_for_the_user and not self._is_due_to_another_rank(fault):
                 raise
             traceback.clear_frames(error.__traceback__)  # in case user code keeps the exception
             return fault
         return None
 
+    def _fault_behind(self, error: Exception) -> Fault:
+        fault = worst_of([one.on_error(error) for one in self._monitors]) or Fault(Status.ERROR)
+        # A bare assert has no message, so its line of code is used.
+        message = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+        return fault._replace(text=fault.text or f'{type(error).__name__}: {message}')
+
     def _is_due_to_another_rank(self, fault: Fault) -> bool:
         """Tell the others of an error, if they can still hear. Did a fault of theirs come first?"""
         try:
-            self._settle(fault)
+            self._vote(fault)
         except LostContact:
             raise
         except Exception:
@@ -148,82 +144,60 @@ class Attempt:
         return self._context.replicas.was_misled
 
     def _run_passes(self) -> None:
-        context, recipe = self._context, self._recipe
+        recipe = self._recipe
         if self._batch.is_lost:
             raise RuntimeError("The step changed its images in place, so it can't be run again.")
         with ExitStack() as stack:
             if not recipe.is_stock and hasattr(getattr(torch, 'compiler', None), 'set_stance'):
                 # Compiled code would miss our wrappers, or be compiled again for each of them.
                 stack.enter_context(torch.compiler.set_stance('force_eager'))
-            if context.checks_finite:
-                stack.enter_context(self._shield.raised())
-                self._watch_autocast(stack)
-            if recipe.blocks:
-                stack.enter_context(context.recomputer.applied(recipe.blocks))
-            stack.enter_context(recipe.context())
-            stack.enter_context(context.budget.enforced())
+            for context in (*(one.around_passes for one in self._monitors), *recipe.contexts):
+                stack.enter_context(context())
             for index, part in enumerate(recipe.parts):
                 self._part = index
-                is_shared = self._is_last_part and recipe.until is Until.UPDATE
-                company = nullcontext() if is_shared else context.replicas.alone()
-                with company, part.context(), suppress(_PassIsOver):
+                averages = self._is_last_part and recipe.until is Until.UPDATE
+                ranks = nullcontext() if averages else self._context.replicas.alone()
+                with ranks, part.context(), suppress(_PassIsOver):
                     self._outcome.outputs = self._work.run(part, self)
                 if self._fault:
                     break
-            if not self._settled:
+            if not self._has_voted:
                 self._judge()
 
-    def _watch_autocast(self, stack: ExitStack) -> None:
-        def allow() -> bool:
-            self._outcome.used_autocast = True
-            return not self._recipe.full_precision
-
-        if self._recipe.full_precision:  # the caller may have entered a region already
-            stack.enter_context(torch.autocast(self._context.device.type, enabled=False))
-        elif autocast_dtype(self._context.device) is not None:
-            allow()
-        stack.enter_context(vetted_autocast(allow))
+    @torch.no_grad()
+    def _loss_reader(self) -> Check:
+        """Reads the batch's loss as the log shows it, so not divided for accumulation."""
+        logged = torch.zeros((), device=self._context.device)
+        for total, terms, weight in self._losses:
+            logged += torch.as_tensor(terms.get('loss', total)).sum().to(logged) * weight
+        return Check([logged], lambda values: setattr(self._outcome, 'loss', values[0]))
 
     def _judge(self) -> None:
-        context, fault = self._context, self._fault
+        fault = self._fault
         if self._recipe.until is Until.LOSS:
-            self._outcome.loss = float(logged_loss(self._losses, context.device))
+            run_checks([self._loss_reader()])
         if fault or self._recipe.until is Until.LOSS:  # no backward has freed the graph
-            with context.journal.optional("free a failed step's graph"):
+            with self._context.journal.optional("free a failed step's graph"):
                 release_saved_tensors(tensors_in(self._losses))
         else:
-            context.recomputer.verify()
-            context.replicas.require_whole_backward()
-            fault = inspect_backward(context) if context.checks_finite else None
-        self._settle(fault)
+            self._context.replicas.require_whole_backward()
+            with torch.no_grad():
+                fault = run_checks([c for one in self._monitors if (c := one.after_backward())])
+        self._vote(fault)
 
-    def _settle(self, fault: Fault | None) -> None:
-        self._settled = True
-        outcome, recipe, context = self._outcome, self._recipe, self._context
-        outcome.status = Status(context.replicas.settle(fault.status if fault else Status.HEALTHY))
+    def _vote(self, fault: Fault | None) -> None:
+        self._has_voted = True
+        outcome, recipe, replicas = self._outcome, self._recipe, self._context.replicas
+        outcome.status = Status(replicas.settle(fault.status if fault else Status.HEALTHY))
         if outcome.status:
-            fault = None if context.replicas.was_misled else fault
-            faults, autocasts = zip(*context.peers.gather((fault, outcome.used_autocast)))
-            outcome.faults, outcome.used_autocast = list(filter(None, faults)), any(autocasts)
-        tolerated = Status.OVERFLOW if recipe.accepts_overflow else Status.HEALTHY
-        outcome.done = outcome.status <= tolerated and recipe.until is Until.UPDATE
+            own = None if replicas.was_misled else fault
+            own = own and own._replace(rank=replicas.peers.rank, part=self._part)
+            outcome.faults = list(filter(None, replicas.peers.gather(own)))
+        outcome.done = outcome.status <= recipe.tolerated and recipe.until is Until.UPDATE
         if outcome.done:
-            context.replicas.approve()
+            replicas.approve()
 
     def _release_graphs(self, error: BaseException) -> None:
         with self._context.journal.optional("free a failed step's graph"):
             release_saved_tensors(tensors_in([self._losses, *locals_of(error)]))
         self._losses.clear()
-
-    def _explain_late(self, error: Exception) -> None:
-        context = self._context
-        if self._outcome.updated and context.catches_out_of_memory and is_out_of_memory(error):
-            message = (
-                "Memory ran out in the optimizer's step or after it. The weights may be half "
-                'updated, so the step is not retried and nothing is saved.'
-            )
-            with context.journal.optional('explain the error'):
-                message += '\n' + explain_out_of_memory(
-                    str(error), context.model, context.optimizer, {}
-                )
-            raise context.journal.stop('oom', message, error=str(error)) from error

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Callable, ContextManager, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence
+
+from torch import Tensor
 
 from mmoom.step.work import Part
 
@@ -16,32 +17,8 @@ class Until(enum.Enum):
     UPDATE = enum.auto()
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """The default is the stock step. One that ends before the update is always rolled back."""
-
-    parts: Sequence[Part] = (Part(),)
-    blocks: Mapping[str, int] = field(default_factory=dict)
-    until: Until = Until.UPDATE
-    full_precision: bool = False
-    accepts_overflow: bool = False
-    context: Callable[[], ContextManager[Any]] = nullcontext
-
-    @property
-    def is_ours(self) -> bool:
-        """The user didn't ask for this pass, so its errors must not reach them."""
-        return self.full_precision or self.until is not Until.UPDATE
-
-    @property
-    def is_stock(self) -> bool:
-        return not (self.is_ours or self.blocks) and list(self.parts) == [Part()]
-
-    def reweighted(self, factor: float) -> Recipe:
-        return replace(self, parts=[replace(p, weight=p.weight * factor) for p in self.parts])
-
-
 class Status(enum.IntEnum):
-    """Where ranks differ, the highest decides."""
+    """One closed list, since the ranks vote on it. Where they differ, the highest wins."""
 
     HEALTHY = 0
     OVERFLOW = 1  # only the gradients are non-finite, and a GradScaler is in use
@@ -52,19 +29,56 @@ class Status(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Fault:
-    """One rank's trouble, as plain data: an exception would keep its frames' tensors alive.
+class Recipe:
+    """The default is the stock step. A recipe that ends before the update is always rolled back.
+
+    tolerated: the worst status with which the attempt is still committed.
+    contexts: each is entered around the passes.
+    """
+
+    parts: Sequence[Part] = (Part(),)
+    until: Until = Until.UPDATE
+    full_precision: bool = False
+    tolerated: Status = Status.HEALTHY
+    contexts: tuple[Callable[[], ContextManager[Any]], ...] = ()
+
+    @property
+    def is_internal(self) -> bool:
+        """The user didn't ask for this attempt, so its errors must not reach them."""
+        return self.full_precision or self.until is not Until.UPDATE
+
+    @property
+    def is_stock(self) -> bool:
+        return not (self.is_internal or self.contexts) and list(self.parts) == [Part()]
+
+    def within(self, context: Callable[[], ContextManager[Any]]) -> Recipe:
+        return replace(self, contexts=(*self.contexts, context))
+
+    def reweighted(self, factor: float) -> Recipe:
+        return replace(self, parts=[replace(p, weight=p.weight * factor) for p in self.parts])
+
+
+class Loss(NamedTuple):
+    """What one pass gave to backward, the named values that it logs, and its part's weight."""
+
+    total: Tensor
+    terms: Mapping[str, Any]
+    weight: float
+
+
+class Fault(NamedTuple):
+    """What went wrong on one rank, as plain data. An exception would keep its tensors alive.
 
     where: 'loss', 'gradients', 'buffers' or 'exception'. For an unfit block, 'block' or 'chunks'.
     names: the loss terms, the buffers or the block.
-    part: the index of the pass that failed.
+    rank, part: the process, and the index of the pass that failed. The attempt fills them in.
     """
 
     status: Status
-    rank: int
     where: str = 'exception'
-    text: str = ''
     names: Sequence[str] = ()
+    text: str = ''
+    rank: int = 0
     part: int = 0
 
 
@@ -72,7 +86,7 @@ class Fault:
 class Outcome:
     """All ranks have the same `status`, `faults`, `done` and `updated`.
 
-    done: the attempt stands. Otherwise it was rolled back.
+    done: the attempt was committed. Otherwise it was rolled back.
     updated: the optimizer was asked to step.
     """
 
@@ -81,14 +95,10 @@ class Outcome:
     faults: list[Fault] = field(default_factory=list)
     done: bool = False
     updated: bool = False
-    used_autocast: bool = False
     loss: float | None = None
     outputs: Any = None
 
     @property
-    def needs_another_plan(self) -> bool:
-        return self.status in (Status.OUT_OF_MEMORY, Status.UNFIT_BLOCK)
-
-    @property
     def culprits(self) -> list[Fault]:
+        """The faults that decided the status."""
         return [fault for fault in self.faults if fault.status is self.status]

@@ -17,7 +17,7 @@ _ATOMS = frozenset({str, int, float, bool, type(None)})
 
 
 class Gradients:
-    """Only a window in progress is copied. Otherwise they are None, or on torch 1.13 zero."""
+    """They are copied only during accumulation. Otherwise they are None, or on torch 1.13 zero."""
 
     @torch.no_grad()
     def __init__(self, parameters: Sequence[Tensor], accumulating: bool, on_host: bool) -> None:
@@ -104,7 +104,7 @@ class BatchCopy:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)
         for index, (tensor, copy) in enumerate(self._tensors):
-            # Small ones always, since a write through NumPy or `.data` leaves no mark.
+            # Small ones always, since a write through NumPy or `.data` has no version.
             wanted = tensor.numel() <= _SMALL_TENSOR or version(tensor) != self._versions[index]
             if copy is not None and wanted and 0 not in tensor.stride():
                 tensor.data.copy_(copy)

@@ -1,30 +1,37 @@
-"""One step, which either commits whole or leaves no trace."""
+"""One step, which is either committed whole or rolled back."""
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Callable, Sequence
 
 import torch
 
-from mmoom.memory.cuda import release_cached_memory
 from mmoom.step.attempt import Attempt
 from mmoom.step.context import RunContext
+from mmoom.step.monitor import Monitor
 from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.samples import Sample
 from mmoom.step.snapshots import BatchCopy, Gradients
 from mmoom.step.work import Work
 from mmoom.utils.forward_state import Attributes, AttributesAndLists, RandomState
-from mmoom.utils.tensors import bytes_of
 
 
 class Transaction:
-    def __init__(self, context: RunContext, work: Work) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        work: Work,
+        monitor_makers: Sequence[Callable[[Transaction, Recipe], Monitor]],
+    ) -> None:
         self.work = work
         self._context = context
+        self._monitor_makers = monitor_makers
         context.buffers.save()
-        self._gradients = self._save_gradients()
-        self.bytes_moved_to_host = 0
-        self._has_just_run_out = False
+        self.gradients = Gradients(
+            context.parameters(), context.window_has_gradients, context.copies_gradients_to_host
+        )
+        context.copies_gradients_to_host |= self.gradients.are_on_host
         # The first step shows whether this model writes into its images.
         self._batch = BatchCopy(work.batch.data, with_large=context.changes_images is not False)
         self._helpers = AttributesAndLists(work.helpers)
@@ -33,26 +40,15 @@ class Transaction:
 
     def attempt(self, recipe: Recipe) -> Outcome:
         """Afterwards the step is either done, or as it was at the start."""
-        context = self._context
-        if self._has_just_run_out:
-            release_cached_memory()
-        outcome = Attempt(context, self.work, recipe, self._gradients, self._batch).run()
+        context, monitors = self._context, self._monitors(recipe)
+        outcome = Attempt(context, self.work, recipe, monitors, self.gradients, self._batch).run()
         context.changes_images = context.changes_images or self._batch.large_was_changed
         if outcome.done:
             context.window_has_gradients = not outcome.updated
-            context.window_overflowed = bool(outcome.status) and not outcome.updated
+            context.window_status = Status.HEALTHY if outcome.updated else outcome.status
         else:
             self._roll_back()
-        self._has_just_run_out = outcome.status is Status.OUT_OF_MEMORY
-        if self._has_just_run_out:  # our own copy must not cost the user a plan
-            context.copies_gradients_to_host = True
-            self.bytes_moved_to_host += self._gradients.move_to_host()
         return outcome
-
-    def attempt_making_room(self, recipe: Recipe) -> Outcome:
-        """Without AutoBatchHook, an attempt runs out of memory only if our copy may be why."""
-        outcome = self.attempt(recipe)
-        return self.attempt(recipe) if outcome.status is Status.OUT_OF_MEMORY else outcome
 
     def samples(self) -> list[Sample]:
         found = []
@@ -63,33 +59,27 @@ class Transaction:
         return found
 
     def advance_rng(self) -> None:
-        """Let the random draws of the failed attempt stay drawn."""
+        """Set the RNG state to that after the failed attempt, so the next batch gets new draws."""
         for state in self._rng_after:
             state.restore()
 
-    def abandon(self) -> Any:
-        """Go on without this batch. Earlier ones still make their update on schedule."""
+    def skip(self) -> Any:
+        """Go on without this batch. If an update is due, the window's other batches make it."""
         context = self._context
-        # A step with no gradients would trip GradScaler, or apply momentum and decay.
+        # With no gradients, an update would make GradScaler raise, or apply momentum and decay.
         if self.work.closes_window and context.window_has_gradients:
-            self._gradients.release()
+            self.gradients.release()
             context.replicas.reduce_kept_gradients()
-            with context.budget.enforced(), context.around_update():
-                self.work.update(context.window_overflowed)
-            context.window_has_gradients = context.window_overflowed = False
+            with ExitStack() as stack:
+                for monitor in self._monitors(Recipe()):
+                    stack.enter_context(monitor.around_passes())
+                    stack.enter_context(monitor.around_update())
+                self.work.update(is_healthy=context.window_status is Status.HEALTHY)
+            context.window_has_gradients, context.window_status = False, Status.HEALTHY
         return self.work.skip()
 
-    def _save_gradients(self) -> Gradients:
-        """Copying on the device is quicker, so the copy returns there once there is room."""
-        context = self._context
-        parameters, accumulating = context.parameters(), context.window_has_gradients
-        if accumulating and context.copies_gradients_to_host:
-            # Twice, since the step's own new gradients may not be in the cache yet.
-            needed = 2 * bytes_of([parameter.grad for parameter in parameters])
-            context.copies_gradients_to_host = context.budget.unreserved() <= needed
-        gradients = Gradients(parameters, accumulating, on_host=context.copies_gradients_to_host)
-        context.copies_gradients_to_host |= gradients.are_on_host
-        return gradients
+    def _monitors(self, recipe: Recipe) -> list[Monitor]:
+        return [make(self, recipe) for make in self._monitor_makers]
 
     def _rng_state(self) -> list[RandomState | Attributes]:
         return [RandomState(self._context.device), Attributes(self.work.resizers)]
@@ -98,9 +88,9 @@ class Transaction:
         self._rng_after = self._rng_after or self._rng_state()
         self.work.forget()
         with self._context.replicas.rolling_back():
-            self._gradients.restore()
+            self.gradients.restore()
             self._context.buffers.restore()
         self._batch.restore()
         for state in (*self._rng_before, self._helpers):
             state.restore()
-        torch.clear_autocast_cache()  # its casts belong to the abandoned graph
+        torch.clear_autocast_cache()  # its cast weights belong to the abandoned graph

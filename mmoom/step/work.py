@@ -35,20 +35,20 @@ class Part:
 
 
 class Gate(Protocol):
-    """`weigh` and `update` may unwind the pass with a BaseException."""
+    """A pass calls it. `before_backward` and `update` may end the pass with a BaseException."""
 
     @property
     def holds_gradients(self) -> bool:
         """Earlier parts' gradients are waiting, so they must not be zeroed."""
 
     @property
-    def overflowed(self) -> bool:
-        """The gradients are non-finite, and left for the GradScaler to drop."""
+    def is_healthy(self) -> bool:
+        """If not, the update goes ahead with a fault that the GradScaler handles."""
 
-    def weigh(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
-        """Call it before backward, and run backward on what it returns."""
+    def before_backward(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
+        """Run backward on what it returns."""
 
-    def witness(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
+    def note_loss(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
         """Call it instead for a loss that the step computed, but may not have run backward on."""
 
     def update(self) -> ContextManager[None]:
@@ -76,7 +76,7 @@ class Batch(ABC):
 class Work(ABC):
     """One batch, and how its framework trains on it.
 
-    closes_window: the optimizer steps after this batch.
+    closes_window: the optimizer steps after this batch, which ends an accumulation window.
     resizers: objects whose attributes hold a random draw for the next batch.
     helpers: other objects whose attributes a rollback puts back.
     """
@@ -95,7 +95,7 @@ class Work(ABC):
         """The passes so far were rolled back."""
 
     @abstractmethod
-    def update(self, overflowed: bool) -> None:
+    def update(self, is_healthy: bool) -> None:
         """Apply and clear the gradients that earlier batches left."""
 
     @abstractmethod

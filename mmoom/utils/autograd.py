@@ -1,14 +1,16 @@
-"""Walk and free autograd graphs."""
+"""Walk and free autograd graphs, and find those that an exception keeps alive."""
 
 from __future__ import annotations
 
+import traceback
 from contextlib import suppress
-from typing import Any, Container, Iterable, NoReturn
+from typing import Any, Container, Iterable, Iterator, NoReturn
 
 import torch
 from torch import Tensor
 
 from mmoom.utils.torch_private import saved_slots
+from mmoom.utils.trees import leaves
 
 # torch 2.13 frees nodes that Python has seen by recursion, and a chain of 45,000 ends the process.
 SAFE_DEPTH = 20_000
@@ -43,6 +45,17 @@ def flush_failed_backward(device: torch.device) -> None:
     for place in {torch.device('cpu'), device}:
         empty = torch.empty(0, device=place, requires_grad=True)
         empty.backward(empty.detach())
+
+
+def locals_of(error: BaseException, frames: int | None = None) -> Iterator[Any]:
+    """What the frames' variables hold, innermost first. The catching frame is left out."""
+    walked = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    for frame in walked[::-1][:frames]:
+        for value in list(frame.f_locals.values()):
+            try:
+                yield from leaves(value)
+            except RecursionError:  # a container that holds itself
+                continue
 
 
 def _refuse_to_unpack(_: None) -> NoReturn:

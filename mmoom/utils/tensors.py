@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from mmoom.utils.torch_private import BatchNorm, flatten, norms
+from mmoom.utils.torch_private import flatten, norms
 from mmoom.utils.trees import tensors_in
 
 _FEW_VALUES = 2**20
@@ -27,11 +27,11 @@ def bytes_of(tree: Any) -> int:
 
 
 def kind_of(tensor: Tensor) -> object:
-    """torch's many-tensor kernels need one device and dtype. Vectors go apart, to be joined."""
+    """torch's foreach kernels need one device and dtype. Vectors get a group, to be joined."""
     return tensor.device, tensor.dtype, tensor.ndim == 1
 
 
-def alike(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     groups: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         groups[kind_of(tensor)].append(tensor)
@@ -44,10 +44,10 @@ def joined(group: list[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def magnitude(groups: Iterable[list[Tensor]], device: torch.device, order: int = 2) -> Tensor:
-    """A scalar that is finite if these groups of dense tensors are sound. It does not wait.
+def total_norm(groups: Iterable[list[Tensor]], device: torch.device, order: int = 2) -> Tensor:
+    """The sum of these dense tensors' norms, with no host sync.
 
-    It can overflow where `is_sound` holds, in half precision, so confirm with that.
+    In half precision it can overflow on good values, so confirm with `has_finite_norm`.
     """
     total = torch.zeros((), device=device)
     for group in groups:
@@ -59,8 +59,8 @@ def magnitude(groups: Iterable[list[Tensor]], device: torch.device, order: int =
 
 
 @torch.no_grad()
-def is_sound(tensor: Tensor, scale: float = 1.0) -> bool:
-    """Finite, and so is its square: past that, Adam's state and the clipping norm overflow."""
+def has_finite_norm(tensor: Tensor, scale: float = 1.0) -> bool:
+    """Larger values would make Adam's state and the clipping norm overflow."""
     values = dense(tensor)
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     return math.isfinite(torch.linalg.vector_norm(values if scale == 1 else values / scale))
@@ -68,33 +68,3 @@ def is_sound(tensor: Tensor, scale: float = 1.0) -> bool:
 
 def is_finite(tensor: Tensor) -> bool:
     return bool(dense(tensor).isfinite().all())
-
-
-def spoiled_weights(model: nn.Module, device: torch.device) -> list[str]:
-    """Names of non-finite parameters and BatchNorm statistics.
-
-    Other buffers, and infinities in frozen parameters, can be masks or sentinels.
-    """
-    named: list[tuple[str, Tensor]] = list(model.named_parameters())
-    for prefix, module in model.named_modules():
-        if isinstance(module, BatchNorm):
-            named += module.named_buffers(prefix, recurse=False)
-    named = [
-        (name, tensor)
-        for name, tensor in named
-        if not is_lazy(tensor) and tensor.is_floating_point()
-    ]
-    if math.isfinite(magnitude(alike(dense(tensor) for _, tensor in named), device)):
-        return []
-    return [name for name, tensor in named if _is_spoiled(tensor)]
-
-
-def read(scalars: Sequence[Tensor]) -> list[float]:
-    """The only way in which a healthy step waits for the device."""
-    return torch.stack(list(scalars)).tolist()
-
-
-def _is_spoiled(tensor: Tensor) -> bool:
-    if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
-        return bool(tensor.isnan().any())
-    return not is_finite(tensor)

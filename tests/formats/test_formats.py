@@ -49,18 +49,32 @@ def resumed_with(state, train, tmp_path):
     return run, saved['mmoom']
 
 
-def test_checkpoint_state_of_version_1_is_taken_back_whole(train, tmp_path):
-    state = json.loads((HERE / 'state_v1.json').read_text())
-    assert json.loads(json.dumps(resumed_with(state, train, tmp_path)[1])) == state
+def sample(name):
+    return json.loads((HERE / f'{name}.json').read_text())
 
 
-def test_a_guards_state_of_version_1_is_taken_back_whole():
-    state, model = json.loads((HERE / 'guard_state_v1.json').read_text()), torch.nn.Linear(1, 1)
+@pytest.mark.parametrize(
+    ('stored', 'expected'),
+    [
+        ('state_v1', 'state_v2'),
+        ('state_v2', 'state_v2'),
+        ('state_v1_with_plans', 'state_v2_with_plans'),
+        ('state_v2_with_plans', 'state_v2_with_plans'),
+    ],
+)
+def test_checkpoint_state_is_taken_back_whole(train, tmp_path, stored, expected):
+    state = resumed_with(sample(stored), train, tmp_path)[1]
+    assert json.loads(json.dumps(state)) == sample(expected)
+
+
+@pytest.mark.parametrize('stored', ['guard_state_v1', 'guard_state_v2'])
+def test_a_guards_state_is_taken_back_whole(stored):
+    model = torch.nn.Linear(1, 1)
     guard = Guard(model, torch.optim.SGD(model.parameters(), lr=0.1))
-    guard.load_state_dict(state)
-    assert guard.state_dict() == state
+    guard.load_state_dict(sample(stored))
+    assert guard.state_dict() == sample('guard_state_v2')
 
 
 def test_state_from_a_newer_release_is_passed_over_with_a_warning(train, tmp_path):
-    run, _ = resumed_with(dict(version=2), train, tmp_path)
+    run, _ = resumed_with(dict(version=3), train, tmp_path)
     assert run.runner.iter == 2 and 'upgrade mmoom' in run.log

@@ -1,26 +1,31 @@
 from mmoom.oom.plan_cache import Load, PlanCache
+from mmoom.oom.planner import candidates
+from mmoom.oom.stored_plans import cache_as_data, cache_from_data
 
 SMALL, LARGE = Load.of([(100, 1)] * 2), Load.of([(100, 1), (400, 1)])
 CROWDED = Load.of([(100, 1), (100, 600)])
+EXACT = [{'stem': 1}, {'stem': 1, 'neck': 1}]
+PLANS = candidates(EXACT, 2)
 
 
 def test_a_load_starts_from_what_lighter_ones_needed_and_not_from_heavier_ones():
-    book = PlanCache()
-    book.record(LARGE, 3)
-    assert [book.needed(load) for load in (SMALL, CROWDED, Load.of([(900, 1)] * 2))] == [0, 0, 3]
+    cache = PlanCache()
+    cache.record(LARGE, PLANS[3])
+    needed = [cache.needed(load) for load in (SMALL, CROWDED, Load.of([(900, 1)] * 2))]
+    assert needed == [PLANS[0], PLANS[0], PLANS[3]]
 
 
 def test_a_heavier_load_that_needs_less_lowers_the_lighter_ones():
-    book = PlanCache()
-    book.record(SMALL, 3)
-    book.record(LARGE, 1)
-    assert book.needed(SMALL) == 1
+    cache = PlanCache()
+    cache.record(SMALL, PLANS[3])
+    cache.record(LARGE, PLANS[1])
+    assert cache.needed(SMALL) == PLANS[1]
 
 
 def test_when_one_load_needs_less_the_others_are_due_for_a_try():
-    book = PlanCache()
+    cache = PlanCache()
     for load, level in ((CROWDED, 2), (LARGE, 3)):
-        book.record(load, level)
-    assert not book.is_due(CROWDED)
-    book.record(LARGE, 0)
-    assert book.is_due(CROWDED) and PlanCache(book.rows()).is_due(CROWDED)
+        cache.record(load, PLANS[level])
+    assert not cache.is_due(CROWDED)
+    cache.record(LARGE, PLANS[0])
+    assert cache.is_due(CROWDED) and cache_from_data(cache_as_data(cache), EXACT) == cache

@@ -17,10 +17,10 @@ from mmoom.integrations.mmengine.model_state import helpers_of, unwrapped
 from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
 from mmoom.integrations.mmengine.unsupported import bypassed_wrapper, refuse_unguardable
+from mmoom.integrations.policies import guarded_step
 from mmoom.nonfinite.policy import SkipOptions
 from mmoom.oom.policy import OOMOptions
 from mmoom.step.context import RunContext
-from mmoom.step.guarded_step import GuardedStep
 from mmoom.utils.patching import Interception
 from mmoom.utils.torch_private import version
 
@@ -28,7 +28,7 @@ from mmoom.utils.torch_private import version
 class Session:
     """From `before_train` to `after_train`, or to an error in a step."""
 
-    def __init__(self, runner: Runner, skip: SkipOptions | None, fit: OOMOptions | None) -> None:
+    def __init__(self, runner: Runner, skip: SkipOptions | None, oom: OOMOptions | None) -> None:
         refuse_unguardable(runner)
         self._runner = runner
         self._interception = Interception()
@@ -47,7 +47,7 @@ class Session:
                 scaler=getattr(runner.optim_wrapper, 'loss_scaler', None),
                 save=lambda: save_rescue_checkpoint(runner, f'mmoom_iter_{runner.iter}.pth'),
             )
-            self.step = GuardedStep(context, skip, fit)
+            self.step = guarded_step(context, skip, oom)
             carry_names(runner, cleanup)
             self._cleanup = cleanup.pop_all()
 

@@ -59,7 +59,7 @@ class TrainStep(Work):
         backward, step, zero_grad = wrapper.backward, wrapper.step, wrapper.zero_grad
         parse_losses = getattr(model, 'parse_losses', None)
         terms: dict[str, Any] = {}
-        is_weighed = False
+        ran_backward = False
 
         def noting_terms(losses: Any) -> Any:
             assert parse_losses is not None
@@ -69,22 +69,22 @@ class TrainStep(Work):
             return parsed
 
         def gated_backward(loss: Tensor, **kwargs: Any) -> None:
-            nonlocal is_weighed
-            is_weighed = True
-            backward(gate.weigh(loss, terms), **kwargs)
+            nonlocal ran_backward
+            ran_backward = True
+            backward(gate.before_backward(loss, terms), **kwargs)
 
         def after_backward() -> None:
-            if is_weighed:
+            if ran_backward:
                 return
             self._require(part.weight == 1)
             if isinstance(terms.get('loss'), Tensor):  # some wrappers skip backward on a NaN
-                gate.witness(terms['loss'], terms)
+                gate.note_loss(terms['loss'], terms)
 
         def gated_step(**kwargs: Any) -> None:
-            nonlocal is_weighed
+            nonlocal ran_backward
             after_backward()
-            is_weighed = self.stepped_wrapper = True
-            with gate.update(), self._logging_norm(not gate.overflowed):
+            ran_backward = self.stepped_wrapper = True
+            with gate.update(), self._logging_norm(gate.is_healthy):
                 step(**kwargs)
 
         def gated_zero_grad(**kwargs: Any) -> None:
@@ -110,8 +110,8 @@ class TrainStep(Work):
         self._logged.clear()
         self.batch.forget()
 
-    def update(self, overflowed: bool) -> None:
-        with self._logging_norm(not overflowed):
+    def update(self, is_healthy: bool) -> None:
+        with self._logging_norm(is_healthy):
             self._wrapper.step()
         self._wrapper.zero_grad()
 

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from mmoom.distributed.ddp import replicas_for
 from mmoom.distributed.group import current_peers
+from mmoom.integrations.policies import guarded_step
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.train_step import LossStep, Optimisation
 from mmoom.journal import Journal
@@ -24,7 +25,6 @@ from mmoom.memory.process import trim_forked_workers
 from mmoom.nonfinite.policy import SkipOptions
 from mmoom.oom.policy import OOMOptions
 from mmoom.step.context import RunContext
-from mmoom.step.guarded_step import GuardedStep
 
 
 class Guard:
@@ -76,7 +76,7 @@ class Guard:
         self._journal = Journal(logging.getLogger('mmoom'), folder, peers.rank)
         inner = model.module if isinstance(model, DistributedDataParallel) else model
         context = RunContext(inner, optimizer, self._journal, replicas_for(model, peers), scaler)
-        self._step = GuardedStep(context, *options)
+        self._step = guarded_step(context, *options)
         self._leaks = LeakWatch(
             self._journal, peers, context.device, self._roots, stop_on_leak=stop_on_leak
         )

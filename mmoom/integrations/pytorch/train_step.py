@@ -59,7 +59,7 @@ class LossStep(Work):
             loss, terms = _total(self._compute_loss(*args, **kwargs))
             self._losses.append(loss.detach() * part.weight)
             scaled = loss if how.accumulate == 1 else loss / how.accumulate
-            how.backward(gate.weigh(scaled, {**terms, 'loss': loss}))
+            how.backward(gate.before_backward(scaled, {**terms, 'loss': loss}))
         if self.closes_window:
             with gate.update():
                 how.update()
@@ -68,7 +68,7 @@ class LossStep(Work):
     def forget(self) -> None:
         self._losses.clear()
 
-    def update(self, overflowed: bool) -> None:
+    def update(self, is_healthy: bool) -> None:
         self._how.update()
 
     def skip(self) -> None:

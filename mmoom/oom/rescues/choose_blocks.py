@@ -1,18 +1,17 @@
-"""From a profile to a ladder of exact plans, each needing less memory than the one before."""
+"""From a profile, choose a list of exact plans, each needing less memory than the one before."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from dataclasses import dataclass, field
-from typing import Dict, Iterator
+from typing import Iterator
 
+from mmoom.oom.plan import Blocks
 from mmoom.oom.profile import Call, Storages
 
-Blocks = Dict[str, int]  # the modules to recompute, and how many chunks each runs in
-
-# Each rung is estimated to need at most this share of the one before.
-_RUNG = 0.88
+# Each plan is estimated to need at most this share of the one before.
+_STEP = 0.88
 _BLOCK_SIZES = [0.7**power for power in range(1, 15)]  # as shares of the stock peak
 _PREFIXES = 8
 # Time is estimated by the bytes recomputed. Each run of a block also takes Python a while.
@@ -38,24 +37,24 @@ class _Option:
         return any(chunks > 1 for chunks in self.blocks.values())
 
 
-def build_ladder(root: Call, batch_size: int, unfit: Unfit) -> list[Blocks]:
+def choose_exact_plans(root: Call, batch_size: int, unfit: Unfit) -> list[Blocks]:
     """Unchunked plans come first: they are exact to the bit, and the others to rounding."""
     stock = estimate_peak(root, {})
     options = list(_options(root, stock, batch_size, unfit))
-    ladder: list[Blocks] = []
+    plans: list[Blocks] = []
     reached = stock
     for pool in ([option for option in options if not option.chunked], options):
         floor = min((option.peak for option in pool), default=reached)
         while floor < reached * 0.97:
-            target = max(reached * _RUNG, floor)
+            target = max(reached * _STEP, floor)
             best = min((o for o in pool if o.peak <= target), key=lambda o: (o.cost, o.peak))
-            ladder.append(best.blocks)
+            plans.append(best.blocks)
             reached = best.peak
-    return ladder
+    return plans
 
 
 def estimate_peak(root: Call, blocks: Blocks) -> float:
-    """Backward meets each call holding what forward had saved up to that call's end."""
+    """When backward reaches a call, it still holds all that forward saved up to that call's end."""
     # The batch outlives every plan.
     held = {key: size for call in root.children for key, size in call.inputs.items()}
     batch, total, peak = set(held), sum(held.values()), 0.0
@@ -71,7 +70,7 @@ def estimate_peak(root: Call, blocks: Blocks) -> float:
         elif step.name in blocks:
             kept = step.inputs
             chunks = blocks[step.name]
-            # Chunks' results, and their inputs' gradients, stand twice while they are joined.
+            # Chunks' results, and their inputs' gradients, exist twice while they are joined.
             inputs = sum(size for key, size in kept.items() if key not in batch)
             edges = 2 * max(sum(step.outputs.values()), inputs) if chunks > 1 else 0
             transient = (step.interior + step.working) / chunks + edges
@@ -97,23 +96,25 @@ def heaviest_modules(root: Call) -> dict[str, int]:
 def _options(root: Call, stock: float, batch_size: int, unfit: Unfit) -> Iterator[_Option]:
     tried = set()
     for share, most_chunks in itertools.product(_BLOCK_SIZES, {1, batch_size}):
-        cut = list(_cut(root, share * stock, most_chunks, unfit))
+        found = list(_blocks_within(root, share * stock, most_chunks, unfit))
         # Early blocks first: backward reaches them last, when the most memory is free.
-        costs = list(itertools.accumulate(call.interior for call, _ in cut))
-        for part in range(1, _PREFIXES + 1) if cut else ():
+        costs = list(itertools.accumulate(call.interior for call, _ in found))
+        for part in range(1, _PREFIXES + 1) if found else ():
             end = next(i for i, cost in enumerate(costs) if cost * _PREFIXES >= costs[-1] * part)
             blocks: Blocks = {}
-            for call, chunks in cut[: len(cut) if part == _PREFIXES else end + 1]:
+            for call, chunks in found[: len(found) if part == _PREFIXES else end + 1]:
                 blocks[call.name] = max(chunks, blocks.get(call.name, 1))
             if (key := tuple(blocks.items())) not in tried:
                 tried.add(key)
-                chosen = [call for call, _ in cut if call.name in blocks]
+                chosen = [call for call, _ in found if call.name in blocks]
                 runs = sum(blocks[call.name] for call in chosen)
                 cost = sum(call.interior for call in chosen) + runs * _COST_OF_A_RUN * stock
                 yield _Option(blocks, estimate_peak(root, blocks), cost)
 
 
-def _cut(call: Call, size: float, most_chunks: int, unfit: Unfit) -> Iterator[tuple[Call, int]]:
+def _blocks_within(
+    call: Call, size: float, most_chunks: int, unfit: Unfit
+) -> Iterator[tuple[Call, int]]:
     """The outermost calls that need at most `size` to recompute, or that have nothing finer."""
     for child in call.children:
         can_chunk = child.separable and child.batched and child.name not in unfit.to_chunk
@@ -121,7 +122,7 @@ def _cut(call: Call, size: float, most_chunks: int, unfit: Unfit) -> Iterator[tu
         chunks = min(1 << (wanted - 1).bit_length(), most_chunks if can_chunk else 1)
         usable = child.repeatable and child.name != '' and child.name not in unfit.to_recompute
         if not usable or chunks < wanted:
-            finer = list(_cut(child, size, most_chunks, unfit))
+            finer = list(_blocks_within(child, size, most_chunks, unfit))
             if finer or not usable:
                 yield from finer
                 continue

@@ -1,4 +1,4 @@
-"""Split a batch into parts, and make the parts' losses add up to the batch's."""
+"""Make the losses of a batch's parts add up to the loss of the whole batch."""
 
 from __future__ import annotations
 
@@ -18,19 +18,11 @@ from mmoom.utils.trees import tensors_in
 Factors = Dict[str, List[float]]  # a loss module's `avg_factor` at each of its calls
 
 
-def divide(samples: Sequence[int], parts: int) -> list[list[int]]:
-    """Keep the order, and sizes within one of each other. The largest, likeliest to fail, lead."""
-    parts = min(parts, len(samples))
-    size, extra = divmod(len(samples), parts)
-    starts = [part * size + min(part, extra) for part in range(parts + 1)]
-    return [list(samples[start:end]) for start, end in zip(starts, starts[1:])]
-
-
 def growth(loss: float, loss_of_twice_as_many: float) -> float | None:
     """The power of the batch size that a loss grows with, or None if these samples can't tell.
 
-    It is 0 for a mean and 1 for a sum, and one more while a normaliser is clamped from below.
-    A sum whose clamp holds only for the smaller batch lies between. Other fractions are noise.
+    It is 0 for a mean and 1 for a sum. It is 1 higher while a normaliser is clamped from below,
+    and between 1 and 2 if a sum is clamped only for the smaller batch. Other fractions are noise.
     """
     ratio = loss_of_twice_as_many / loss if loss else math.nan
     if not 0 < ratio < math.inf:

@@ -1,4 +1,4 @@
-"""Drop what a block saves for backward, and run the block again when backward asks for it.
+"""Activation checkpointing: drop what a block saves, and run the block again in backward.
 
 torch.utils.checkpoint would update BatchNorm's statistics twice, draw other NumPy and Python
 random numbers, and on torch 1.13 not notice an input that was changed in place.
@@ -6,7 +6,6 @@ random numbers, and on torch 1.13 not notice an input that was changed in place.
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator, Mapping
@@ -39,7 +38,7 @@ class Recomputer:
         self._separable: set[str] = set()
         self._frames: weakref.WeakSet[_Frame] = weakref.WeakSet()
         self._blocks: Mapping[str, int] = {}
-        self._replays: list[tuple[str, Tensor]] = []  # each block, and whether it differed
+        self.second_runs: list[tuple[str, Tensor]] = []  # each block, and whether it differed
 
     @contextmanager
     def applied(self, blocks: Mapping[str, int]) -> Iterator[None]:
@@ -50,16 +49,9 @@ class Recomputer:
             with wrapped_forwards(modules, self._call):
                 yield
         finally:
-            self._replays.clear()
+            self.second_runs.clear()
             for frame in self._frames:  # those of a graph that failed, or that user code keeps
                 frame.release()
-
-    def verify(self) -> None:
-        """Call it after backward. A block with a random generator of its own doesn't repeat."""
-        if self._replays:
-            names, differed = zip(*self._replays)
-            for name in itertools.compress(names, torch.stack(differed).tolist()):
-                raise UnfitBlock(name, 'gave another result the second time')
 
     def _call(
         self, name: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
@@ -75,7 +67,7 @@ class Recomputer:
         def run_and_forget(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return run(*args, **kwargs)
-            frame = _Frame(name, module, run, (args, kwargs), self._device, self._replays)
+            frame = _Frame(name, module, run, (args, kwargs), self._device, self.second_runs)
             self._frames.add(frame)
             with torch.autograd.graph.saved_tensors_hooks(frame.pack, frame.unpack):
                 output = run(*args, **kwargs)
@@ -96,7 +88,7 @@ class Recomputer:
 
 
 class _Slot:
-    """Stands in the graph for one saved tensor, and dies when backward is done with it."""
+    """Takes one saved tensor's place in the graph, and is freed when backward has used it."""
 
     def __init__(self) -> None:
         self.tensor: Tensor | None = None
@@ -112,11 +104,11 @@ class _Frame:
         forward: Callable[..., Any],
         arguments: Any,
         device: torch.device,
-        replays: list[tuple[str, Tensor]],
+        second_runs: list[tuple[str, Tensor]],
     ) -> None:
         self.first_output: OutputSummary | None = None
         self._device = device
-        self._replays = replays
+        self.second_runs = second_runs
         self._name = name
         self._forward = forward
         self._arguments = map_tensors(_detached, arguments)
@@ -138,7 +130,7 @@ class _Frame:
 
     def unpack(self, slot: _Slot) -> Tensor:
         if slot.tensor is None:
-            self._replay()
+            self._run_again()
         assert slot.tensor is not None
         return slot.tensor
 
@@ -147,7 +139,7 @@ class _Frame:
         for slot in filter(None, (reference() for reference in self._slots)):
             slot.tensor = None
 
-    def _replay(self) -> None:
+    def _run_again(self) -> None:
         if self._arguments is None:
             raise RuntimeError(f'The step that ran {self._name} is over, and its graph freed.')
         if self._versions != [version(tensor) for tensor in tensors_in(self._arguments)]:
@@ -165,7 +157,7 @@ class _Frame:
                 output = OutputSummary(self._forward(*args, **kwargs), self._device)
             if self.first_output is None:
                 raise RuntimeError('it runs backward inside its own forward')
-            self._replays.append((self._name, output.differs_from(self.first_output)))
+            self.second_runs.append((self._name, output.differs_from(self.first_output)))
             if [(tensor.shape, tensor.dtype) for tensor in saved] != self._layouts:
                 raise RuntimeError('it saved other tensors')
             for reference, tensor in zip(self._slots, saved):

@@ -1,15 +1,15 @@
-"""Passes that are rolled back, run to learn what a plan needs to know."""
+"""Measuring passes, which are rolled back: the profile, and the weights of a split's parts."""
 
 from __future__ import annotations
 
 import functools
 import statistics
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import Iterator, Sequence
+from typing import Sequence
 
 import torch
 
+from mmoom.oom.monitor import needs_another_plan
 from mmoom.oom.profile import Call, Profiler
 from mmoom.oom.rescues.loss_weights import (
     Factors,
@@ -39,15 +39,16 @@ class Measurer:
         """A profile of the lightest samples, and how many they were. None if even one won't fit."""
         for count in (2, 1) if size > 1 else (len(step.work.batch.loads()),):
             profiler = Profiler(self._context.model, count)
-            # Backwards, so that they are copied: a view would count as the whole batch's memory.
+            # In reverse order, so that they are copied: a view would count as the whole batch.
             samples = sorted(_lightest(step)[:count], reverse=True) if size > 1 else None
-            part = Part(samples, context=profiler.recording)
-            if step.attempt(self._forward_pass([part])).status is not Status.OUT_OF_MEMORY:
+            forward = Recipe([Part(samples, context=profiler.recording)], Until.LOSS)
+            outcome = step.attempt(self.allowing_single_samples(forward))
+            if outcome.status is not Status.OUT_OF_MEMORY:
                 return profiler.root, count
         return None
 
     def weigh(self, step: Transaction, recipe: Recipe) -> Recipe | Outcome:
-        """Make a split recipe's parts add up to the batch, or say how that ran out of memory."""
+        """Return the recipe with its parts weighted, or the outcome of a pass that didn't fit."""
         # How far a clamp acts depends on the size of the parts.
         is_outdated = self._growth > 0 and len(recipe.parts) != self._parts
         if self._waited >= self._wait or is_outdated:
@@ -71,36 +72,34 @@ class Measurer:
                 replace(part, context=functools.partial(normalisers.recorded, its_factors))
                 for part, its_factors in zip(parts, factors)
             ]
-            outcome = step.attempt(self._forward_only(recipe, counting))
-            if outcome.needs_another_plan:
+            outcome = step.attempt(_without_gradients(recipe, counting))
+            if needs_another_plan(outcome):
                 return outcome
             parts = [
                 replace(part, context=functools.partial(normalisers.shared, factors, part.share))
                 for part in parts
             ]
-        return self.allowing_lone_values(replace(recipe, parts=parts))
+        return replace(recipe, parts=parts)
 
-    def allowing_lone_values(self, recipe: Recipe) -> Recipe:
-        return replace(recipe, context=functools.partial(lone_values_allowed, self._context.model))
+    def allowing_single_samples(self, recipe: Recipe) -> Recipe:
+        return recipe.within(functools.partial(lone_values_allowed, self._context.model))
 
     def fits_alone(self, step: Transaction, recipe: Recipe, sample: int) -> bool:
-        alone = replace(
-            self._forward_pass([Part([sample])]), blocks=recipe.blocks, until=Until.BACKWARD
-        )
-        return step.attempt(alone).status is not Status.OUT_OF_MEMORY
+        alone = replace(recipe, parts=[Part([sample])], until=Until.BACKWARD)
+        return step.attempt(self.allowing_single_samples(alone)).status is not Status.OUT_OF_MEMORY
 
     def _measure_growth(
         self, step: Transaction, recipe: Recipe, some: list[int], others: list[int]
     ) -> Outcome | None:
-        """Repeated samples give no noise, but they mislead a loss that compares samples.
+        """Compare the loss of some samples with that of the same samples twice, which has no noise.
 
-        So any growth that they show must be confirmed with distinct ones.
+        That misleads a loss that compares samples, so any growth is confirmed with other samples.
         """
         losses: list[float] = []
         answer = None
         for samples in (some + some, some, others, some + others):
-            outcome = step.attempt(self._forward_only(recipe, [Part(samples)]))
-            if outcome.needs_another_plan:
+            outcome = step.attempt(_without_gradients(recipe, [Part(samples)]))
+            if needs_another_plan(outcome):
                 return outcome
             losses.append(outcome.loss or 0.0)
             if len(losses) == 2 and not (answer := self._agreed(growth(losses[1], losses[0]))):
@@ -117,16 +116,9 @@ class Measurer:
         known = [one for one in self._context.peers.gather(answer) if one is not None]
         return statistics.median_low(known) if known else None
 
-    def _forward_pass(self, parts: Sequence[Part]) -> Recipe:
-        return self.allowing_lone_values(Recipe(parts, until=Until.LOSS))
 
-    def _forward_only(self, recipe: Recipe, parts: Sequence[Part]) -> Recipe:
-        @contextmanager
-        def context() -> Iterator[None]:
-            with torch.no_grad(), lone_values_allowed(self._context.model):
-                yield
-
-        return replace(recipe, parts=parts, until=Until.LOSS, context=context)
+def _without_gradients(recipe: Recipe, parts: Sequence[Part]) -> Recipe:
+    return replace(recipe, parts=parts, until=Until.LOSS).within(torch.no_grad)
 
 
 def _lightest(step: Transaction) -> list[int]:

@@ -1,0 +1,60 @@
+"""Free mmoom's own memory first. This policy is on even without AutoBatchHook."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import ContextManager
+
+from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.memory.budget import Budget
+from mmoom.memory.cuda import release_cached_memory
+from mmoom.oom.messages import OOMMessages
+from mmoom.oom.monitor import needs_another_plan
+from mmoom.step.context import RunContext
+from mmoom.step.monitor import Monitor
+from mmoom.step.policy import Attempter, Policy
+from mmoom.step.recipe import Fault, Outcome, Recipe, Status
+from mmoom.step.transaction import Transaction
+from mmoom.utils.tensors import bytes_of
+
+
+class OwnMemoryPolicy(Policy):
+    """Keeps our copy of the gradients on the host for as long as the device is short of memory."""
+
+    def __init__(self, context: RunContext, budget: Budget) -> None:
+        self._context = context
+        self._budget = budget
+        self.has_just_run_out = False
+
+    def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
+        context, outcome = self._context, inner(recipe)
+        if outcome.status is Status.OUT_OF_MEMORY:
+            context.copies_gradients_to_host = True
+            if moved := context.peers.highest(step.gradients.move_to_host())[0]:
+                failed, outcome = outcome, inner(recipe)
+                if not needs_another_plan(outcome):
+                    OOMMessages(context).moved_gradient_copy(step, failed, moved)
+        elif context.copies_gradients_to_host and outcome.done and not outcome.updated:
+            # Room for two copies, since the next step's new gradients may not be in the cache yet.
+            needed = 2 * bytes_of([parameter.grad for parameter in context.parameters()])
+            context.copies_gradients_to_host = self._budget.unreserved() <= needed
+        return outcome
+
+    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
+        return _OwnMemoryMonitor(self, step)
+
+
+class _OwnMemoryMonitor(Monitor):
+    def __init__(self, policy: OwnMemoryPolicy, step: Transaction) -> None:
+        self._policy, self._gradients = policy, step.gradients
+
+    def around_passes(self) -> ContextManager[None]:
+        # Not at the rollback: a run that stops is explained by how full the card was.
+        if self._policy.has_just_run_out:
+            self._policy.has_just_run_out = False
+            release_cached_memory()
+        return nullcontext()
+
+    def on_error(self, error: Exception) -> Fault | None:
+        self._policy.has_just_run_out = ran_out = is_out_of_memory(error)
+        return Fault(Status.OUT_OF_MEMORY) if ran_out and self._gradients.are_on_device else None

@@ -1,0 +1,40 @@
+"""Plans as checkpoints store them. docs/events.md describes both versions."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from mmoom.oom.plan import Blocks, Plan
+from mmoom.oom.plan_cache import Entry, Load, PlanCache
+
+
+def cache_as_data(cache: PlanCache) -> list[dict[str, Any]]:
+    return [
+        dict(load._asdict(), plan=entry.plan.as_data(), wait=entry.wait, uses=entry.uses)
+        for load, entry in cache.entries.items()
+    ]
+
+
+def cache_from_data(rows: Sequence[dict[str, Any]], exact_plans: Sequence[Blocks]) -> PlanCache:
+    cache = PlanCache()
+    for row in rows:
+        plan = Plan(**row['plan'], depth=[{}, *exact_plans].index(row['plan']['recompute']))
+        cache.entries[Load(row['pixels'], row['instances'])] = Entry(plan, row['wait'], row['uses'])
+    return cache
+
+
+def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 stored a level for each plan. This order is part of that format: never change it.
+
+    The stock step and the exact plans came first. Then came 2, 3, 4, 6, 8, ... parts with the last
+    exact plan, up to one sample a part. The level after that split before the preprocessor, and
+    `level_of` gives that plan for any higher count.
+    """
+    exact: list[Blocks] = [{}, *(state['ladder'] or ())]
+    rows = []
+    for pixels, instances, level, wait, uses in state['book']:
+        doublings, is_odd = divmod(level - len(exact), 2)
+        parts = 1 if level < len(exact) else (2 + is_odd) << doublings
+        plan = dict(recompute=exact[min(level, len(exact) - 1)], parts=parts, early=False)
+        rows.append(dict(pixels=pixels, instances=instances, plan=plan, wait=wait, uses=uses))
+    return dict(exact=state['ladder'], cache=rows, counters=state['counters'])
