@@ -2,7 +2,7 @@
 
 No rank may enter a collective that another will miss. So the ranks vote before the collectives
 that the model makes. A rank that fails still completes, with zeros, those that a vote has covered
-and DDP's own all-reduces.
+and DDP's own all-reduces. One step's all-reduces of the gradients are called a round.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ from mmoom.utils.trees import map_tensors, tensors_in
 _ROUNDS_WITH_BROADCASTS = 3
 # With fewer collectives in a step, watching DDP's buckets costs more than the votes that it saves.
 _WORTH_PROMISING = 4
+# A ballot holds a fault's status and its place among the collectives in one number.
 _STATUSES = 8
 _MOST_COLLECTIVES = 2**40
 _SECONDS_TO_NOTICE_A_DEATH = 1
@@ -56,8 +57,9 @@ class DDPReplicas(Replicas):
         self.peers: GroupPeers = peers
         self._ddp = ddp
         self._reducer = Reducer(ddp)
-        # A static graph's first round can't be completed with zeros, nor be started again.
-        self._has_left_ddp = False
+        # A static graph's first round can't be completed with zeros, nor be repeated. If it is
+        # interrupted, mmoom averages the gradients itself from then on.
+        self._bypasses_ddp = False
         self._is_alone = False
         self._schedule = Schedule()
         self._watches_buckets: bool | None = None
@@ -75,7 +77,7 @@ class DDPReplicas(Replicas):
             yield
 
     def alone(self) -> ContextManager[None]:
-        self._has_left_ddp |= self._is_learning_graph()  # it would count this pass's gradients
+        self._bypasses_ddp |= self._is_learning_graph()  # it would count this pass's gradients
         return patched(self, '_is_alone', True)
 
     def require_whole_backward(self) -> None:
@@ -88,8 +90,8 @@ class DDPReplicas(Replicas):
     def settle(self, status: int) -> int:
         self._is_open = False
         self._made_a_round = self._others_expect_a_round()
-        if self._heard is not None:
-            worst = self._heard
+        if self._peers_status is not None:
+            worst = self._peers_status
             self._catch_up()
         elif status and (self._made_a_round or self._schedule.promised):
             worst = self._vote_while_catching_up(status)
@@ -98,15 +100,15 @@ class DDPReplicas(Replicas):
         else:
             self._schedule.note_healthy_end()
         if self._is_learning_graph():
-            self._made_a_round = self._reduces and self._learnt
-            self._has_left_ddp = bool(worst) and not self._made_a_round
+            self._made_a_round = self._reduces and self._graph_was_learnt
+            self._bypasses_ddp = bool(worst) and not self._made_a_round
         if self._made_a_round:
             self._reducer.note_round()
         self._reducer.reset()
         return worst
 
     def approve(self) -> None:
-        if self._has_left_ddp and self._reduces:
+        if self._bypasses_ddp and self._reduces:
             self._reducer.average_without_ddp()
 
     @contextmanager
@@ -120,8 +122,8 @@ class DDPReplicas(Replicas):
             self._reducer.mark_kept_as_used()
 
     def reduce_kept_gradients(self) -> None:
-        self._has_left_ddp |= self._is_learning_graph()
-        if self._has_left_ddp:
+        self._bypasses_ddp |= self._is_learning_graph()
+        if self._bypasses_ddp:
             self._reducer.average_without_ddp()
         else:
             self._reducer.run_round(only_kept=True)
@@ -134,8 +136,8 @@ class DDPReplicas(Replicas):
         ddp = self._ddp
         self._reduces = reduces
         self._is_open = True
-        self._heard: int | None = None
-        self._has_entered = self._made_a_round = self._learnt = self.was_misled = False
+        self._peers_status: int | None = None  # set once a vote shows that another rank failed
+        self._has_entered = self._made_a_round = self._graph_was_learnt = self.was_misled = False
         self._would_sync_buffers = ddp.require_forward_param_sync
         may_rebuild = self._reducer.rounds < _ROUNDS_WITH_BROADCASTS
         # These collectives are made in C++, where no vote can come between.
@@ -162,10 +164,10 @@ class DDPReplicas(Replicas):
             self._schedule.note_break()
 
     def _is_learning_graph(self) -> bool:
-        return self._ddp.static_graph and not self._reducer.rounds and not self._has_left_ddp
+        return self._ddp.static_graph and not self._reducer.rounds and not self._bypasses_ddp
 
     def _others_expect_a_round(self) -> bool:
-        if not self._reduces or self._has_left_ddp or self._is_learning_graph():
+        if not self._reduces or self._bypasses_ddp or self._is_learning_graph():
             return False
         return self._has_entered or not self._votes_on_entry
 
@@ -176,7 +178,7 @@ class DDPReplicas(Replicas):
         if not self._is_alone and self._votes_on_entry:
             self._vote()
             self._schedule.note_break()
-        if self._is_alone or self._has_left_ddp:
+        if self._is_alone or self._bypasses_ddp:
             if not self._is_alone and ddp.will_sync_module_buffers():
                 private.broadcast_buffers(ddp)
             if ddp.device_ids:
@@ -195,9 +197,9 @@ class DDPReplicas(Replicas):
         """A static graph's first round comes after backward, from a callback queued after ours."""
 
         def vote_once() -> None:
-            if not self._learnt:
+            if not self._graph_was_learnt:
                 self._vote()
-                self._learnt = True
+                self._graph_was_learnt = True
 
         for output in outputs:
             output.register_hook(lambda _: private.after_backward(vote_once))
@@ -213,7 +215,7 @@ class DDPReplicas(Replicas):
                 self._vote()
                 schedule.note_break()
                 return method(group, *args, **kwargs)
-            if self._heard is not None or not schedule.is_promised(small):
+            if self._peers_status is not None or not schedule.is_promised(small):
                 self._vote()
                 schedule.promise(small, with_following=bool(self._watches_buckets))
             work = method(group, *args, **kwargs)
@@ -239,7 +241,7 @@ class DDPReplicas(Replicas):
             except Exception as error:
                 vote.set_exception(error)
 
-        # A daemon, since if the round fails (as on a ruined GPU) only our exit frees the others.
+        # A daemon thread: if this rank's GPU has failed, only its exit releases the other ranks.
         threading.Thread(target=cast, daemon=True).start()
         try:
             self._catch_up()
@@ -252,9 +254,9 @@ class DDPReplicas(Replicas):
         return vote.result()
 
     def _vote(self) -> None:
-        if self._heard is None and (worst := self._agree(0, is_last=False)):
-            self._heard = worst
-        if self._heard is not None:
+        if self._peers_status is None and (worst := self._agree(0, is_last=False)):
+            self._peers_status = worst
+        if self._peers_status is not None:
             raise PeerFailed
 
     def _agree(self, status: int, is_last: bool) -> int:

@@ -18,12 +18,12 @@ from mmoom.utils.torch_private import outside_modes
 
 # torch's own default. Rank 0 may be saving or evaluating while the others wait.
 DEFAULT_TIMEOUT = timedelta(minutes=30)
-# One width for all votes, so that ranks which are out of step get an error and not a crash.
+# All votes have one size, so that ranks that disagree on the order get an error, not a crash.
 _BALLOT = 8
 
 
 def partners(rank: int, size: int) -> list[tuple[int, int]]:
-    """Whom to tell and whom to hear in each round. What a rank knows doubles with each.
+    """The ranks to send to and receive from in each round. Each round doubles what a rank knows.
 
     gloo's own all-reduce goes round a ring twice, which at 1,024 ranks is 2,046 hops, not 10.
     """
@@ -58,7 +58,7 @@ class GroupPeers(Peers):
         return items
 
     def give_up(self, reason: str) -> TrainingStopped:
-        """The ranks are out of step for good, so nothing is to wait for them again."""
+        """The ranks can't agree any more, so later votes fail at once instead of waiting."""
         self._failure = reason
         return TrainingStopped(reason)
 

@@ -1,22 +1,50 @@
-"""Finish DDP's round of gradient all-reduces on a rank whose backward will not."""
+"""Follow DDP's round of gradient all-reduces, and finish it on a rank whose backward failed."""
 
 from __future__ import annotations
 
 import functools
 from collections import Counter
 from contextlib import ExitStack
-from typing import Any, Callable, Iterable
+from typing import Callable, Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mmoom.distributed.buckets import BucketCountdown
 from mmoom.distributed.private import arm_reducer, parameters_by_bucket
 from mmoom.utils.autograd import nodes_behind
 from mmoom.utils.tensors import group_by_kind
 from mmoom.utils.torch_private import flatten
+
+
+class BucketCountdown:
+    """DDP sends its buckets in order, each as soon as all its parameters have their gradients.
+
+    `bucket_of` has each parameter's bucket. `before_sending` is called during backward.
+    """
+
+    def __init__(self, bucket_of: Sequence[int], before_sending: Callable[[], None]) -> None:
+        self._bucket_of = bucket_of
+        self._before_sending = before_sending
+        self._missing: list[int] = []
+        self._sent = 0
+
+    def start(self, gradients: Mapping[int, int]) -> None:
+        """Take how many gradients each parameter will get. With none, no bucket will be sent."""
+        self._missing, self._sent = [0] * (max(self._bucket_of) + 1) if gradients else [], 0
+        for parameter, count in gradients.items():
+            self._missing[self._bucket_of[parameter]] += count
+
+    def before_gradient(self, parameter: int, _: object) -> None:
+        missing, already_sent = self._missing, self._sent
+        if not missing:
+            return
+        missing[self._bucket_of[parameter]] -= 1
+        while self._sent < len(missing) and missing[self._sent] <= 0:
+            self._sent += 1
+        if self._sent > already_sent:
+            self._before_sending()
 
 
 class Reducer:
@@ -43,7 +71,9 @@ class Reducer:
         with torch.enable_grad():
             self._nodes = [nodes_behind([p.view_as(p)])[-1] for p in self._parameters]
         for index, node in enumerate(self._nodes):
-            self._hooks.enter_context(node.register_hook(self._noting(index)))
+            self._hooks.enter_context(
+                node.register_hook(lambda *_, i=index: self._arrived.append(i))
+            )
 
     def close(self) -> None:
         self._hooks.close()
@@ -61,12 +91,9 @@ class Reducer:
         """`outputs` are those of a DDP forward that has just armed the reducer."""
         self._outputs = outputs
         self._arrived.clear()
-        if self._countdown is None:
-            return
-        if outputs and self._ddp.require_backward_grad_sync:
-            self._countdown.start(self._expected_gradients(outputs))
-        else:
-            self._countdown.stop()
+        if self._countdown is not None:
+            sends = self._ddp.require_backward_grad_sync
+            self._countdown.start(self._expected_gradients(outputs) if outputs and sends else {})
 
     def note_round(self) -> None:
         if self._ddp.static_graph and not self.rounds:  # DDP has just learnt the same counts
@@ -122,9 +149,6 @@ class Reducer:
         reached = set(nodes_behind(outputs))  # DDP marks the others as ready by itself
         return Counter(index for index, node in enumerate(self._nodes) if node in reached)
 
-    def _noting(self, index: int) -> Any:
-        return lambda *_: self._arrived.append(index)
-
     def _kept(self) -> Counter[int]:
         return Counter(i for i, p in enumerate(self._parameters) if p.grad is not None)
 
@@ -133,8 +157,8 @@ class Reducer:
 
     def _feed(self, counts: Counter[int]) -> None:
         while parameters := self._trainable(counts):
-            # Backward takes views last first, which is about the order of a real one. DDP lays
-            # out its buckets for good by the order of its first round.
+            # Backward visits the views in reverse, like a real backward. That matters, since the
+            # order of DDP's first round fixes the layout of its buckets.
             with torch.enable_grad():
                 views = [parameter.view_as(parameter) for parameter in parameters]
             torch.autograd.backward(views, [view.new_zeros(()).expand_as(view) for view in views])

@@ -9,7 +9,7 @@ from mmoom.distributed.peers import Peers
 
 
 class PeerFailed(BaseException):
-    """Unwinds a healthy rank's attempt. It is no Exception, so that models don't catch it."""
+    """Ends a healthy rank's attempt. It is not an Exception, so models don't catch it."""
 
 
 class Replicas:
@@ -37,7 +37,7 @@ class Replicas:
         return status
 
     def approve(self) -> None:
-        """The attempt stands, and its update is about to be made."""
+        """The attempt is committed, and its update is about to be made."""
 
     def rolling_back(self) -> ContextManager[None]:
         """Surrounds putting the gradients and buffers back."""

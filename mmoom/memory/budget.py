@@ -76,18 +76,13 @@ class CudaBudget(Budget):
         return min(self._memory.capacity(), self._limit or self._total)
 
     def unreserved(self) -> int:
-        return self.capacity() - self._reserved()
+        return self.capacity() - self._memory.counters().reserved
 
     def shrink_to_limit(self) -> int:
-        if self._over_limit():
-            release_cached_memory()
-        return self._over_limit()
-
-    def _over_limit(self) -> int:
-        return 0 if self._limit is None else max(0, self._reserved() - self._limit)
-
-    def _reserved(self) -> int:
-        return self._memory.counters().reserved
+        if self._limit is None or self._memory.counters().reserved <= self._limit:
+            return 0
+        release_cached_memory()
+        return max(0, self._memory.counters().reserved - self._limit)
 
 
 class MeteredBudget(Budget):

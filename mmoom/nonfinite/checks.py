@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Callable, Iterator, Sequence
 
 import torch
@@ -14,8 +15,8 @@ from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.nonfinite.bce import BCEShield
 from mmoom.nonfinite.exceptions import is_caused_by_non_finite
 from mmoom.step.context import RunContext
-from mmoom.step.monitor import Check, Monitor
-from mmoom.step.recipe import Fault, Loss, Recipe, Status
+from mmoom.step.policy import Check, Monitor
+from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.utils.forward_state import autocast_dtype
 from mmoom.utils.tensors import dense, group_by_kind, has_finite_norm, is_finite, total_norm
 from mmoom.utils.torch_private import BatchNorm, buffer_named, vetted_autocast
@@ -24,33 +25,27 @@ from mmoom.utils.trees import tensors_in
 _SAFE_NORM = 1e19  # its square is still finite in float32
 
 
+@dataclass
 class NonFiniteMonitor(Monitor):
-    def __init__(
-        self,
-        context: RunContext,
-        recipe: Recipe,
-        buffers: BufferCheck,
-        on_autocast: Callable[[], None],
-    ) -> None:
-        self._context = context
-        self._full_precision = recipe.full_precision
-        self._buffers = buffers
-        self._on_autocast = on_autocast
-        self._shield = BCEShield()
+    context: RunContext
+    full_precision: bool
+    buffers: BufferCheck
+    on_autocast: Callable[[], None]
+    shield: BCEShield = field(default_factory=BCEShield)
 
     @contextmanager
     def around_passes(self) -> Iterator[None]:
         def allow_autocast() -> bool:
-            self._on_autocast()
-            return not self._full_precision
+            self.on_autocast()
+            return not self.full_precision
 
         with ExitStack() as stack:
-            stack.enter_context(self._shield.applied())
+            stack.enter_context(self.shield.applied())
             # The caller may be inside an autocast region already.
-            if self._full_precision:
-                stack.enter_context(torch.autocast(self._context.device.type, enabled=False))
-            elif autocast_dtype(self._context.device) is not None:
-                self._on_autocast()
+            if self.full_precision:
+                stack.enter_context(torch.autocast(self.context.device.type, enabled=False))
+            elif autocast_dtype(self.context.device) is not None:
+                self.on_autocast()
             stack.enter_context(vetted_autocast(allow_autocast))
             yield
 
@@ -60,17 +55,17 @@ class NonFiniteMonitor(Monitor):
                 return None
             return Fault(Status.NON_FINITE, 'loss', _non_finite_terms(losses))
 
-        sums = [*(loss.total.sum() for loss in losses), *self._shield.argument_sums]
-        return Check([value.to(self._context.device, torch.float32) for value in sums], judge)
+        sums = [*(loss.total.sum() for loss in losses), *self.shield.argument_sums]
+        return Check([value.to(self.context.device, torch.float32) for value in sums], judge)
 
     def after_backward(self) -> Check:
-        device, scaler = self._context.device, self._context.scaler
-        gradients = [dense(g) for p in self._context.parameters() if (g := p.grad) is not None]
+        device, scaler = self.context.device, self.context.scaler
+        gradients = [dense(g) for p in self.context.parameters() if (g := p.grad) is not None]
         is_scaled, one = scaler is not None and scaler.is_enabled(), torch.ones((), device=device)
 
         def judge(values: list[float]) -> Fault | None:
             buffer_norm, gradient_norm, scale = values
-            if not math.isfinite(buffer_norm) and (names := self._buffers.newly_non_finite()):
+            if not math.isfinite(buffer_norm) and (names := self.buffers.newly_non_finite()):
                 return Fault(Status.NON_FINITE, 'buffers', names)
             is_small = gradient_norm < _SAFE_NORM * scale
             if is_small or all(has_finite_norm(gradient, scale) for gradient in gradients):
@@ -80,7 +75,7 @@ class NonFiniteMonitor(Monitor):
             return Fault(Status.OVERFLOW if overflowed else Status.NON_FINITE, 'gradients')
 
         scalars = [
-            total_norm(self._buffers.groups(), device),
+            total_norm(self.buffers.groups(), device),
             # In bfloat16 the loss scale grows until the squares of good gradients overflow.
             total_norm(group_by_kind(gradients), device, order=1 if is_scaled else 2),
             scaler.scale(one).reshape(()) if is_scaled else one,
@@ -88,7 +83,7 @@ class NonFiniteMonitor(Monitor):
         return Check(scalars, judge)
 
     def on_error(self, error: Exception) -> Fault | None:
-        with self._context.journal.optional('look for non-finite values behind an error'):
+        with self.context.journal.optional('look for non-finite values behind an error'):
             if not is_out_of_memory(error) and is_caused_by_non_finite(error):
                 return Fault(Status.NON_FINITE)
         return None

@@ -13,28 +13,28 @@ from mmoom.utils.autograd import locals_of
 
 # What checks on values raise. A KeyError or a TypeError is a bug, whatever the batch holds.
 _VALUE_ERRORS = (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError)
-_RUINS_THE_DEVICE = re.compile(r'CUDA error|HIP error|device-side assert|illegal memory')
-_SPEAKS_OF_IT = re.compile(
+_FATAL_DEVICE_ERROR = re.compile(r'CUDA error|HIP error|device-side assert|illegal memory')
+_ABOUT_NON_FINITE = re.compile(
     r'\bnans?\b|\binfs?\b|is_?nan|is_?inf|finite|infinity|infeasible|invalid numeric', re.IGNORECASE
 )
 # Complaints that a NaN causes without being named, since it fails every comparison.
-_SPEAKS_OF_RANGE = re.compile(
+_ABOUT_RANGE = re.compile(
     r'[<>]|between|out of (range|bounds)|positive|negative|constraint|converge', re.IGNORECASE
 )
 _NEAR_FRAMES = 2
 
 
 def is_caused_by_non_finite(error: Exception) -> bool:
-    """Both must hold: the failed check is about values, and the code had such values in hand.
+    """True if the failed check is about values, and the code's variables held non-finite ones.
 
-    Masks are full of infinities and some targets of NaN, so values alone prove nothing.
+    Masks hold infinities and some targets hold NaN, so such values alone prove nothing.
     """
-    if not isinstance(error, _VALUE_ERRORS) or _RUINS_THE_DEVICE.search(str(error)):
+    if not isinstance(error, _VALUE_ERRORS) or _FATAL_DEVICE_ERROR.search(str(error)):
         return False
     words = f'{error} {traceback.extract_tb(error.__traceback__)[-1].line}'
-    if _SPEAKS_OF_IT.search(words):
+    if _ABOUT_NON_FINITE.search(words):
         return any(not _finite(values).all() for values in _floats(error, frames=None))
-    if _SPEAKS_OF_RANGE.search(words):
+    if _ABOUT_RANGE.search(words):
         return any((values != values).any() for values in _floats(error, _NEAR_FRAMES))
     return False
 

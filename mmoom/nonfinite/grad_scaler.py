@@ -9,7 +9,7 @@ from mmoom.step.recipe import Outcome, Status
 
 
 class ScalerWatch:
-    """Finding its scale takes a scaler some updates. Only drops that don't lower it count."""
+    """A scaler drops some updates to find its scale. Only drops that don't lower it count."""
 
     def __init__(self, context: RunContext, max_consecutive: int) -> None:
         self._context = context
@@ -21,7 +21,7 @@ class ScalerWatch:
         self._scale = self._context.scaler.get_scale()
 
     def after(self, outcome: Outcome) -> None:
-        """Take each attempt that stands."""
+        """Call it for each committed attempt."""
         self._window += 1
         if not outcome.updated:
             return

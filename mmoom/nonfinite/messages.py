@@ -1,4 +1,4 @@
-"""Turn what each rank saw of a non-finite step into one account of it."""
+"""What the log says about a non-finite step, from the reports of all ranks."""
 
 from __future__ import annotations
 
@@ -21,33 +21,30 @@ class RankReport:
 
 class FaultReport:
     def __init__(self, reports: Sequence[RankReport]) -> None:
-        """There is one report a rank, and at least one has a fault."""
+        """There is one report for each rank, and at least one has a fault."""
         # SyncBN spreads one rank's NaN to every loss, and DDP to every gradient.
         suspicion = [_suspicion(report) for report in reports]
         self.ranks = [rank for rank, level in enumerate(suspicion) if level == max(suspicion)]
         self._several = len(reports) > 1
-        accused = [reports[rank] for rank in self.ranks]
-        self.fault = next(one.fault for one in (*accused, *reports) if one.fault is not None)
-        self.origin = accused[0].origin
-        self.samples = [sample for report in accused for sample in report.samples]
+        likeliest = [reports[rank] for rank in self.ranks]
+        self.fault = next(one.fault for one in (*likeliest, *reports) if one.fault is not None)
+        self.origin = likeliest[0].origin
+        self.samples = [sample for report in likeliest for sample in report.samples]
         self.flawed = [sample for sample in self.samples if sample.flaws]
-        self.suspects = self.flawed or _bad_rows(accused[0]) or self.samples
+        self.suspects = self.flawed or _bad_rows(likeliest[0]) or self.samples
 
     def what(self) -> str:
         names = self.fault.names
         if self.fault.where == 'exception':
             what = f'non-finite values raised "{self.fault.text[:200]}"'
         elif self.fault.where == 'buffers':
-            others = f' and {len(names) - 1} more' if len(names) > 1 else ''
-            what = f'the buffer {names[0]}{others} became non-finite'
+            what = f'the buffer {listed(names, most=1)} became non-finite'
         elif self.fault.where == 'gradients':
             what = 'the loss was finite, but the gradients were not'
+        elif names:
+            what = f'the loss was non-finite ({listed(names)})'
         else:
-            what = (
-                f'the loss was non-finite ({listed(names)})'
-                if names
-                else 'the forward pass was non-finite'
-            )
+            what = 'the forward pass was non-finite'
         ranks = listed([str(rank) for rank in self.ranks])
         return f'{what} on rank {ranks}' if self._several else what
 

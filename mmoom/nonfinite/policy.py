@@ -11,8 +11,7 @@ from mmoom.nonfinite.first_bad_module import Origin, Probe
 from mmoom.nonfinite.grad_scaler import ScalerWatch
 from mmoom.nonfinite.messages import FaultReport, RankReport
 from mmoom.step.context import RunContext
-from mmoom.step.monitor import Monitor
-from mmoom.step.policy import Attempter, Policy
+from mmoom.step.policy import Attempter, Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.samples import listed
 from mmoom.step.skip_limit import SkipLimit
@@ -74,7 +73,9 @@ class NonFinitePolicy(Policy):
         return outcome
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
-        return NonFiniteMonitor(self._context, recipe, self._buffers, self._note_autocast)
+        return NonFiniteMonitor(
+            step.context, recipe.full_precision, self._buffers, self._note_autocast
+        )
 
     def counters(self) -> dict[str, int]:
         return dict(skipped_batches=self._skip_limit.total) if self._skip_limit.total else {}
@@ -171,6 +172,5 @@ class NonFinitePolicy(Policy):
         names = non_finite_weights(context.model, context.device)
         if context.peers.highest(len(names))[0]:
             names = next(filter(None, context.peers.gather(names)))
-            others = f' and {len(names) - 3} more' if len(names) > 3 else ''
-            message = f'The weights {", ".join(names[:3])}{others} are non-finite {when}'
+            message = f'The weights {listed(names, most=3)} are non-finite {when}'
             raise self._journal.stop('non_finite', message, where='weights')

@@ -1,4 +1,4 @@
-"""The policy for running out of memory in evaluation: split, then use the CPU. Drop nothing."""
+"""Running out of memory in evaluation: split the batch, then use the CPU. No sample is lost."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import compress
 from typing import Callable, ContextManager, Iterator
 
@@ -11,7 +12,7 @@ from mmoom.memory.budget import Budget
 from mmoom.oom.messages import stop_in_update
 from mmoom.oom.rescues.recompute import Recomputer, UnfitBlock
 from mmoom.step.context import RunContext
-from mmoom.step.monitor import Check, Monitor
+from mmoom.step.policy import Check, Monitor
 from mmoom.step.recipe import Fault, Outcome, Status
 
 
@@ -19,33 +20,27 @@ def needs_another_plan(outcome: Outcome) -> bool:
     return outcome.status in (Status.OUT_OF_MEMORY, Status.UNFIT_BLOCK)
 
 
+@dataclass
 class OOMMonitor(Monitor):
-    def __init__(
-        self,
-        context: RunContext,
-        budget: Budget,
-        recomputer: Recomputer,
-        make_room_for_update: Callable[[], ContextManager[None]],
-    ) -> None:
-        self._context = context
-        self._budget = budget
-        self._recomputer = recomputer
-        self._make_room_for_update = make_room_for_update
-        self._update_has_begun = False
+    context: RunContext
+    budget: Budget
+    recomputer: Recomputer
+    make_room_for_update: Callable[[], ContextManager[None]]
+    update_has_begun: bool = False
 
     @contextmanager
     def around_passes(self) -> Iterator[None]:
         try:
-            with self._budget.enforced():
+            with self.budget.enforced():
                 yield
         except Exception as error:
-            if self._update_has_begun and is_out_of_memory(error):
-                raise stop_in_update(self._context, error) from error
+            if self.update_has_begun and is_out_of_memory(error):
+                raise stop_in_update(self.context, error) from error
             raise
 
     def after_backward(self) -> Check:
         """A block with a random generator of its own gives another result the second time."""
-        second_runs = self._recomputer.second_runs
+        second_runs = self.recomputer.second_runs
 
         def judge(differed: list[float]) -> Fault | None:
             for name, _ in compress(second_runs, differed):
@@ -61,5 +56,5 @@ class OOMMonitor(Monitor):
         return Fault(Status.OUT_OF_MEMORY) if is_out_of_memory(error) else None
 
     def around_update(self) -> ContextManager[None]:
-        self._update_has_begun = True
-        return self._make_room_for_update()
+        self.update_has_begun = True
+        return self.make_room_for_update()

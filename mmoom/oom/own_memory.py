@@ -11,20 +11,19 @@ from mmoom.memory.cuda import release_cached_memory
 from mmoom.oom.messages import OOMMessages
 from mmoom.oom.monitor import needs_another_plan
 from mmoom.step.context import RunContext
-from mmoom.step.monitor import Monitor
-from mmoom.step.policy import Attempter, Policy
+from mmoom.step.policy import Attempter, Monitor, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status
 from mmoom.step.transaction import Transaction
 from mmoom.utils.tensors import bytes_of
 
 
-class OwnMemoryPolicy(Policy):
+class OwnMemoryPolicy(Policy, Monitor):
     """Keeps our copy of the gradients on the host for as long as the device is short of memory."""
 
     def __init__(self, context: RunContext, budget: Budget) -> None:
         self._context = context
         self._budget = budget
-        self.has_just_run_out = False
+        self._has_just_run_out = self._copy_is_on_device = False
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         context, outcome = self._context, inner(recipe)
@@ -41,20 +40,16 @@ class OwnMemoryPolicy(Policy):
         return outcome
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
-        return _OwnMemoryMonitor(self, step)
-
-
-class _OwnMemoryMonitor(Monitor):
-    def __init__(self, policy: OwnMemoryPolicy, step: Transaction) -> None:
-        self._policy, self._gradients = policy, step.gradients
+        self._copy_is_on_device = step.gradients.are_on_device
+        return self
 
     def around_passes(self) -> ContextManager[None]:
         # Not at the rollback: a run that stops is explained by how full the card was.
-        if self._policy.has_just_run_out:
-            self._policy.has_just_run_out = False
+        if self._has_just_run_out:
+            self._has_just_run_out = False
             release_cached_memory()
         return nullcontext()
 
     def on_error(self, error: Exception) -> Fault | None:
-        self._policy.has_just_run_out = ran_out = is_out_of_memory(error)
-        return Fault(Status.OUT_OF_MEMORY) if ran_out and self._gradients.are_on_device else None
+        self._has_just_run_out = ran_out = is_out_of_memory(error)
+        return Fault(Status.OUT_OF_MEMORY) if ran_out and self._copy_is_on_device else None

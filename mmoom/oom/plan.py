@@ -6,6 +6,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any, Dict, Sequence
 
+from mmoom.step.samples import listed
 from mmoom.step.work import Part
 
 Blocks = Dict[str, int]  # the modules to recompute, and how many chunks each runs in
@@ -53,12 +54,11 @@ class Plan:
         return dict(recompute=self.recompute, parts=self.parts, early=self.early)
 
     def describe(self) -> str:
-        names = list(self.recompute)
-        shown = ', '.join(names[:3]) + (f' and {len(names) - 3} more' if len(names) > 3 else '')
+        shown = listed(list(self.recompute), most=3)
         if self.parts > 1:
-            recomputed = f', with {shown} recomputed' if names else ''
+            recomputed = f', with {shown} recomputed' if shown else ''
             return f'split into {self.parts} parts{recomputed}'
-        if not names:
+        if not shown:
             return 'the stock step'
         if self.is_bit_exact:
             return f'{shown} recomputed in backward, which gives the same weights'

@@ -24,8 +24,7 @@ from mmoom.oom.rescues.sliced_optimizer import has_room, sliced, steps_by_group
 from mmoom.oom.rescues.split import Measurer
 from mmoom.oom.stored_plans import cache_as_data, cache_from_data, from_version_1
 from mmoom.step.context import RunContext
-from mmoom.step.monitor import Monitor
-from mmoom.step.policy import Attempter, Policy
+from mmoom.step.policy import Attempter, Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
@@ -145,7 +144,8 @@ class OOMPolicy(Policy):
         surprise, garbage = None, 0
 
         while (level := next_level(plans, known, bool(is_due), failed, garbage > 0)) is not None:
-            outcome = stock_failure or self._try(plans[level], step, recipe, inner, kept)
+            prepared = stock_failure or self._prepare(plans[level], step, recipe, kept)
+            outcome = inner(prepared) if isinstance(prepared, Recipe) else prepared
             stock_failure = None
             if not needs_another_plan(outcome):
                 break
@@ -180,21 +180,16 @@ class OOMPolicy(Policy):
     def _candidates(self, size: int) -> list[Plan]:
         return candidates(self._exact_plans or [], 1 if self._exact_only else size)
 
-    def _try(
-        self,
-        plan: Plan,
-        step: Transaction,
-        recipe: Recipe,
-        inner: Attempter,
-        kept: Sequence[int] | None,
-    ) -> Outcome:
+    def _prepare(
+        self, plan: Plan, step: Transaction, recipe: Recipe, kept: Sequence[int] | None
+    ) -> Recipe | Outcome:
+        """The recipe that follows the plan, or the outcome of a measuring pass that didn't fit."""
         recipe = replace(recipe, parts=plan.split(step.work.batch.size, kept))
         if plan.recompute:
             recipe = recipe.within(functools.partial(self._recomputer.applied, plan.recompute))
         if plan.parts > 1 or kept is not None:
             recipe = self._measurer.allowing_single_samples(recipe)
-        weighed = self._measurer.weigh(step, recipe) if plan.parts > 1 else recipe
-        return inner(weighed) if isinstance(weighed, Recipe) else weighed
+        return self._measurer.weigh(step, recipe) if plan.parts > 1 else recipe
 
     def _find_exact_plans(self, step: Transaction, size: int) -> None:
         with warning_of_counters(self._context):

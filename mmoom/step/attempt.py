@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import traceback
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from mmoom.distributed.peers import LostContact
 from mmoom.distributed.replicas import PeerFailed
-from mmoom.step.context import RunContext
-from mmoom.step.monitor import Check, Monitor, run_checks, worst_of
+from mmoom.step.policy import Check, Monitor, run_checks, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
-from mmoom.step.snapshots import BatchCopy, Gradients
-from mmoom.step.work import Work
 from mmoom.utils.autograd import flush_failed_backward, locals_of, release_saved_tensors
 from mmoom.utils.torch_private import never_compile
 from mmoom.utils.trees import tensors_in
+
+if TYPE_CHECKING:
+    from mmoom.step.transaction import Transaction
 
 
 class _PassIsOver(BaseException):
@@ -26,24 +26,12 @@ class _PassIsOver(BaseException):
 
 
 class Attempt:
-    """It is the Gate of its passes. The caller rolls back unless the outcome is `done`."""
+    """`Work.run` calls its public methods, which may end the pass with a BaseException."""
 
-    def __init__(
-        self,
-        context: RunContext,
-        work: Work,
-        recipe: Recipe,
-        monitors: Sequence[Monitor],
-        gradients: Gradients,
-        batch: BatchCopy,
-    ) -> None:
+    def __init__(self, step: Transaction, recipe: Recipe, monitors: Sequence[Monitor]) -> None:
         never_compile(Attempt, 'before_backward', '_judge')
-        self._context = context
-        self._work = work
-        self._recipe = recipe
-        self._monitors = monitors
-        self._gradients = gradients
-        self._batch = batch
+        self._step, self._context = step, step.context
+        self._recipe, self._monitors = recipe, monitors
         self._outcome = Outcome(recipe)
         self._losses: list[Loss] = []
         self._part = 0
@@ -51,7 +39,7 @@ class Attempt:
         self._has_voted = False
 
     def run(self) -> Outcome:
-        reduces = self._work.closes_window and self._recipe.until is Until.UPDATE
+        reduces = self._step.work.closes_window and self._recipe.until is Until.UPDATE
         with self._context.replicas.attempt(reduces):
             fault = self._run_and_catch()
             # Only now are the exception and its frames' tensors gone.
@@ -66,13 +54,16 @@ class Attempt:
 
     @property
     def holds_gradients(self) -> bool:
+        """Earlier parts have left their gradients, so they must not be zeroed."""
         return self._part > 0 and not self._outcome.updated
 
     @property
     def is_healthy(self) -> bool:
+        """If not, the update goes ahead with a fault that the GradScaler handles."""
         return self._outcome.status is Status.HEALTHY
 
     def before_backward(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
+        """Return the loss to run backward on."""
         self.note_loss(loss, terms)
         # Backward on bad values can crash: deformable convolutions use their offsets as addresses.
         if self._fault or self._recipe.until is Until.LOSS:
@@ -82,6 +73,7 @@ class Attempt:
 
     @torch.no_grad()
     def note_loss(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
+        """Use it instead of `before_backward` if the step may not have run backward."""
         self._losses.append(Loss(loss, terms, self._recipe.parts[self._part].weight))
         monitors = () if self._recipe.until is Until.LOSS else self._monitors
         if checks := [check for one in monitors if (check := one.after_forward(self._losses))]:
@@ -89,6 +81,7 @@ class Attempt:
 
     @contextmanager
     def update(self) -> Iterator[None]:
+        """Surround clipping and the optimizer's step with it."""
         if self._outcome.updated:
             raise self._context.journal.stop(
                 'unsupported',
@@ -100,7 +93,7 @@ class Attempt:
         if not self._outcome.done:
             raise _PassIsOver
         self._outcome.updated = True
-        self._gradients.release()
+        self._step.gradients.release()
         with ExitStack() as stack:
             for monitor in self._monitors:
                 stack.enter_context(monitor.around_update())
@@ -145,7 +138,7 @@ class Attempt:
 
     def _run_passes(self) -> None:
         recipe = self._recipe
-        if self._batch.is_lost:
+        if self._step.batch_copy.is_lost:
             raise RuntimeError("The step changed its images in place, so it can't be run again.")
         with ExitStack() as stack:
             if not recipe.is_stock and hasattr(getattr(torch, 'compiler', None), 'set_stance'):
@@ -158,7 +151,7 @@ class Attempt:
                 averages = self._is_last_part and recipe.until is Until.UPDATE
                 ranks = nullcontext() if averages else self._context.replicas.alone()
                 with ranks, part.context(), suppress(_PassIsOver):
-                    self._outcome.outputs = self._work.run(part, self)
+                    self._outcome.outputs = self._step.work.run(part, self)
                 if self._fault:
                     break
             if not self._has_voted:

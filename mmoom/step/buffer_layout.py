@@ -1,4 +1,4 @@
-"""Where a model's buffers are. Finding that out takes longer than copying them, so it is kept."""
+"""Where a model's buffers are. Finding them takes longer than copying them, so it is cached."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ class GuardedStep:
         self._policies = policies
 
     def __call__(self, work: Work) -> Any:
-        step = Transaction(self.context, work, [policy.monitor for policy in self._policies])
+        step = Transaction(self.context, work, self._policies)
         attempt: Attempter = step.attempt
         for policy in reversed(self._policies):
             attempt = functools.partial(policy.run, step, inner=attempt)

@@ -1,13 +1,19 @@
-"""What to do about one kind of fault."""
+"""A policy decides what to do about one kind of fault. Its monitors watch each attempt for it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Callable, Mapping
+from contextlib import nullcontext
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple, Sequence
 
-from mmoom.step.monitor import Monitor
-from mmoom.step.recipe import Outcome, Recipe
-from mmoom.step.transaction import Transaction
+import torch
+from torch import Tensor
+
+from mmoom.step.recipe import Fault, Loss, Outcome, Recipe
+
+if TYPE_CHECKING:
+    from mmoom.step.transaction import Transaction
 
 Attempter = Callable[[Recipe], Outcome]
 
@@ -25,7 +31,7 @@ class Policy(ABC):
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
         """Called for every attempt, whichever policy asked for it."""
 
-    def counters(self) -> Mapping[str, int]:
+    def counters(self) -> dict[str, int]:
         return {}
 
     def summarise(self) -> None:  # noqa: B027
@@ -36,3 +42,42 @@ class Policy(ABC):
 
     def load_state_dict(self, state: dict[str, Any], version: int) -> None:  # noqa: B027
         """`version` is that of the format in which the state was stored."""
+
+
+class Monitor:
+    """Watches one attempt on one rank. It only reports: the ranks agree on the outcome later."""
+
+    def around_passes(self) -> ContextManager[Any]:
+        """It also surrounds the update."""
+        return nullcontext()
+
+    def after_forward(self, losses: Sequence[Loss]) -> Check | None:
+        return None
+
+    def after_backward(self) -> Check | None:
+        return None
+
+    def on_error(self, error: Exception) -> Fault | None:
+        """An exception that no monitor explains reaches the user."""
+        return None
+
+    def around_update(self) -> ContextManager[Any]:
+        return nullcontext()
+
+
+class Check(NamedTuple):
+    """Scalars that are still on the device, and a function that judges their values."""
+
+    scalars: Sequence[Tensor]
+    judge: Callable[[list[float]], Fault | None]
+
+
+def run_checks(checks: Sequence[Check]) -> Fault | None:
+    """Read all their scalars with one host sync. A healthy step has no other syncs of ours."""
+    scalars = [scalar for check in checks for scalar in check.scalars]
+    values = iter(torch.stack(scalars).tolist() if scalars else ())
+    return worst_of([check.judge(list(islice(values, len(check.scalars)))) for check in checks])
+
+
+def worst_of(faults: Sequence[Fault | None]) -> Fault | None:
+    return max(filter(None, faults), key=lambda fault: fault.status, default=None)

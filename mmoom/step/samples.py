@@ -8,7 +8,7 @@ from typing import Any, Sequence
 from torch import Tensor
 
 _MOST_NAMED = 32
-# No sensor or normalisation gives this, and its square is near the end of float32.
+# No sensor or normalisation gives such a value, and its square nearly overflows float32.
 _ABSURD = 1e15
 
 
@@ -45,9 +45,9 @@ def as_event(samples: Sequence[Sample]) -> list[dict[str, Any]]:
     return [asdict(sample) for sample in flawed_first[:_MOST_NAMED]]
 
 
-def listed(names: Sequence[str]) -> str:
-    more = f' and {len(names) - _MOST_NAMED} more' if len(names) > _MOST_NAMED else ''
-    return ', '.join(names[:_MOST_NAMED]) + more
+def listed(names: Sequence[str], most: int = _MOST_NAMED) -> str:
+    more = f' and {len(names) - most} more' if len(names) > most else ''
+    return ', '.join(names[:most]) + more
 
 
 def value_flaws(tensor: Tensor, noun: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""When lost batches become a reason to stop."""
+"""Decide when so many batches were skipped that the run should stop."""
 
 from __future__ import annotations
 

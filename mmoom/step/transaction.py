@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import torch
 
 from mmoom.step.attempt import Attempt
 from mmoom.step.context import RunContext
-from mmoom.step.monitor import Monitor
+from mmoom.step.policy import Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.samples import Sample
 from mmoom.step.snapshots import BatchCopy, Gradients
@@ -18,31 +18,23 @@ from mmoom.utils.forward_state import Attributes, AttributesAndLists, RandomStat
 
 
 class Transaction:
-    def __init__(
-        self,
-        context: RunContext,
-        work: Work,
-        monitor_makers: Sequence[Callable[[Transaction, Recipe], Monitor]],
-    ) -> None:
-        self.work = work
-        self._context = context
-        self._monitor_makers = monitor_makers
+    def __init__(self, context: RunContext, work: Work, policies: Sequence[Policy]) -> None:
+        self.context, self.work, self._policies = context, work, policies
         context.buffers.save()
         self.gradients = Gradients(
             context.parameters(), context.window_has_gradients, context.copies_gradients_to_host
         )
         context.copies_gradients_to_host |= self.gradients.are_on_host
         # The first step shows whether this model writes into its images.
-        self._batch = BatchCopy(work.batch.data, with_large=context.changes_images is not False)
+        self.batch_copy = BatchCopy(work.batch.data, with_large=context.changes_images is not False)
         self._helpers = AttributesAndLists(work.helpers)
         self._rng_before = self._rng_state()
         self._rng_after: list[RandomState | Attributes] = []
 
     def attempt(self, recipe: Recipe) -> Outcome:
         """Afterwards the step is either done, or as it was at the start."""
-        context, monitors = self._context, self._monitors(recipe)
-        outcome = Attempt(context, self.work, recipe, monitors, self.gradients, self._batch).run()
-        context.changes_images = context.changes_images or self._batch.large_was_changed
+        context, outcome = self.context, Attempt(self, recipe, self._monitors(recipe)).run()
+        context.changes_images = context.changes_images or self.batch_copy.large_was_changed
         if outcome.done:
             context.window_has_gradients = not outcome.updated
             context.window_status = Status.HEALTHY if outcome.updated else outcome.status
@@ -52,10 +44,10 @@ class Transaction:
 
     def samples(self) -> list[Sample]:
         found = []
-        with self._context.journal.optional("describe a batch's samples"):
+        with self.context.journal.optional("describe a batch's samples"):
             found = self.work.batch.samples()
         for sample in found:
-            sample.rank = self._context.peers.rank
+            sample.rank = self.context.peers.rank
         return found
 
     def advance_rng(self) -> None:
@@ -65,7 +57,7 @@ class Transaction:
 
     def skip(self) -> Any:
         """Go on without this batch. If an update is due, the window's other batches make it."""
-        context = self._context
+        context = self.context
         # With no gradients, an update would make GradScaler raise, or apply momentum and decay.
         if self.work.closes_window and context.window_has_gradients:
             self.gradients.release()
@@ -79,18 +71,18 @@ class Transaction:
         return self.work.skip()
 
     def _monitors(self, recipe: Recipe) -> list[Monitor]:
-        return [make(self, recipe) for make in self._monitor_makers]
+        return [policy.monitor(self, recipe) for policy in self._policies]
 
     def _rng_state(self) -> list[RandomState | Attributes]:
-        return [RandomState(self._context.device), Attributes(self.work.resizers)]
+        return [RandomState(self.context.device), Attributes(self.work.resizers)]
 
     def _roll_back(self) -> None:
         self._rng_after = self._rng_after or self._rng_state()
         self.work.forget()
-        with self._context.replicas.rolling_back():
+        with self.context.replicas.rolling_back():
             self.gradients.restore()
-            self._context.buffers.restore()
-        self._batch.restore()
+            self.context.buffers.restore()
+        self.batch_copy.restore()
         for state in (*self._rng_before, self._helpers):
             state.restore()
         torch.clear_autocast_cache()  # its cast weights belong to the abandoned graph

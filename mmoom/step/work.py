@@ -1,15 +1,16 @@
-"""What a framework provides, and is given, so that its step can be guarded."""
+"""What a framework provides so that its step can be guarded."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Callable, ContextManager, Mapping, Protocol, Sequence
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Sequence
 
 from mmoom.step.samples import Sample
+
+if TYPE_CHECKING:
+    from mmoom.step.attempt import Attempt
 
 
 @dataclass(frozen=True)
@@ -32,27 +33,6 @@ class Part:
         if self.source is None or self.rows is None:
             return self.source or self.rows
         return [self.source[row] for row in self.rows]
-
-
-class Gate(Protocol):
-    """A pass calls it. `before_backward` and `update` may end the pass with a BaseException."""
-
-    @property
-    def holds_gradients(self) -> bool:
-        """Earlier parts' gradients are waiting, so they must not be zeroed."""
-
-    @property
-    def is_healthy(self) -> bool:
-        """If not, the update goes ahead with a fault that the GradScaler handles."""
-
-    def before_backward(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
-        """Run backward on what it returns."""
-
-    def note_loss(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
-        """Call it instead for a loss that the step computed, but may not have run backward on."""
-
-    def update(self) -> ContextManager[None]:
-        """Surround clipping and the optimizer's step with it."""
 
 
 class Batch(ABC):
@@ -87,7 +67,7 @@ class Work(ABC):
     helpers: Sequence[Any] = ()
 
     @abstractmethod
-    def run(self, part: Part, gate: Gate) -> Any:
+    def run(self, part: Part, attempt: Attempt) -> Any:
         """Forward, backward and, if the window closes, the update. Return the step's outputs."""
 
     @abstractmethod

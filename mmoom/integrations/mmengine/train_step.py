@@ -16,7 +16,8 @@ from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.model_state import unwrapped
 from mmoom.integrations.mmengine.private import set_iteration_count
-from mmoom.step.work import Gate, Part, Work
+from mmoom.step.attempt import Attempt
+from mmoom.step.work import Part, Work
 from mmoom.utils.patching import patched
 from mmoom.utils.torch_private import all_modules
 
@@ -54,7 +55,7 @@ class TrainStep(Work):
         self._count = wrapper.inner_count
         self._logged: list[tuple[Part, dict[str, Any]]] = []
 
-    def run(self, part: Part, gate: Gate) -> Any:
+    def run(self, part: Part, attempt: Attempt) -> Any:
         wrapper, model = self._wrapper, self._model
         backward, step, zero_grad = wrapper.backward, wrapper.step, wrapper.zero_grad
         parse_losses = getattr(model, 'parse_losses', None)
@@ -71,24 +72,24 @@ class TrainStep(Work):
         def gated_backward(loss: Tensor, **kwargs: Any) -> None:
             nonlocal ran_backward
             ran_backward = True
-            backward(gate.before_backward(loss, terms), **kwargs)
+            backward(attempt.before_backward(loss, terms), **kwargs)
 
         def after_backward() -> None:
             if ran_backward:
                 return
             self._require(part.weight == 1)
             if isinstance(terms.get('loss'), Tensor):  # some wrappers skip backward on a NaN
-                gate.note_loss(terms['loss'], terms)
+                attempt.note_loss(terms['loss'], terms)
 
         def gated_step(**kwargs: Any) -> None:
             nonlocal ran_backward
             after_backward()
             ran_backward = self.stepped_wrapper = True
-            with gate.update(), self._logging_norm(gate.is_healthy):
+            with attempt.update(), self._logging_norm(attempt.is_healthy):
                 step(**kwargs)
 
         def gated_zero_grad(**kwargs: Any) -> None:
-            if not gate.holds_gradients:
+            if not attempt.holds_gradients:
                 zero_grad(**kwargs)
 
         set_iteration_count(wrapper, self._count)

@@ -12,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mmoom.integrations.pytorch.batch import Arguments
-from mmoom.step.work import Gate, Part, Work
+from mmoom.step.attempt import Attempt
+from mmoom.step.work import Part, Work
 
 
 @dataclass(frozen=True)
@@ -52,16 +53,16 @@ class LossStep(Work):
         self._compute_loss = compute_loss
         self._losses: list[Tensor] = []
 
-    def run(self, part: Part, gate: Gate) -> Tensor:
+    def run(self, part: Part, attempt: Attempt) -> Tensor:
         how, (args, kwargs) = self._how, self.batch.select(part.samples)
         holds_back = isinstance(how.model, DistributedDataParallel) and not self.closes_window
         with how.model.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
             loss, terms = _total(self._compute_loss(*args, **kwargs))
             self._losses.append(loss.detach() * part.weight)
             scaled = loss if how.accumulate == 1 else loss / how.accumulate
-            how.backward(gate.before_backward(scaled, {**terms, 'loss': loss}))
+            how.backward(attempt.before_backward(scaled, {**terms, 'loss': loss}))
         if self.closes_window:
-            with gate.update():
+            with attempt.update():
                 how.update()
         return torch.stack(self._losses).sum()
 

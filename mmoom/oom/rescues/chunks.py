@@ -26,7 +26,7 @@ def run_in_chunks(forward: Callable[..., Any], args: Any, kwargs: Any, chunks: i
 
 @torch.no_grad()
 def is_separable(forward: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """Is the first sample's result blind to the second, and are both the same together as apart?"""
+    """Does one sample's result ignore another sample, and stay the same when it runs alone?"""
     args, kwargs = map_tensors(lambda tensor: tensor[:2], (args, kwargs))
     try:
         together = list(leaves(forward(*args, **kwargs)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 from contextlib import ExitStack, contextmanager
@@ -67,7 +66,7 @@ class Normalisers:
         self.losses = {
             name: module
             for name, module in eager_modules(model).items()
-            if _takes_avg_factor(type(module).forward)
+            if 'avg_factor' in inspect.signature(type(module).forward).parameters
         }
 
     def recorded(self, factors: Factors) -> ContextManager[None]:
@@ -91,15 +90,10 @@ class Normalisers:
         with ExitStack() as stack:
             for name, loss in self.losses.items():
                 calls = [part.get(name, []) for part in parts]
-                # A constant 1 means that the head divides later, and uneven calls can't be paired.
+                # A constant 1 means that the head divides later. Unequal calls can't be paired.
                 usable = len(set(map(len, calls))) == 1 and any(f != 1 for c in calls for f in c)
                 factors = [share * sum(column) for column in zip(*calls)] if usable else []
                 # Kept on the module, so that a recomputed block finds them as they were.
                 stack.enter_context(patched(loss, 'mmoom_factors', factors))
             with wrapped_forwards(self.losses, call):
                 yield
-
-
-@functools.lru_cache(maxsize=1024)  # every split step asks for every module
-def _takes_avg_factor(forward: Callable[..., Any]) -> bool:
-    return 'avg_factor' in inspect.signature(forward).parameters

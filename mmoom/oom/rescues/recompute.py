@@ -33,8 +33,8 @@ class UnfitBlock(Exception):
 
 class Recomputer:
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._device = device_of(model)
+        self.model = model
+        self.device = device_of(model)
         self._separable: set[str] = set()
         self._frames: weakref.WeakSet[_Frame] = weakref.WeakSet()
         self._blocks: Mapping[str, int] = {}
@@ -44,7 +44,7 @@ class Recomputer:
     def applied(self, blocks: Mapping[str, int]) -> Iterator[None]:
         """Keep this entered until backward is over."""
         self._blocks = blocks
-        modules = {name: self._model.get_submodule(name) for name in blocks}
+        modules = {name: self.model.get_submodule(name) for name in blocks}
         try:
             with wrapped_forwards(modules, self._call):
                 yield
@@ -67,22 +67,22 @@ class Recomputer:
         def run_and_forget(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return run(*args, **kwargs)
-            frame = _Frame(name, module, run, (args, kwargs), self._device, self.second_runs)
+            frame = _Frame(self, name, run, (args, kwargs))
             self._frames.add(frame)
             with torch.autograd.graph.saved_tensors_hooks(frame.pack, frame.unpack):
                 output = run(*args, **kwargs)
-            frame.first_output = OutputSummary(output, self._device)
+            frame.first_output = OutputSummary(output, self.device)
             return output
 
         rows = {tensor.shape[:1] for tensor in tensors_in((args, kwargs))}
         if chunks == 1 or len(rows) != 1 or max(rows) < (2,):
             return run_and_forget(*args, **kwargs)
-        random_state = RandomState(self._device).fingerprint()
+        random_state = RandomState(self.device).fingerprint()
         if name not in self._separable and not is_separable(run, args, kwargs):
             raise UnfitBlock(name, 'mixes the samples of a batch', only_chunked=True)
         self._separable.add(name)
         output = run_in_chunks(run_and_forget, args, kwargs, chunks)
-        if random_state != RandomState(self._device).fingerprint():
+        if random_state != RandomState(self.device).fingerprint():
             raise UnfitBlock(name, 'draws random numbers', only_chunked=True)
         return output
 
@@ -90,34 +90,22 @@ class Recomputer:
 class _Slot:
     """Takes one saved tensor's place in the graph, and is freed when backward has used it."""
 
-    def __init__(self) -> None:
-        self.tensor: Tensor | None = None
+    tensor: Tensor | None = None
 
 
 class _Frame:
     """One call of a block, with all that is needed to run it again as it was."""
 
-    def __init__(
-        self,
-        name: str,
-        module: nn.Module,
-        forward: Callable[..., Any],
-        arguments: Any,
-        device: torch.device,
-        second_runs: list[tuple[str, Tensor]],
-    ) -> None:
+    def __init__(self, owner: Recomputer, name: str, forward: Any, arguments: Any) -> None:
         self.first_output: OutputSummary | None = None
-        self._device = device
-        self.second_runs = second_runs
-        self._name = name
-        self._forward = forward
+        self._owner, self._name, self._forward = owner, name, forward
         self._arguments = map_tensors(_detached, arguments)
         self._versions = [version(tensor) for tensor in tensors_in(self._arguments)]
         self._surroundings: list[Any] = [
-            Attributes(all_modules(module), _copy_buffers).revisited(),
-            RandomState(device).revisited(),
+            Attributes(all_modules(owner.model.get_submodule(name)), _copy_buffers).revisited(),
+            RandomState(owner.device).revisited(),
             torch.enable_grad(),
-            *_current_autocast(device),
+            *_current_autocast(owner.device),
         ]
         self._slots: list[weakref.ref[_Slot]] = []
         self._layouts: list[tuple[torch.Size, torch.dtype]] = []
@@ -154,10 +142,10 @@ class _Frame:
             with ExitStack() as stack:
                 for context in (*self._surroundings, hooks):
                     stack.enter_context(context)
-                output = OutputSummary(self._forward(*args, **kwargs), self._device)
+                output = OutputSummary(self._forward(*args, **kwargs), self._owner.device)
             if self.first_output is None:
                 raise RuntimeError('it runs backward inside its own forward')
-            self.second_runs.append((self._name, output.differs_from(self.first_output)))
+            self._owner.second_runs.append((self._name, output.differs_from(self.first_output)))
             if [(tensor.shape, tensor.dtype) for tensor in saved] != self._layouts:
                 raise RuntimeError('it saved other tensors')
             for reference, tensor in zip(self._slots, saved):

@@ -32,6 +32,7 @@ class Measurer:
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
+        self._normalisers: Normalisers | None = None
         self._growth, self._parts = 0.0, 0
         self._wait, self._waited = 0, 0
 
@@ -61,11 +62,9 @@ class Measurer:
                 return failed
             self._parts = len(recipe.parts)
         self._waited += 1
-        parts = [
-            replace(part, weight=weight_for(part.share, self._growth)) for part in recipe.parts
-        ]
+        parts = [replace(p, weight=weight_for(p.share, self._growth)) for p in recipe.parts]
 
-        normalisers = Normalisers(self._context.model)
+        normalisers = self._normalisers = self._normalisers or Normalisers(self._context.model)
         if normalisers.losses:
             factors: list[Factors] = [{} for _ in parts]
             counting = [
