@@ -1,4 +1,4 @@
-"""The event record: JSON lines, one file a rank. docs/events.md describes the format."""
+"""The event record: JSON lines, one file per rank. docs/events.md describes the format."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class EventFile:
         self._line_may_be_cut = False
 
     def write(self, kind: str, phase: str, iteration: int, action: str, **details: Any) -> None:
-        """Raises OSError when the disk, or the file's allowance, is full."""
+        """Raises OSError if the disk is full, or the file has reached its size limit."""
         event = dict(
             version=VERSION,
             kind=kind,
@@ -36,17 +36,20 @@ class EventFile:
             **details,
         )
         line = json.dumps(_strict(event), default=str).encode() + b'\n'
-        allowance = MAX_FILE_BYTES - (0 if action == 'stop' else _RESERVE_BYTES)
+        limit = MAX_FILE_BYTES - (0 if action == 'stop' else _RESERVE_BYTES)
         # Opening is slow on a network disk, so the frequent points of curves share a handle.
-        # Others get their own: the file may have been moved, and closing shows it to other hosts.
+        # Other events reopen the file: it may have moved, and other hosts see data after a close.
         is_point = action == 'sample'
         if not is_point:
             self._close()
-        file = self._opened()
+        if self._file is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self.path.open('ab')
+        file = self._file
         try:
-            if file.tell() + len(line) > allowance:
+            if file.tell() + len(line) > limit:
                 raise OSError(f'{self.path} has reached its limit of {MAX_FILE_BYTES >> 20} MiB')
-            # A write that failed half-way must not take the next event with it.
+            # After a partial write, start a new line, so that this event stays readable.
             start, self._line_may_be_cut = b'\n' if self._line_may_be_cut else b'', True
             file.write(start + line)
             file.flush()
@@ -55,26 +58,20 @@ class EventFile:
             if not is_point or self._line_may_be_cut:
                 self._close()
 
-    def _opened(self) -> BinaryIO:
-        if self._file is None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self.path.open('ab')
-        return self._file
-
     def _close(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             file.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self), _file=None)  # a Guard is deep-copied with whatever holds it
+        return dict(vars(self), _file=None)  # a Guard may be deep-copied, and a file can't be
 
     def __del__(self) -> None:
         self._close()
 
 
 def read_events(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield a file's events, passing over lines that a kill or a full disk cut short."""
+    """Yield a file's events, skipping lines left incomplete by a kill or a full disk."""
     with path.open(encoding='utf-8-sig', errors='replace') as file:
         for line in file:
             try:

@@ -16,7 +16,7 @@ _POINTS_PER_DOUBLING = 128
 
 
 class Journal:
-    """The host keeps `phase` and `iteration` current. Iterations count from 1, as logs do."""
+    """The caller updates `phase` and `iteration`. Iterations count from 1, as logs do."""
 
     def __init__(self, logger: logging.Logger, folder: Path | None, rank: int = 0) -> None:
         self.phase = 'train'
@@ -25,7 +25,7 @@ class Journal:
         self.actions: Counter[str] = Counter()
         self._logger = logger
         self._file = None if folder is None else EventFile(folder, rank)
-        self._complaints: set[str] = set()
+        self._failed_tasks: set[str] = set()
         self._last_stop: str | None = None
 
     def say(self, message: str, level: int = logging.INFO) -> None:
@@ -39,7 +39,7 @@ class Journal:
         self._write(kind, action, message=message, **details)
 
     def plot(self, kind: str, **values: float) -> None:
-        """Add a point to a curve. Points thin out, so a million iterations leave about 1,900."""
+        """Add a point to a curve. Points get rarer: a million iterations give about 1,900."""
         stride = 1 << max(0, (self.iteration // _POINTS_PER_DOUBLING).bit_length() - 1)
         if self.iteration % stride == 0:
             self._write(kind, 'sample', **values)
@@ -52,7 +52,7 @@ class Journal:
 
     @contextmanager
     def recording_stops(self) -> Iterator[None]:
-        """For those raised by code that has no journal, as when a rank is lost."""
+        """Record a TrainingStopped from code that has no journal, such as for a lost rank."""
         try:
             yield
         except TrainingStopped as error:
@@ -62,14 +62,14 @@ class Journal:
 
     @contextmanager
     def optional(self, task: str) -> Iterator[None]:
-        """Run a diagnostic whose failure must not end the training. Each task complains once."""
+        """Run a diagnostic whose failure must not end the training. Each task warns once."""
         try:
             yield
         except TrainingStopped:
             raise
         except Exception as error:
-            if task not in self._complaints:
-                self._complaints.add(task)
+            if task not in self._failed_tasks:
+                self._failed_tasks.add(task)
                 self.say(f'could not {task} ({error!r}). Training goes on.', logging.WARNING)
 
     def _write(self, kind: str, action: str, **details: Any) -> None:

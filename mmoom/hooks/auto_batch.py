@@ -66,13 +66,13 @@ class AutoBatchHook(GuardHook):
         def around(step: Callable[[Any], Any], data: Any) -> Any:
             outputs = self._evaluators[phase](PredictStep(model, name, step, data))
             self._interception.arm(model, name, around)
-            if has_views:  # they are about to be merged, and this one may have run on the CPU
-                return [_on(device_of(model), prediction) for prediction in outputs]
+            if has_views:  # the views are merged next, and this one may have run on the CPU
+                return [_to_device(device_of(model), prediction) for prediction in outputs]
             return outputs
 
         self._interception.arm(model, name, around)
 
 
-def _on(device: torch.device, prediction: Any) -> Any:
+def _to_device(device: torch.device, prediction: Any) -> Any:
     is_movable = isinstance(prediction, (BaseDataElement, torch.Tensor))
     return prediction.to(device) if is_movable else prediction

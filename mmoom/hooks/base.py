@@ -19,9 +19,9 @@ _CHECKPOINT_KEY = 'mmoom'
 
 
 class GuardHook(Hook):
-    """The first such hook of a runner runs the guarded step, with the options of both."""
+    """A runner's first GuardHook runs the guarded step, with the options of both hooks."""
 
-    # Last, so that the step it wraps includes what other hooks have wrapped around it.
+    # Runs last, so that its wrapper of `train_step` goes around the wrappers of other hooks.
     priority = 'LOWEST'
 
     def __init__(self, options: SkipOptions | OOMOptions) -> None:

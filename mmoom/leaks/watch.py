@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Callable, Literal, Mapping
 
 import torch
 
@@ -25,42 +26,27 @@ def checked_stop_on_leak(value: bool) -> bool:
     return value
 
 
+@dataclass(eq=False)
 class LeakWatch:
-    """Every rank calls `before_step` once an iteration, with `journal.iteration` up to date.
+    """Every rank calls `before_step` once an iteration, with `journal.iteration` up to date."""
 
-    Args:
-        journal: Records the reports, and counts skipped batches.
-        peers: The ranks that decide together.
-        device: Where the model is.
-        roots: Returns the objects to search, by the names that their paths start with.
-        save_checkpoint: Called on every rank before host memory runs out. Returns the path.
-        checkpoint_bytes: The host memory needed to save a checkpoint.
-        last_iteration: Where the run ends, if known.
-        stop_on_leak: Raise TrainingStopped at the first leak.
-        bounded_types: Types whose instances grow only up to a limit.
-    """
+    journal: Journal  # records the reports, and counts skipped batches
+    peers: Peers
+    device: torch.device
+    roots: Callable[[], Mapping[str, Any]]  # the objects to search, by the start of their paths
+    # Called on every rank before host memory runs out. Returns the path.
+    save_checkpoint: Callable[[], str] | None = None
+    checkpoint_bytes: int = 0  # the host memory needed to save a checkpoint
+    last_iteration: int | None = None
+    stop_on_leak: bool = False
+    bounded_types: tuple[type, ...] = ()  # types whose instances grow only up to a limit
 
-    def __init__(
-        self,
-        journal: Journal,
-        peers: Peers,
-        device: torch.device,
-        roots: Callable[[], Mapping[str, Any]],
-        *,
-        save_checkpoint: Callable[[], str] | None = None,
-        checkpoint_bytes: int = 0,
-        last_iteration: int | None = None,
-        stop_on_leak: bool = False,
-        bounded_types: tuple[type, ...] = (),
-    ) -> None:
-        self._journal, self._peers = journal, peers
-        self._save_checkpoint, self._checkpoint_bytes = save_checkpoint, checkpoint_bytes
-        self._last_iteration, self._stop_on_leak = last_iteration, stop_on_leak
-        self._gauges = Gauges(device)
-        self._detector = Detector(self._gauges, roots, bounded_types, peers.size)
-        self._other_growth = OtherGpuGrowth(self._gauges, last_iteration)
-        self._occasions: list[str] = []
-        self._skips = journal.actions['skip']
+    def __post_init__(self) -> None:
+        self._gauges = Gauges(self.device)
+        self._detector = Detector(self._gauges, self.roots, self.bounded_types, self.peers.size)
+        self._other_growth = OtherGpuGrowth(self._gauges, self.last_iteration)
+        self._occasions: set[str] = set()
+        self._skips = self.journal.actions['skip']
         self._steps = 0
         self._free_at_last_save: int | None = None
         self._host_holder: str | None = None
@@ -68,80 +54,77 @@ class LeakWatch:
     def before_step(self) -> dict[str, int]:
         """Read memory use, and check it every BLOCK steps. Returns the bytes of each gauge."""
         reading = {}
-        with self._journal.optional('read memory use'):
+        with self.journal.optional('read memory use'):
             reading = self._sample()
         self._steps += 1
         # The review has collective calls, so this condition must be the same on every rank.
         if self._steps % BLOCK == 0:
-            with self._journal.recording_stops():
+            with self.journal.recording_stops():
                 self._review()
         return reading
 
     def after_step(self) -> None:
         """Needed only if something resets CUDA's peak statistics between steps."""
-        with self._journal.optional('read memory use'):
+        with self.journal.optional('read memory use'):
             self._gauges.note_device_peak()
 
-    def mark(self, occasion: str) -> None:
+    def mark(self, occasion: Literal['epoch', 'validation']) -> None:
         """Record that an 'epoch' or a 'validation' has ended, to find leaks that they cause."""
-        if occasion not in ('epoch', 'validation'):
-            raise ValueError(f"occasion must be 'epoch' or 'validation', not {occasion!r}.")
-        if occasion not in self._occasions:
-            self._occasions.append(occasion)
+        self._occasions.add(occasion)
 
     def _sample(self) -> dict[str, int]:
-        occasions, self._occasions = self._occasions, []
-        if self._journal.actions['skip'] != self._skips:
-            self._skips = self._journal.actions['skip']
-            occasions.append('skipped batch')
+        occasions, self._occasions = self._occasions, set()
+        if self.journal.actions['skip'] != self._skips:
+            self._skips = self.journal.actions['skip']
+            occasions.add('skipped batch')
         reading = self._gauges.read(everything=bool(occasions))
         self._detector.add(reading, occasions)
         self._other_growth.add(reading)
-        self._journal.plot('memory', **reading)
+        self.journal.plot('memory', **reading)
         return reading
 
     def _review(self) -> None:
         findings, shortage = [], None
-        iteration = self._journal.iteration
-        with self._journal.optional('look for a leak'):
+        iteration = self.journal.iteration
+        with self.journal.optional('look for a leak'):
             findings += self._detector.review(iteration)
             findings += self._other_growth.review(iteration)
         for finding in findings:
             if finding.holder and finding.gauge != 'device':
                 self._host_holder = finding.holder
-        with self._journal.optional('check how much host memory is left'):
+        with self.journal.optional('check how much host memory is left'):
             shortage = self._shortage_notice(iteration)
         reports = [self._notice(finding) for finding in findings]
         for report in reports:
-            self._journal.record('leak', 'report', **report)
-        if not self._peers.highest(int(bool(reports or shortage)))[0]:
+            self.journal.record('leak', 'report', **report)
+        if not self.peers.highest(int(bool(reports or shortage)))[0]:
             return
 
         leak = next((each for each, one in zip(reports, findings) if one.is_leak), None)
-        all_reports, shortages, leaks = zip(*self._peers.gather((reports, shortage, leak)))
-        if self._peers.rank == 0:
+        all_reports, shortages, leaks = zip(*self.peers.gather((reports, shortage, leak)))
+        if self.peers.rank == 0:
             self._log_other_ranks(all_reports)
         if any(shortages):
             self._warn_and_save(self._first_notice(shortages))
-        if self._stop_on_leak and any(leaks):
+        if self.stop_on_leak and any(leaks):
             notice = self._first_notice(leaks)
             notice['message'] = f'Stopped at a leak, as stop_on_leak asks. {notice["message"]}'
-            raise self._journal.stop('leak', **notice)
+            raise self.journal.stop('leak', **notice)
 
     def _notice(self, finding: Finding) -> Notice:
         return dict(
-            message=self._with_rank(finding.describe(self._last_iteration)),
+            message=self._with_rank(finding.describe(self.last_iteration)),
             gauge=finding.gauge,
             rate=round(finding.rate),
             holder=finding.holder,
             runs_out_at=finding.runs_out_at,
             cause=finding.cause,
             per=list(finding.occasions) or ['iteration'],
-            ranks=[self._peers.rank],
+            ranks=[self.peers.rank],
         )
 
     def _with_rank(self, message: str) -> str:
-        return f'rank {self._peers.rank}: {message}' if self._peers.size > 1 else message
+        return f'rank {self.peers.rank}: {message}' if self.peers.size > 1 else message
 
     def _first_notice(self, notices: tuple[Notice | None, ...]) -> dict[str, Any]:
         ranks = [rank for rank, notice in enumerate(notices) if notice]
@@ -156,7 +139,7 @@ class LeakWatch:
         for first, *rest in alike.values():
             ranks = ', '.join(str(report['ranks'][0]) for report in rest[:16])
             also = f' Also on rank {ranks}{", ..." * (len(rest) > 16)}.' if rest else ''
-            self._journal.say(first['message'] + also, logging.WARNING)
+            self.journal.say(first['message'] + also, logging.WARNING)
 
     def _shortage_notice(self, iteration: int) -> Notice | None:
         """A warning, if host memory is running out and a checkpoint would soon not fit."""
@@ -165,13 +148,13 @@ class LeakWatch:
             return None
         room = self._gauges.room('host')
         # Memory must last until the next review, or until the next epoch if it leaks per epoch.
-        needed = self._checkpoint_bytes + 2 * growth.lump + max(32 * MIB, room.capacity / 50)
+        needed = self.checkpoint_bytes + 2 * growth.lump + max(32 * MIB, room.capacity / 50)
         if self._free_at_last_save is not None:
             if room.free > 2 * max(needed, self._free_at_last_save):
                 self._free_at_last_save = None
             return None
         runs_out_at = iteration + int(max(0, room.free) / growth.rate)
-        if room.free > needed or runs_out_at > (self._last_iteration or runs_out_at):
+        if room.free > needed or runs_out_at > (self.last_iteration or runs_out_at):
             return None
         message = (
             f'Host memory runs out near iteration {runs_out_at:,}: '
@@ -193,10 +176,10 @@ class LeakWatch:
         # Set on every rank. Otherwise each rank would later ask for another checkpoint.
         self._free_at_last_save = notice['free']
         # Report before saving, because saving may use up the remaining memory.
-        self._journal.record('leak', 'report', **notice)
-        if self._save_checkpoint is not None:
-            with self._journal.optional('save a checkpoint'):
-                path = self._save_checkpoint()
+        self.journal.record('leak', 'report', **notice)
+        if self.save_checkpoint is not None:
+            with self.journal.optional('save a checkpoint'):
+                path = self.save_checkpoint()
                 self._gauges.overlook_host_peak()
                 notice.update(message=f'Saved {path} to resume from.', checkpoint=path)
-                self._journal.record('leak', 'checkpoint', **notice)
+                self.journal.record('leak', 'checkpoint', **notice)

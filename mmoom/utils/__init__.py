@@ -1,1 +1,1 @@
-"""Helpers that know nothing of faults or frameworks."""
+"""General helpers, which don't depend on fault handling or on a training framework."""

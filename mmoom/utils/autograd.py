@@ -12,7 +12,7 @@ from torch import Tensor
 from mmoom.utils.torch_private import saved_slots
 from mmoom.utils.trees import leaves
 
-# torch 2.13 frees nodes that Python has seen by recursion, and a chain of 45,000 ends the process.
+# torch 2.13 recursively frees nodes that Python has accessed. A chain of 45,000 makes it crash.
 SAFE_DEPTH = 20_000
 
 
@@ -38,9 +38,9 @@ def release_saved_tensors(tensors: Iterable[Tensor]) -> None:
 
 
 def flush_failed_backward(device: torch.device) -> None:
-    """After an error in backward, the engine holds its queued gradients until the next one.
+    """Free the gradients that a failed backward leaves queued until the next backward.
 
-    Each device has a queue of its own. Empty tensors pass through it even when memory is full.
+    Each device has its own queue. A backward on an empty tensor works even when memory is full.
     """
     for place in {torch.device('cpu'), device}:
         empty = torch.empty(0, device=place, requires_grad=True)
@@ -48,7 +48,7 @@ def flush_failed_backward(device: torch.device) -> None:
 
 
 def locals_of(error: BaseException, frames: int | None = None) -> Iterator[Any]:
-    """What the frames' variables hold, innermost first. The catching frame is left out."""
+    """The local values of the traceback's frames, innermost first, without the catching frame."""
     walked = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
     for frame in walked[::-1][:frames]:
         for value in list(frame.f_locals.values()):

@@ -17,7 +17,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """What this thread is autocasting to on the device, if anything."""
+    """This thread's autocast dtype for the device, or None if autocast is off."""
     if hasattr(torch, 'get_autocast_dtype'):
         is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
             device.type
@@ -29,7 +29,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 class RandomState:
-    """Python's, NumPy's, torch's and one accelerator's generators."""
+    """The RNG state of Python, NumPy, torch and one accelerator."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -38,7 +38,7 @@ class RandomState:
         self._torch = torch.get_rng_state()
         backend = None if device.type == 'cpu' else getattr(torch, device.type, None)
         self._backend: Any = backend if hasattr(backend, 'get_rng_state') else None
-        self._which = () if device.type == 'mps' else (device,)
+        self._which = () if device.type == 'mps' else (device,)  # MPS takes no device argument
         self._accelerator = self._backend.get_rng_state(*self._which) if self._backend else None
 
     def restore(self) -> None:
@@ -58,7 +58,7 @@ class RandomState:
             present.restore()
 
     def fingerprint(self) -> tuple[Any, ...]:
-        """Equal for two states if nothing was drawn between them."""
+        """Equal for two states if no random number was generated between them."""
         generators = [state for state in (self._torch, self._accelerator) if state is not None]
         arrays = [self._numpy[1], *(state.numpy() for state in generators)]
         return (self._python, self._numpy[2:], *(array.tobytes() for array in arrays))
@@ -91,7 +91,7 @@ class Attributes:
 
 
 class AttributesAndLists(Attributes):
-    """Also what the lists among them hold."""
+    """Also restores the items of attributes that are lists."""
 
     def __init__(self, owners: Iterable[Any]) -> None:
         super().__init__(owners)
@@ -107,7 +107,7 @@ class AttributesAndLists(Attributes):
 def eager_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The modules whose calls can be watched and wrapped.
 
-    TorchScript ones take no hooks, and DataParallel's replicas would call the original's wrapper.
+    TorchScript modules allow no hooks, and DataParallel replicas would call the original's wrapper.
     """
     replicated = {
         inner

@@ -1,4 +1,4 @@
-"""Replace an attribute for a while."""
+"""Replace an attribute temporarily."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def wrapped_forwards(modules: Mapping[str, Any], around: Callable[..., Any]) -> 
 
 
 class Interception:
-    """The wrapper takes itself off as it is called.
+    """Wraps a method for one call. The wrapper removes itself when that call starts.
 
     So between steps, and after any error, the model can be copied, pickled or compiled as usual.
     """

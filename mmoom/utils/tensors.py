@@ -27,7 +27,7 @@ def bytes_of(tree: Any) -> int:
 
 
 def kind_of(tensor: Tensor) -> object:
-    """torch's foreach kernels need one device and dtype. Vectors get a group, to be joined."""
+    """A group key. Foreach kernels need one device and dtype, and 1-D tensors are concatenated."""
     return tensor.device, tensor.dtype, tensor.ndim == 1
 
 
@@ -39,7 +39,7 @@ def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def joined(group: list[Tensor]) -> Tensor:
-    """One new vector with all the values. For vectors, making flat views would double the time."""
+    """One new vector with all the values. Flattening 1-D tensors first would double the time."""
     return torch.cat(group) if set(map(Tensor.dim, group)) == {1} else flatten(group)
 
 
@@ -51,7 +51,7 @@ def total_norm(groups: Iterable[list[Tensor]], device: torch.device, order: int 
     """
     total = torch.zeros((), device=device)
     for group in groups:
-        # Most tensors are biases and scales, for which one copy is quicker than a norm each.
+        # Most tensors are biases and scales, and one copy is faster than a norm for each.
         if len(group) > 1 and group[0].ndim == 1 and sum(map(Tensor.numel, group)) < _FEW_VALUES:
             group = [joined(group)]
         total += torch.stack(list(norms(group, order))).sum(dtype=torch.float32).to(device)
@@ -60,7 +60,7 @@ def total_norm(groups: Iterable[list[Tensor]], device: torch.device, order: int 
 
 @torch.no_grad()
 def has_finite_norm(tensor: Tensor, scale: float = 1.0) -> bool:
-    """Larger values would make Adam's state and the clipping norm overflow."""
+    """Finite values with an infinite norm would overflow Adam's state and gradient clipping."""
     values = dense(tensor)
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     return math.isfinite(torch.linalg.vector_norm(values if scale == 1 else values / scale))

@@ -1,4 +1,4 @@
-"""Every private torch name that the guarded step uses. A test fails when one moves."""
+"""Every private torch name that the guarded step uses. A test fails if torch changes one."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ _IS_TORCH_1 = torch.__version__.startswith('1.')
 
 
 class OperatorMode(TorchDispatchMode):
-    """Sends each operator through `dispatch`, and mends what modes break on torch 1.13."""
+    """Sends each operator through `dispatch`, with workarounds for torch 1.13's mode bugs."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._mends = ExitStack()
+        self._workarounds = ExitStack()
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
@@ -39,12 +39,12 @@ class OperatorMode(TorchDispatchMode):
 
     def __enter__(self) -> Any:
         if _IS_TORCH_1:
-            self._mends.enter_context(patched(Tensor, '__new__', _new_outside_modes))
+            self._workarounds.enter_context(patched(Tensor, '__new__', _new_outside_modes))
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
-        self._mends.close()
+        self._workarounds.close()
 
 
 @staticmethod  # type: ignore[misc]
@@ -56,7 +56,7 @@ def _new_outside_modes(kind: type, *args: Any, **kwargs: Any) -> Tensor:
 
 @contextmanager
 def outside_modes() -> Iterator[None]:
-    guard: Any = torch._C._DisableTorchDispatch()  # on old torch it acts while it exists
+    guard: Any = torch._C._DisableTorchDispatch()  # on old torch, active until it is deleted
     try:
         with guard if hasattr(guard, '__enter__') else nullcontext():
             yield
@@ -68,8 +68,8 @@ def outside_modes() -> Iterator[None]:
 def never_compile(owner: type, *methods: str) -> None:
     """Keep torch.compile from tracing our code where a compiled train_step calls back into it.
 
-    It is no decorator since the compiler takes seconds to import, and torch 2.1's lazy one takes
-    0.3 ms a call.
+    This is not a decorator, because the compiler takes seconds to import, and the lazy decorator
+    of torch 2.1 takes 0.3 ms per call.
     """
     if hasattr(torch, '_disable_dynamo'):
         disable = importlib.import_module('torch._dynamo').disable
@@ -98,7 +98,7 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
-    """`root.modules()` in another order, several times sooner since it builds no names."""
+    """`root.modules()` in another order, several times faster because it builds no names."""
     found, seen = [root], {id(root)}
     for module in found:
         for child in module._modules.values():
@@ -154,20 +154,20 @@ def _saved_names(node_type: type) -> list[str]:
 
 
 def wrapped_bce(around: Callable[..., Tensor]) -> ContextManager[None]:
-    """Send every spelling of binary cross-entropy through `around(kernel, input, target, ...)`."""
+    """Send every form of binary cross-entropy through `around(kernel, input, target, ...)`."""
     kernel = torch._C._nn.binary_cross_entropy
     return patched(torch._C._nn, 'binary_cross_entropy', functools.partial(around, kernel))
 
 
 def vetted_autocast(allow: Callable[[], bool]) -> ContextManager[None]:
-    """Ask `allow` whenever code enters an enabled autocast region, however it was made."""
+    """Call `allow` on entering any enabled autocast region. If it returns False, disable it."""
     enter = torch.autocast.__enter__
 
-    def vetted_enter(self: Any) -> Any:
+    def checked_enter(self: Any) -> Any:
         with patched(self, '_enabled', self._enabled and allow()):
             return enter(self)
 
-    return patched(torch.autocast, '__enter__', vetted_enter)
+    return patched(torch.autocast, '__enter__', checked_enter)
 
 
 def stop_workers(loader: DataLoader[Any]) -> None:

@@ -21,7 +21,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def map_children(function: Callable[[Any], Any], tree: Any) -> Any:
-    """A container of the same type with `function` applied to each item. Leaves stay."""
+    """A container of the same type with `function` applied to each item. A leaf is unchanged."""
     if isinstance(tree, dict):
         mapped = copy.copy(tree)
         for key, item in tree.items():
@@ -34,7 +34,7 @@ def map_children(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """Copy the containers. A tensor that stands twice is mapped once: attention checks `q is k`."""
+    """Copy the containers. A repeated tensor is mapped once, as attention checks `q is k`."""
     return _map_tensors(function, {}, tree)
 
 

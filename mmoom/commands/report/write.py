@@ -12,10 +12,7 @@ PAGE_NAME = 'mmoom_report.html'
 
 
 def write_report(work_dir: Path, output: Path | None = None) -> str:
-    """Write the page, by default into `work_dir`, and return the summary.
-
-    Raises ValueError for a folder without readable events, and OSError for one that is missing.
-    """
+    """Raises ValueError for a folder without readable events, and OSError for a missing one."""
     runs = find_runs(work_dir)
     shown, left_out = runs[:MAX_RUNS], len(runs[MAX_RUNS:])
     folder = work_dir if work_dir.is_dir() else work_dir.parent

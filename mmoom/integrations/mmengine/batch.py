@@ -1,9 +1,10 @@
-"""An OpenMMLab batch: its size, its samples, and its parts as the model is to see them."""
+"""An OpenMMLab batch: its size, its samples, and the model's input for each part."""
 
 from __future__ import annotations
 
 import functools
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Iterator
 
 from torch import Tensor, nn
@@ -18,16 +19,12 @@ from mmoom.utils.patching import patched
 from mmoom.utils.trees import leaves, tensors_in
 
 
+@dataclass(eq=False)
 class MMBatch(Batch):
-    """`metainfo` has each sample's, where collation dropped it. It came from `dataset`."""
-
-    def __init__(
-        self, data: Any, metainfo: list[dict[str, Any]] | None = None, dataset: Any = None
-    ) -> None:
-        self.data = data
-        self._metainfo = metainfo
-        self._dataset = dataset
-        self._preprocessed: Any = None
+    data: Any
+    metainfo: list[dict[str, Any]] | None = None  # per sample, if collation dropped it
+    dataset: Any = None  # where the samples came from
+    _preprocessed: Any = None
 
     @functools.cached_property
     def size(self) -> int:  # type: ignore[override]
@@ -41,7 +38,7 @@ class MMBatch(Batch):
         return [(sum(i.numel() for i in images), t.count) for images, t in self._each_sample()]
 
     def samples(self) -> list[Sample]:
-        mixed = mixes_images(self._dataset)
+        mixed = mixes_images(self.dataset)
         return [
             describe(index, images, targets, mixed)
             for index, (images, targets) in enumerate(self._each_sample())
@@ -49,7 +46,7 @@ class MMBatch(Batch):
 
     @contextmanager
     def serving(self, part: Part, preprocessor: nn.Module | None) -> Iterator[Any]:
-        """Yield the data for the model's step. Given its preprocessor, take `rows` after that.
+        """Yield the data for the model's step. With a preprocessor, select `rows` from its output.
 
         Padding and batch augmentations depend on the whole batch, so it is preprocessed once.
         """
@@ -60,7 +57,7 @@ class MMBatch(Batch):
 
         def preprocess(data: Any, *args: Any, **kwargs: Any) -> Any:
             if self._preprocessed is None:
-                whole = select(data, range(count_samples(data)))  # some write into its dict
+                whole = select(data, range(count_samples(data)))  # a copy, as it may be changed
                 self._preprocessed = forward(whole, *args, **kwargs)
             try:
                 if count_samples(self._preprocessed) == count_samples(data):
@@ -83,6 +80,6 @@ class MMBatch(Batch):
             inputs = piece.get('inputs', piece) if isinstance(piece, dict) else piece
             elements = [leaf for leaf in leaves(piece) if hasattr(leaf, 'metainfo')]
             targets = targets_of(elements, table_of(piece))
-            if self._metainfo is not None and len(self._metainfo) == len(pieces):
-                targets.metainfo = [self._metainfo[index]]
+            if self.metainfo is not None and len(self.metainfo) == len(pieces):
+                targets.metainfo = [self.metainfo[index]]
             yield tensors_in(inputs), targets

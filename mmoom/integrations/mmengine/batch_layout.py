@@ -10,7 +10,7 @@ from torch import Tensor
 from mmoom.step.batch_slicing import UnknownLayout, take
 from mmoom.utils.trees import map_children
 
-# What `yolov5_collate` makes instead of data samples: one row an instance, the image's index first.
+# `yolov5_collate` replaces data samples with a table: one row per instance, image index first.
 TABLE = 'bboxes_labels'
 
 
@@ -49,7 +49,7 @@ def select(data: Any, rows: Sequence[int]) -> Any:
         if not isinstance(field, Tensor) or len(field) != len(table):
             return take(field, rows, size)
         if field is not table and len(table) == size and not one_each:
-            raise UnknownLayout  # masks may be one an instance or one an image
+            raise UnknownLayout  # there may be one mask per instance, or one per image
         return field[torch.cat(instances).to(field.device)]
 
     targets = map_children(take_targets, data['data_samples'])

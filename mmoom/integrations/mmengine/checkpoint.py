@@ -1,6 +1,6 @@
-"""Save a checkpoint in the middle of a run, from which no batch is missed on resuming.
+"""Save a checkpoint in the middle of a run, so that resuming from it misses no batch.
 
-The epoch loop can only resume at the start of an epoch, so there the checkpoint holds today's
+The epoch loop can only resume at the start of an epoch, so its checkpoint holds the current
 weights with the counters and the schedule of the epoch's start. A hook that may call
 `save_rescue_checkpoint` calls `remember_epoch_start` in `before_train_epoch`.
 """
@@ -20,7 +20,7 @@ from mmoom.utils.tensors import bytes_of
 
 
 class _Schedule:
-    """The schedulers' state at one moment, and the optimizer settings that they had made."""
+    """The schedulers' state at one moment, and the optimizer settings that they had written."""
 
     def __init__(self, runner: Runner) -> None:
         self.epoch, self.iter = runner.epoch, runner.iter
@@ -28,7 +28,7 @@ class _Schedule:
         if isinstance(schedulers, dict):
             schedulers = [one for several in schedulers.values() for one in several]
         self._states = [(one, copy.deepcopy(one.state_dict())) for one in schedulers]
-        # Schedulers work out each value from the last. Those for momentum also write `betas`.
+        # Schedulers compute each value from the previous one. Momentum schedulers write `betas`.
         self._settings = [
             (group, name, copy.copy(group[name]))
             for one in schedulers
@@ -49,7 +49,7 @@ _EPOCH_STARTS: WeakKeyDictionary[Runner, _Schedule] = WeakKeyDictionary()
 
 
 def remember_epoch_start(runner: Runner) -> None:
-    """Note where the schedule stands. Any number of hooks may call it in `before_train_epoch`."""
+    """Record the schedulers' state. Any number of hooks may call it in `before_train_epoch`."""
     if isinstance(runner.train_loop, EpochBasedTrainLoop):
         _EPOCH_STARTS[runner] = _Schedule(runner)
 
@@ -58,17 +58,17 @@ def save_rescue_checkpoint(runner: Runner, filename: str, *, for_resume: bool = 
     """Save the state from before iteration `runner.iter`, and return the path.
 
     Every rank must call it. With `for_resume`, a bare `--resume` picks this file until the next
-    regular checkpoint: right for healthy weights, wrong for weights that may have diverged.
+    regular checkpoint. Use it only for healthy weights, not for weights that may have diverged.
     """
     path = Path(runner.work_dir) / filename
     if runner.rank != 0:
         # A sharded optimizer gathers its state here, and rank 0 would wait for ever.
         runner.optim_wrapper.state_dict()
         return str(path)
-    # A kill or a full disk must not leave half a file under the name that gets resumed.
+    # A kill or a full disk must not leave an incomplete file under the final name.
     partial = path.with_name(f'{path.name}.partial')
     try:
-        with _rewound(runner) as iteration, _recording(runner, iteration):
+        with _rewound(runner) as iteration, _saving_as_iteration(runner, iteration):
             runner.save_checkpoint(str(partial.parent), partial.name)
         partial.replace(path)
     finally:
@@ -82,13 +82,13 @@ def save_rescue_checkpoint(runner: Runner, filename: str, *, for_resume: bool = 
 def bytes_to_save(runner: Runner) -> int:
     """About how much host memory `save_rescue_checkpoint` takes."""
     weights = bytes_of(list(runner.model.parameters()))
-    # The weights, an average of them and two moments; each copied to the host, then serialised.
+    # The weights, their EMA and two Adam moments. Each is copied to the host, then serialised.
     return weights * 4 * 2
 
 
 @contextmanager
 def _rewound(runner: Runner) -> Iterator[int]:
-    """Put the schedule where the run will resume, and yield that iteration."""
+    """Set the schedulers to the iteration where the run will resume, and yield that iteration."""
     start = _EPOCH_STARTS.get(runner)
     if start is None or start.epoch != runner.epoch:
         yield runner.iter
@@ -101,8 +101,8 @@ def _rewound(runner: Runner) -> Iterator[int]:
         now.apply()
 
 
-def _recording(runner: Runner, iteration: int) -> Any:
-    """mmengine counts the current step as done, and 0.7.3 ignores a `meta` that says otherwise."""
+def _saving_as_iteration(runner: Runner, iteration: int) -> Any:
+    """mmengine counts the current step as done, and 0.7.3 ignores a correction in `meta`."""
     call_hook = runner.call_hook
 
     def correct_and_call(stage: str, **arguments: Any) -> None:

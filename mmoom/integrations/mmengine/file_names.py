@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, Callable, Sequence
 
 import torch
@@ -19,24 +21,14 @@ _KEY = 'mmoom_metainfo'
 _MIXING = re.compile('Mosaic|MixUp|CopyPaste', re.IGNORECASE)
 
 
-class _Parcel:
-    """No container, so that pinning and casting pass it by."""
-
-    def __init__(self, metainfo: list[dict[str, Any]]) -> None:
-        self.metainfo = metainfo
-
-
-class _CollateWithNames:
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self.collate = collate
-
-    def __call__(self, samples: Sequence[Any]) -> Any:
-        batch = self.collate(samples)
-        if isinstance(batch, dict) and isinstance(batch.get('data_samples'), dict):
-            elements = [s.get('data_samples') if isinstance(s, dict) else None for s in samples]
-            paths = [getattr(element, 'img_path', None) for element in elements]
-            batch[_KEY] = _Parcel([dict(img_path=path) for path in paths])
-        return batch
+def _collate_with_names(collate: Callable[[Any], Any], samples: Sequence[Any]) -> Any:
+    batch = collate(samples)
+    if isinstance(batch, dict) and isinstance(batch.get('data_samples'), dict):
+        elements = [s.get('data_samples') if isinstance(s, dict) else None for s in samples]
+        paths = [getattr(element, 'img_path', None) for element in elements]
+        # Not a list or a dict, so that memory pinning and casting leave it unchanged.
+        batch[_KEY] = SimpleNamespace(metainfo=[dict(img_path=path) for path in paths])
+    return batch
 
 
 def carry_names(runner: Runner, cleanup: ExitStack) -> None:
@@ -48,7 +40,8 @@ def carry_names(runner: Runner, cleanup: ExitStack) -> None:
     is_running = hasattr(loop, 'dataloader_iterator')
     if is_running and type(loader.sampler) not in (DefaultSampler, InfiniteSampler):
         return  # starting it again could change the order of the samples
-    cleanup.enter_context(patched(loader, 'collate_fn', _CollateWithNames(loader.collate_fn)))
+    collate = partial(_collate_with_names, loader.collate_fn)
+    cleanup.enter_context(patched(loader, 'collate_fn', collate))
     if is_running:  # the iteration-based loop starts its workers before any hook is called
         if isinstance(loader.sampler, InfiniteSampler):
             rewind(loader.sampler)
@@ -59,8 +52,8 @@ def carry_names(runner: Runner, cleanup: ExitStack) -> None:
 
 def take_metainfo(batch: Any) -> list[dict[str, Any]] | None:
     """Remove what `carry_names` added, before the model sees the batch."""
-    parcel = batch.pop(_KEY, None) if isinstance(batch, dict) else None
-    return None if parcel is None else parcel.metainfo
+    added = batch.pop(_KEY, None) if isinstance(batch, dict) else None
+    return None if added is None else added.metainfo
 
 
 def mixes_images(dataset: Any) -> bool:

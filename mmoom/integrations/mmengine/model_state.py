@@ -13,16 +13,16 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def helpers_of(model: nn.Module) -> list[Any]:
-    """The objects in it that are known to change their own attributes as they run.
+    """The model's objects that are known to change their own attributes as they run.
 
-    Guessing at others would put back half of a module's state, which is worse than none.
+    Others are left out, because restoring half of a module's state is worse than restoring none.
     """
     found = _task_modules(model)
     for module in model.modules():
-        kinds = {kind.__name__ for kind in type(module).__mro__ if _is_from('mmdet.', kind)}
+        kinds = {cls.__name__ for cls in type(module).__mro__ if 'mmdet.' in str(cls.__module__)}
         if 'DropBlock' in kinds:  # it counts its calls
             found.append(module)
-        elif 'DynamicRoIHead' in kinds:  # it lists IoUs, and tunes its loss
+        elif 'DynamicRoIHead' in kinds:  # it collects IoUs, and adjusts its loss
             found += module.modules()
     return found
 
@@ -41,9 +41,5 @@ def _task_modules(model: nn.Module) -> list[Any]:
 
 
 def _is_task_module(item: Any) -> bool:
-    is_from_there = any(_is_from('.task_modules.', kind) for kind in type(item).__mro__)
-    return is_from_there and hasattr(item, '__dict__') and not isinstance(item, nn.Module)
-
-
-def _is_from(package: str, kind: type) -> bool:
-    return package in str(kind.__module__)
+    in_package = any('.task_modules.' in str(kind.__module__) for kind in type(item).__mro__)
+    return in_package and hasattr(item, '__dict__') and not isinstance(item, nn.Module)

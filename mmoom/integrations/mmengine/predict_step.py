@@ -19,8 +19,8 @@ class PredictStep(Inference):
         self.batch: MMBatch = MMBatch(data)
         self._step = step
         self._name = f'{type(model).__name__}.{name}'
-        is_stock = getattr(type(model), name) is getattr(BaseModel, name)
-        self._preprocessor: Any = model.data_preprocessor if is_stock else None
+        is_default = getattr(type(model), name) is getattr(BaseModel, name)
+        self._preprocessor: Any = model.data_preprocessor if is_default else None
 
     def run(self, part: Part) -> Any:
         with self.batch.serving(part, self._preprocessor) as data:

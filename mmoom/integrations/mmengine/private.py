@@ -1,4 +1,4 @@
-"""Every private mmengine name that the guarded step uses. A test fails when one moves."""
+"""Every private mmengine name that the guarded step uses. A test fails if one changes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a Runner offers the hooks: its journal, its ranks, and where to look for a leak."""
+"""Get a Runner's journal, its ranks, and the objects to search for a leak."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def journal_of(runner: Runner, phase: str = 'train', batch_idx: int = 0) -> Jour
 
 
 def peers_of(runner: Runner) -> Peers:
-    """Every rank must call it at the same point. Waits last as long as mmengine's own."""
+    """Every rank must call it at the same point. The timeout is the same as mmengine's."""
     refuse_other_runners(runner)
     timeout = runner.cfg.get('env_cfg', {}).get('dist_cfg', {}).get('timeout', DEFAULT_TIMEOUT)
     return current_peers(timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout))

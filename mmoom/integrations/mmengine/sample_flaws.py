@@ -12,12 +12,12 @@ from torch import Tensor
 from mmoom.step.samples import Sample, listed, value_flaws
 
 _IGNORED_LABEL = 255
-_MOST_BOXES = 100
+_MAX_BOXES = 100
 
 
 @dataclass
 class Targets:
-    """One sample's, or those of a whole batch that can't be taken apart."""
+    """The targets of one sample, or of a whole batch that can't be split."""
 
     elements: Sequence[BaseDataElement]
     metainfo: list[dict[str, Any]]
@@ -65,19 +65,19 @@ def _target_flaws(element: BaseDataElement) -> Iterator[str]:
 def _check_boxes(sample: Sample, boxes: Tensor, metainfo: list[dict[str, Any]]) -> None:
     if boxes.dim() != 2:
         return
-    broken = ~boxes.isfinite().all(1)
-    flat = (_sides(boxes) <= 0).any(1) & ~broken
-    for found, flaw in ((broken, 'non-finite box'), (flat, 'zero-size box')):
+    non_finite = ~boxes.isfinite().all(1)
+    zero_size = (_sides(boxes) <= 0).any(1) & ~non_finite
+    for found, flaw in ((non_finite, 'non-finite box'), (zero_size, 'zero-size box')):
         if count := int(found.sum()):
             sample.flaws.append(f'a {flaw}' if count == 1 else f'{count} {flaw}es')
     if sample.flaws and boxes.shape[1] == 4 and len(metainfo) == 1 and not sample.mixed:
-        bad_first = torch.argsort((broken | flat).int(), descending=True)[:_MOST_BOXES]
+        bad_first = torch.argsort((non_finite | zero_size).int(), descending=True)[:_MAX_BOXES]
         sample.boxes = _in_file_pixels(boxes[bad_first], metainfo[0]).tolist()
-        sample.bad_boxes = (broken | flat)[bad_first].nonzero()[:, 0].tolist()
+        sample.bad_boxes = (non_finite | zero_size)[bad_first].nonzero()[:, 0].tolist()
 
 
 def _sides(boxes: Tensor) -> Tensor:
-    """Of corner, rotated (centre, size, angle) and quadrilateral boxes. Others aren't judged."""
+    """Side lengths of corner, rotated (centre, size, angle) and quadrilateral boxes, or else 1."""
     if boxes.shape[1] == 4:
         return boxes[:, 2:] - boxes[:, :2]
     if boxes.shape[1] == 5:

@@ -16,7 +16,7 @@ from mmoom.integrations.mmengine.file_names import carry_names, take_metainfo
 from mmoom.integrations.mmengine.model_state import helpers_of, unwrapped
 from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
-from mmoom.integrations.mmengine.unsupported import bypassed_wrapper, refuse_unguardable
+from mmoom.integrations.mmengine.unsupported import refuse_unguardable
 from mmoom.integrations.policies import guarded_step
 from mmoom.nonfinite.policy import SkipOptions
 from mmoom.oom.policy import OOMOptions
@@ -26,7 +26,7 @@ from mmoom.utils.torch_private import version
 
 
 class Session:
-    """From `before_train` to `after_train`, or to an error in a step."""
+    """Lasts from `before_train` until `after_train`, or until a step raises an error."""
 
     def __init__(self, runner: Runner, skip: SkipOptions | None, oom: OOMOptions | None) -> None:
         refuse_unguardable(runner)
@@ -69,9 +69,14 @@ class Session:
         try:
             outputs = self.step(work)
             self._uses_wrapper |= work.stepped_wrapper
-            should_have = work.closes_window and not isinstance(outputs, SkippedOutputs)
-            if should_have and not self._uses_wrapper and versions != self._weight_versions():
-                raise journal.stop('unsupported', bypassed_wrapper(self.step.context.model))
+            update_due = work.closes_window and not isinstance(outputs, SkippedOutputs)
+            if update_due and not self._uses_wrapper and versions != self._weight_versions():
+                raise journal.stop(
+                    'unsupported',
+                    f'{type(self.step.context.model).__name__}.train_step changed the weights '
+                    "behind its optim_wrapper, where mmoom can't check the update. Call "
+                    'optim_wrapper.update_params(loss) instead.',
+                )
         except BaseException:
             self.close()  # `after_train` won't be called
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Callable, ContextManager, Sequence
 
@@ -23,53 +24,48 @@ from mmoom.utils.torch_private import all_modules
 
 
 class SkippedOutputs(dict):
-    """Empty, so that the log's means leave it out. Hooks that ask for a loss get the last one."""
+    """Empty, so that logged averages ignore it. Hooks that ask for a loss get the last one."""
 
     def __missing__(self, key: str) -> Tensor:
         history = MessageHub.get_current_instance().log_scalars.get(f'train/{key}')
         return torch.tensor(0.0 if history is None else float(history.current()))
 
 
+@dataclass(eq=False)
 class TrainStep(Work):
-    def __init__(
-        self,
-        model: nn.Module,
-        train_step: Callable[..., Any],
-        wrapper: OptimWrapper,
-        batch: MMBatch,
-        helpers: Sequence[Any],
-    ) -> None:
-        """`model` is the runner's, in its DDP wrapper if it has one. `helpers` are rolled back."""
-        self.batch: MMBatch = batch
-        self.closes_window = wrapper.should_sync()
+    model: nn.Module  # the runner's model, in its DDP wrapper if it has one
+    train_step: Callable[..., Any]
+    wrapper: OptimWrapper
+    batch: MMBatch
+    helpers: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        self.closes_window = self.wrapper.should_sync()
         self.stepped_wrapper = False
-        self._model: Any = unwrapped(model)
-        self._preprocessor = getattr(self._model, 'data_preprocessor', None)
+        self._unwrapped: Any = unwrapped(self.model)
+        self._preprocessor = getattr(self._unwrapped, 'data_preprocessor', None)
         self.resizers = [] if self._preprocessor is None else all_modules(self._preprocessor)
-        self.helpers = helpers
-        # A train_step of the user's own may call the preprocessor twice, or not at all.
-        owner = type(model).train_step  # type: ignore[attr-defined]
+        # A custom train_step may call the preprocessor twice, or not at all.
+        owner = type(self.model).train_step  # type: ignore[attr-defined]
         self._splits_late = owner is BaseModel.train_step or owner.__module__.startswith('mmengine')
-        self._train_step = train_step
-        self._wrapper = wrapper
-        self._count = wrapper.inner_count
+        self._count = self.wrapper.inner_count
         self._logged: list[tuple[Part, dict[str, Any]]] = []
 
     def run(self, part: Part, attempt: Attempt) -> Any:
-        wrapper, model = self._wrapper, self._model
+        wrapper, model = self.wrapper, self._unwrapped
         backward, step, zero_grad = wrapper.backward, wrapper.step, wrapper.zero_grad
         parse_losses = getattr(model, 'parse_losses', None)
         terms: dict[str, Any] = {}
         ran_backward = False
 
-        def noting_terms(losses: Any) -> Any:
+        def parse_and_record(losses: Any) -> Any:
             assert parse_losses is not None
             parsed = parse_losses(losses)
             if isinstance(parsed, tuple) and isinstance(parsed[-1], dict):
                 terms.update(parsed[-1])
             return parsed
 
-        def gated_backward(loss: Tensor, **kwargs: Any) -> None:
+        def guarded_backward(loss: Tensor, **kwargs: Any) -> None:
             nonlocal ran_backward
             ran_backward = True
             backward(attempt.before_backward(loss, terms), **kwargs)
@@ -77,65 +73,62 @@ class TrainStep(Work):
         def after_backward() -> None:
             if ran_backward:
                 return
-            self._require(part.weight == 1)
+            if part.weight != 1:
+                raise TrainingStopped(
+                    f'{type(model).__name__}.train_step calls loss.backward() itself, so its '
+                    "batches can't be split. Use optim_wrapper.update_params(loss)."
+                )
             if isinstance(terms.get('loss'), Tensor):  # some wrappers skip backward on a NaN
                 attempt.note_loss(terms['loss'], terms)
 
-        def gated_step(**kwargs: Any) -> None:
+        def guarded_step(**kwargs: Any) -> None:
             nonlocal ran_backward
             after_backward()
             ran_backward = self.stepped_wrapper = True
             with attempt.update(), self._logging_norm(attempt.is_healthy):
                 step(**kwargs)
 
-        def gated_zero_grad(**kwargs: Any) -> None:
+        def guarded_zero_grad(**kwargs: Any) -> None:
             if not attempt.holds_gradients:
                 zero_grad(**kwargs)
 
         set_iteration_count(wrapper, self._count)
         self._logged.append((part, terms))
         with ExitStack() as stack:
-            stack.enter_context(patched(wrapper, 'backward', gated_backward))
-            stack.enter_context(patched(wrapper, 'step', gated_step))
-            stack.enter_context(patched(wrapper, 'zero_grad', gated_zero_grad))
+            stack.enter_context(patched(wrapper, 'backward', guarded_backward))
+            stack.enter_context(patched(wrapper, 'step', guarded_step))
+            stack.enter_context(patched(wrapper, 'zero_grad', guarded_zero_grad))
             if parse_losses is not None:
-                stack.enter_context(patched(model, 'parse_losses', noting_terms))
+                stack.enter_context(patched(model, 'parse_losses', parse_and_record))
             preprocessor = self._preprocessor if self._splits_late else None
             data = stack.enter_context(self.batch.serving(part, preprocessor))
-            outputs = self._train_step(data, optim_wrapper=wrapper)
+            outputs = self.train_step(data, optim_wrapper=wrapper)
         after_backward()
         return self._joined(outputs) if len(self._logged) > 1 else outputs
 
     def forget(self) -> None:
-        set_iteration_count(self._wrapper, self._count)
+        set_iteration_count(self.wrapper, self._count)
         self._logged.clear()
         self.batch.forget()
 
     def update(self, is_healthy: bool) -> None:
         with self._logging_norm(is_healthy):
-            self._wrapper.step()
-        self._wrapper.zero_grad()
+            self.wrapper.step()
+        self.wrapper.zero_grad()
 
     def skip(self) -> Any:
-        set_iteration_count(self._wrapper, self._count + 1)
+        set_iteration_count(self.wrapper, self._count + 1)
         return SkippedOutputs()
 
     def _logging_norm(self, is_finite: bool) -> ContextManager[None]:
-        """Clipping writes straight to the message hub, where one NaN spoils a running mean."""
+        """Gradient clipping logs to the message hub, where one NaN would make the average NaN."""
         if is_finite:
             return nullcontext()
-        return patched(self._wrapper, 'message_hub', SimpleNamespace(update_scalar=lambda *_: None))
-
-    def _require(self, can_split: bool) -> None:
-        if not can_split:
-            raise TrainingStopped(
-                f'{type(self._model).__name__}.train_step calls loss.backward() itself, so its '
-                "batches can't be split. Use optim_wrapper.update_params(loss)."
-            )
+        return patched(self.wrapper, 'message_hub', SimpleNamespace(update_scalar=lambda *_: None))
 
     @torch.no_grad()
     def _joined(self, outputs: Any) -> Any:
-        """Losses add up as they did for backward. Other values, such as accuracy, are averaged."""
+        """Sum the losses with their backward weights. Average other values, such as accuracy."""
         if not isinstance(outputs, dict):
             return outputs
         joined = dict(outputs)

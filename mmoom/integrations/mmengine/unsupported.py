@@ -39,10 +39,3 @@ def refuse_unguardable(runner: Runner) -> None:
         )
     if not isinstance(wrapper, OptimWrapper):
         raise TrainingStopped(f'{type(wrapper).__name__} is not an OptimWrapper. {_ADVICE}')
-
-
-def bypassed_wrapper(model: object) -> str:
-    return (
-        f'{type(model).__name__}.train_step changed the weights behind its optim_wrapper, where '
-        "mmoom can't check the update. Call optim_wrapper.update_params(loss) instead."
-    )

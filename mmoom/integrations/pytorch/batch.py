@@ -14,7 +14,7 @@ from mmoom.utils.trees import leaves, map_children, tensors_in
 
 
 class Arguments(Batch):
-    """It can be split if each argument has a row or an item a sample, or is a plain value."""
+    """It can be split if each argument has one row or item per sample, or is a plain value."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], may_split: bool = True) -> None:
         self.data = (list(args), kwargs)
@@ -42,7 +42,7 @@ class Arguments(Batch):
         return [part_of(arg) for arg in args], map_children(part_of, kwargs)
 
     def loads(self) -> list[tuple[int, int]]:
-        """The largest tensor is taken for the image, and the others' rows for instances."""
+        """Assumes that the largest tensor is the image, and rows of the others are instances."""
         loads = []
         for piece in self._each_sample():
             tensors = sorted(tensors_in(piece), key=Tensor.numel)
@@ -70,7 +70,7 @@ class Arguments(Batch):
 
 
 def _holds_fields(argument: Any) -> bool:
-    """Is it a loader's `[images, labels]`, and not a list with an item a sample?"""
+    """Is it a loader's `[images, labels]`, and not a list with one item per sample?"""
     if not isinstance(argument, (list, tuple)) or not argument:
         return False
     if not isinstance(argument[0], Tensor) or not argument[0].dim():
@@ -85,7 +85,7 @@ def _count(field: Any) -> int:
     if isinstance(field, (list, tuple)) and field and all(isinstance(i, Tensor) for i in field):
         are_images = all(item.dim() == 3 and len(item) <= 4 for item in field)
         if not are_images and len({item.shape[:1] for item in field}) == 1:
-            raise UnknownLayout  # samples of one length, or fields of one type
+            raise UnknownLayout  # may be samples of equal length, or fields of equal type
     if isinstance(field, dict):
         return _count(next(iter(field.values()), None))
     if isinstance(field, (list, tuple)) or (isinstance(field, Tensor) and field.dim()):
@@ -94,7 +94,7 @@ def _count(field: Any) -> int:
 
 
 def _may_be_an_instance_table(tensor: Tensor) -> bool:
-    """YOLO's targets (image, class and box in a row) can by chance have one row an image."""
+    """YOLO's targets (image, class and box in a row) can by chance have one row per image."""
     return tensor.dim() == 2 and tensor.shape[1] == 6 and tensor.is_floating_point()
 
 

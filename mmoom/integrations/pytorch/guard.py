@@ -34,7 +34,7 @@ class Guard:
         model: On its device, and in DataParallel or DistributedDataParallel if you use them.
         optimizer: Its step must need no closure.
         scaler: A GradScaler, if you use one.
-        accumulate: The number of batches to an update. Each loss is divided by it.
+        accumulate: The number of batches per update. Each loss is divided by it.
         clip_grad_norm: Clip the gradients to this norm before each update.
         log_dir: Events go to its folder `mmoom`, for `mmoom report`.
         max_consecutive, max_share: As in NaNSkipHook.
@@ -70,7 +70,7 @@ class Guard:
         stop_on_leak = checked_stop_on_leak(stop_on_leak)
 
         self.skipped = False
-        self._how = Optimisation(model, optimizer, scaler, accumulate, clip_grad_norm)
+        self._setup = Optimisation(model, optimizer, scaler, accumulate, clip_grad_norm)
         peers = current_peers()
         folder = None if log_dir is None else Path(log_dir) / 'mmoom'
         self._journal = Journal(logging.getLogger('mmoom'), folder, peers.rank)
@@ -93,7 +93,7 @@ class Guard:
         loss, or a dict of losses to sum.
 
         Returns:
-            The loss, detached. After a skip it is the last one that trained, so sums stay finite.
+            The loss, detached. After a skip it is the last good loss, so that sums stay finite.
         """
         index = self._journal.iteration
         self._journal.iteration += 1
@@ -105,9 +105,9 @@ class Guard:
             self._caller = frame = None
 
         batch = Arguments(args, kwargs, self._may_split)
-        # If one batch's layout isn't understood, another's may only seem to be.
+        # After one batch with an unknown layout, stop splitting: later ones could be misread.
         self._may_split = batch.is_understood
-        loss = self._step(LossStep(self._how, compute_loss, batch, index))
+        loss = self._step(LossStep(self._setup, compute_loss, batch, index))
         self.skipped = loss is None
         self._last_loss = self._last_loss if loss is None else loss
         return self._last_loss.clone()
@@ -122,5 +122,5 @@ class Guard:
 
     def _roots(self) -> dict[str, Any]:
         variables = dict(self._caller.f_locals) if self._caller else {}
-        theirs = {name: value for name, value in variables.items() if value is not self}
-        return {'model': self._how.model, 'optimizer': self._how.optimizer, **theirs}
+        others = {name: value for name, value in variables.items() if value is not self}
+        return {'model': self._setup.model, 'optimizer': self._setup.optimizer, **others}

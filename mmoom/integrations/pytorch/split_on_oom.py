@@ -20,7 +20,7 @@ from mmoom.step.work import Part
 def split_on_oom(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap an inference function, so that it runs its batch in parts when memory runs out.
 
-    Each argument must have a row or an item a sample, or be a plain value, and so must each
+    Each argument must have one row or item per sample, or be a plain value, and so must each
     result. The function must treat samples independently, as a model in eval mode does.
     """
     owner = getattr(function, '__self__', function)

@@ -45,32 +45,32 @@ class Optimisation:
 
 class LossStep(Work):
     def __init__(
-        self, how: Optimisation, compute_loss: Callable[..., Any], batch: Arguments, index: int
+        self, setup: Optimisation, compute_loss: Callable[..., Any], batch: Arguments, index: int
     ) -> None:
         self.batch: Arguments = batch
-        self.closes_window = (index + 1) % how.accumulate == 0
-        self._how = how
+        self.closes_window = (index + 1) % setup.accumulate == 0
+        self._setup = setup
         self._compute_loss = compute_loss
         self._losses: list[Tensor] = []
 
     def run(self, part: Part, attempt: Attempt) -> Tensor:
-        how, (args, kwargs) = self._how, self.batch.select(part.samples)
-        holds_back = isinstance(how.model, DistributedDataParallel) and not self.closes_window
-        with how.model.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
+        setup, (args, kwargs) = self._setup, self.batch.select(part.samples)
+        skips_sync = isinstance(setup.model, DistributedDataParallel) and not self.closes_window
+        with setup.model.no_sync() if skips_sync else nullcontext():  # type: ignore[operator]
             loss, terms = _total(self._compute_loss(*args, **kwargs))
             self._losses.append(loss.detach() * part.weight)
-            scaled = loss if how.accumulate == 1 else loss / how.accumulate
-            how.backward(attempt.before_backward(scaled, {**terms, 'loss': loss}))
+            scaled = loss if setup.accumulate == 1 else loss / setup.accumulate
+            setup.backward(attempt.before_backward(scaled, {**terms, 'loss': loss}))
         if self.closes_window:
             with attempt.update():
-                how.update()
+                setup.update()
         return torch.stack(self._losses).sum()
 
     def forget(self) -> None:
         self._losses.clear()
 
     def update(self, is_healthy: bool) -> None:
-        self._how.update()
+        self._setup.update()
 
     def skip(self) -> None:
         return None
