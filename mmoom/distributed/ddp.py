@@ -13,6 +13,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, ContextManager, Iterator
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -25,7 +26,7 @@ from mmoom.distributed.replicas import PeerFailed, Replicas
 from mmoom.distributed.schedule import Schedule, small_collective
 from mmoom.errors import TrainingStopped
 from mmoom.utils.patching import patched
-from mmoom.utils.trees import map_tensors, tensors_in
+from mmoom.utils.trees import map_tensors
 
 # DDP broadcasts its bucket layout in the forward after its first round, or a static graph's second.
 _ROUNDS_WITH_BROADCASTS = 3
@@ -187,8 +188,9 @@ class DDPReplicas(Replicas):
 
         self._has_entered = True
         outputs = forward(*args, **kwargs)
-        tensors = [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
-        self._reducer.reset(tensors)
+        tensors = private.output_tensors(outputs)
+        if torch.is_grad_enabled() and ddp.require_backward_grad_sync:  # or DDP ignores this pass
+            self._reducer.reset(tensors)
         if self._reduces and self._is_learning_graph():
             self._vote_before_delayed_round(tensors)
         return outputs

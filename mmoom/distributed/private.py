@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _find_tensors
 
 # Every spelling of a collective in Python ends in one of these methods of ProcessGroup.
 COLLECTIVES = [
@@ -29,6 +30,11 @@ def arm_reducer(ddp: DistributedDataParallel, outputs: list[Tensor]) -> None:
 def parameters_by_bucket(ddp: DistributedDataParallel) -> list[list[Tensor]]:
     """In the order of sending. For a moment it takes as much memory as the gradients."""
     return [bucket.parameters() for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
+
+
+def output_tensors(outputs: object) -> list[Tensor]:
+    """Those from which DDP expects backward to start."""
+    return [tensor for tensor in _find_tensors(outputs) if tensor.requires_grad]
 
 
 def broadcast_buffers(ddp: DistributedDataParallel) -> None:

@@ -82,6 +82,8 @@ class Reducer:
         """Call it once DDP's buckets have their final layout."""
         buckets = enumerate(parameters_by_bucket(self._ddp))
         bucket_of = {parameter: bucket for bucket, members in buckets for parameter in members}
+        if len(bucket_of) != len(self._parameters):
+            raise RuntimeError('DDP has frozen parameters, whose gradients would come unseen.')
         self._countdown = BucketCountdown([bucket_of[p] for p in self._parameters], before_sending)
         for index, node in enumerate(self._nodes):
             hook = functools.partial(self._countdown.before_gradient, index)
@@ -92,8 +94,7 @@ class Reducer:
         self._outputs = outputs
         self._arrived.clear()
         if self._countdown is not None:
-            sends = self._ddp.require_backward_grad_sync
-            self._countdown.start(self._expected_gradients(outputs) if outputs and sends else {})
+            self._countdown.start({} if outputs is None else self._expected_gradients(outputs))
 
     def note_round(self) -> None:
         if self._ddp.static_graph and not self.rounds:  # DDP has just learnt the same counts

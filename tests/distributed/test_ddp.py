@@ -129,6 +129,11 @@ def test_sync_batch_norm_survives_faults_on_one_rank(on_ranks, backward):
     on_ranks(2, jobs.out_of_memory_on_one_rank, **place, **set_up)
 
 
+@pytest.mark.parametrize('kind', ['second_forward', 'dataclass', 'unfrozen'])
+def test_promises_never_span_a_bucket_in_unusual_models(on_ranks, kind):
+    on_ranks(2, plain.fails_between_buckets, kind=kind)
+
+
 def test_an_error_that_a_failed_ranks_zeros_caused_does_not_end_the_run(on_ranks):
     assert on_ranks(2, jobs.zeros_raise_on_the_healthy_rank) == [1, 0]
 

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from mmoom import Guard
 from mmoom.memory.tensor_meter import TensorMeter
 from tests.support import devices
+from tests.support.distributed import SumOverRanks
+from tests.support.faults import fail_allocation
 from tests.support.runs import assert_same
 
 
@@ -82,6 +85,58 @@ def by_hand(data, omit=(), frozen=False, wrap=None, scaler=None, accumulate=1):
                 optimizer.step()
             optimizer.zero_grad(set_to_none=True)
     return inner.state_dict()
+
+
+@dataclass
+class Scores:
+    logits: torch.Tensor
+
+
+class Synced(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers, self.wrap = nn.ModuleList(nn.Linear(32, 32) for _ in range(8)), wrap
+
+    def forward(self, rows):
+        for layer in self.layers:
+            rows = layer(rows).tanh()
+            rows = rows - SumOverRanks.apply(rows.mean(0)) / dist.get_world_size()
+        return self.wrap(rows)
+
+
+def fails_between_buckets(folder, kind):
+    """Rank 1 runs out of memory once, in a model whose buckets are hard to follow."""
+
+    def weights(failures):
+        model = Synced(Scores if kind == 'dataclass' else torch.clone).to(devices.device())
+        options = dict(bucket_cap_mb=0.008, find_unused_parameters=kind == 'unfrozen')
+        ddp = DistributedDataParallel(model, **options)
+        model.layers[4:].requires_grad_(kind != 'unfrozen')
+        guard = Guard(ddp, torch.optim.SGD(model.parameters(), lr=0.1))
+
+        def compute_loss(rows):
+            if rows.sum() == 7 * 64 and failures:
+                model.layers[6].register_forward_hook(fail)
+            outputs = ddp(rows)
+            if kind == 'second_forward':
+                with torch.no_grad():
+                    ddp(rows)
+            return getattr(outputs, 'logits', outputs).square().mean()
+
+        def fail(module, args, output):
+            if output.requires_grad and failures and failures.pop():
+                fail_allocation() if kind == 'unfrozen' else output.register_hook(fail_allocation)
+
+        for step in range(9):
+            if step == 5:
+                model.requires_grad_(True)
+            rows = torch.full((2, 32), float(step), device=devices.device())
+            guard.step(compute_loss, rows + torch.tensor([[-1.0], [1.0]], device=rows.device))
+        assert not failures
+        return model.state_dict()
+
+    assert_same(weights([1] * dist.get_rank()), weights([]))
 
 
 def under_ddp(folder):

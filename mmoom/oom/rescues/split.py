@@ -84,7 +84,9 @@ class Measurer:
         return recipe.within(functools.partial(lone_values_allowed, self._context.model))
 
     def fits_alone(self, step: Transaction, recipe: Recipe, sample: int) -> bool:
-        alone = replace(recipe, parts=[Part([sample])], until=Until.BACKWARD)
+        # The recipe that failed may have been that of a pass without gradients.
+        contexts = tuple(context for context in recipe.contexts if context is not torch.no_grad)
+        alone = Recipe([Part([sample])], Until.BACKWARD, contexts=contexts)
         return step.attempt(self.allowing_single_samples(alone)).status is not Status.OUT_OF_MEMORY
 
     def _measure_growth(

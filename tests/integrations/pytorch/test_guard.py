@@ -65,6 +65,19 @@ def test_running_out_of_memory_is_rescued(tmp_path, share, action, atol):
     assert_same(weights, expected, atol=atol)
 
 
+def test_a_sample_that_fits_only_without_gradients_is_left_out_like_a_larger_one():
+    model = nn.Linear(1, 1)
+    guard = Guard(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+    def compute_loss(sizes):
+        if sizes.sum() * (3 if torch.is_grad_enabled() else 1) > 100:
+            faults.fail_allocation()
+        return model(sizes).mean()
+
+    guard.step(compute_loss, torch.tensor([[200.0], [50.0], [1.0], [1.0]]))
+    assert not guard.skipped and guard.state_dict()['plans']['counters']['skipped_samples'] == 2
+
+
 def test_a_table_of_yolo_targets_is_never_split_as_if_it_had_a_row_an_image():
     model, seen = make_model(), []
     guard = Guard(model, torch.optim.SGD(model.parameters(), lr=0.1))
