@@ -60,14 +60,10 @@ def stages(device: str, scratch: Path, voc_folder: Path | None) -> list[list[Ste
             Step('Tests on one rank', [*pytest, '--ignore=tests/distributed', '-n', workers]),
             Step('Demo', [*demo, '--work-dir', scratch / 'demo', *filter(None, [voc_folder])]),
         ],
-        [
-            Step(
-                'Tests on several ranks', [*pytest, 'tests/distributed', '-n', max(1, workers // 3)]
-            )
-        ],
         [Step('Tests that fill the card', [*pytest, 'tests/cuda', '-m', 'whole_card'])],
         [Step('Cost of a healthy step', ['-m', 'benchmarks.cost', *cost])],
         [Step('Memory limits', ['-m', 'benchmarks.gpu_memory'])],
+        [Step('Tests on several ranks', [*pytest, 'tests/distributed', '-n', workers // 3])],
     ]
 
 

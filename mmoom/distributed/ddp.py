@@ -20,9 +20,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmoom.distributed import private
 from mmoom.distributed.group import GroupPeers
-from mmoom.distributed.peers import Peers
+from mmoom.distributed.peers import PeerFailed, Peers, Replicas
 from mmoom.distributed.reducer import Reducer
-from mmoom.distributed.replicas import PeerFailed, Replicas
 from mmoom.distributed.schedule import Schedule, small_collective
 from mmoom.errors import TrainingStopped
 from mmoom.utils.patching import patched
@@ -91,8 +90,7 @@ class DDPReplicas(Replicas):
     def settle(self, status: int) -> int:
         self._is_open = False
         self._made_a_round = self._others_expect_a_round()
-        if self._peers_status is not None:
-            worst = self._peers_status
+        if worst := self._peers_status:
             self._catch_up()
         elif status and (self._made_a_round or self._schedule.promised):
             worst = self._vote_while_catching_up(status)
@@ -137,7 +135,7 @@ class DDPReplicas(Replicas):
         ddp = self._ddp
         self._reduces = reduces
         self._is_open = True
-        self._peers_status: int | None = None  # set once a vote shows that another rank failed
+        self._peers_status = 0  # until a vote shows that another rank has failed
         self._has_entered = self._made_a_round = self._graph_was_learnt = self.was_misled = False
         self._would_sync_buffers = ddp.require_forward_param_sync
         may_rebuild = self._reducer.rounds < _ROUNDS_WITH_BROADCASTS
@@ -217,7 +215,7 @@ class DDPReplicas(Replicas):
                 self._vote()
                 schedule.note_break()
                 return method(group, *args, **kwargs)
-            if self._peers_status is not None or not schedule.is_promised(small):
+            if self._peers_status or schedule.promised[:1] != [small]:
                 self._vote()
                 schedule.promise(small, with_following=bool(self._watches_buckets))
             work = method(group, *args, **kwargs)
@@ -256,9 +254,8 @@ class DDPReplicas(Replicas):
         return vote.result()
 
     def _vote(self) -> None:
-        if self._peers_status is None and (worst := self._agree(0, is_last=False)):
-            self._peers_status = worst
-        if self._peers_status is not None:
+        self._peers_status = self._peers_status or self._agree(0, is_last=False)
+        if self._peers_status:
             raise PeerFailed
 
     def _agree(self, status: int, is_last: bool) -> int:

@@ -1,8 +1,9 @@
-"""The processes that train together."""
+"""How the ranks agree, and keep their models equal. These defaults are for one process."""
 
 from __future__ import annotations
 
-from typing import TypeVar
+from contextlib import nullcontext
+from typing import ContextManager, TypeVar
 
 from mmoom.errors import TrainingStopped
 
@@ -26,3 +27,43 @@ class Peers:
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item. Its cost grows with the ranks, so healthy steps don't call it."""
         return [item]
+
+
+class PeerFailed(BaseException):
+    """Ends a healthy rank's attempt. It is not an Exception, so models don't catch it."""
+
+
+class Replicas:
+    """The model of one process alone, which has nothing to agree on."""
+
+    peers = Peers()
+    # After `settle`: this rank got zeros from one that had failed, which may explain its own fault.
+    was_misled = False
+
+    def attempt(self, reduces: bool) -> ContextManager[None]:
+        """Surrounds an attempt, which ends with `settle`. `reduces`: it will average gradients."""
+        return nullcontext()
+
+    def alone(self) -> ContextManager[None]:
+        """Surrounds a pass whose gradients are not to be averaged."""
+        return nullcontext()
+
+    def require_whole_backward(self) -> None:
+        """Raise if this rank's backward left out something that the others are waiting for."""
+
+    def settle(self, status: int) -> int:
+        """Take this rank's status (0 is healthy), and return the worst of all."""
+        return status
+
+    def approve(self) -> None:
+        """The attempt is committed, and its update is about to be made."""
+
+    def rolling_back(self) -> ContextManager[None]:
+        """Surrounds putting the gradients and buffers back."""
+        return nullcontext()
+
+    def reduce_kept_gradients(self) -> None:
+        """Average a window's gradients, when the batch that would have done it was skipped."""
+
+    def close(self) -> None:
+        """Training is over."""

@@ -7,7 +7,6 @@ have to ask again. Anything else that the ranks do together ends the promise, wi
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Sequence
 
@@ -69,11 +68,9 @@ class Schedule:
     """Collectives match across the ranks, so every rank's schedule says the same."""
 
     def __init__(self) -> None:
-        self.promised: deque[Collective] = deque()
         # By whether the attempt averages gradients, since DDP's buckets then come in between.
         self._last_healthy = {False: _Record(), True: _Record()}
-        self._reduces = False
-        self._record = _Record()
+        self.begin(reduces=False)
 
     @property
     def made(self) -> int:
@@ -86,20 +83,17 @@ class Schedule:
 
     def begin(self, reduces: bool) -> None:
         self._reduces, self._record = reduces, _Record()
-        self.promised.clear()
-
-    def is_promised(self, collective: Collective) -> bool:
-        return bool(self.promised) and self.promised[0] == collective
+        self.promised: list[Collective] = []
 
     def promise(self, collective: Collective, with_following: bool) -> None:
         """Call it after a vote that found no fault, in place of any earlier promise."""
         last, start = self._last_healthy[self._reduces], self.made
         end = next((place for place in last.breaks if place > start), len(last.collectives))
         run = last.collectives[start:end] if with_following else []
-        self.promised = deque(run if run[:1] == [collective] else [collective])
+        self.promised = run if run[:1] == [collective] else [collective]
 
     def note_made(self) -> None:
-        self._record.collectives.append(self.promised.popleft())
+        self._record.collectives.append(self.promised.pop(0))
 
     def note_break(self) -> None:
         """If there was a promise, the ranks have just voted."""
@@ -108,7 +102,7 @@ class Schedule:
 
     def keep_promise(self, group: Any) -> None:
         while self.promised:
-            self.promised.popleft().join_with_zeros(group)
+            self.promised.pop(0).join_with_zeros(group)
 
     def note_healthy_end(self) -> None:
         self._last_healthy[self._reduces] = self._record

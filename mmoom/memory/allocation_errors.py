@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any, Callable
 
 _ALLOCATION_FAILED = re.compile(
     r'(CUDA|HIP|NPU|XPU|MLU|MUSA|CPU|MPS backend)( (driver )?error:)? out of memory'
@@ -31,3 +32,13 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     is_library_error = isinstance(error, RuntimeError) or type(error).__module__ == 'cv2'
     return is_library_error and bool(_ALLOCATION_FAILED.search(str(error)))
+
+
+def if_it_fits(allocate: Callable[[], Any]) -> Any:
+    """Return what `allocate` does, or None if memory ran out."""
+    try:
+        return allocate()
+    except Exception as error:
+        if is_out_of_memory(error):
+            return None
+        raise

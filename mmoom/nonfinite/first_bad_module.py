@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +17,16 @@ from mmoom.utils.forward_state import eager_modules
 from mmoom.utils.trees import tensors_in
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """`rows` says which indices of the output's first dimension were non-finite."""
 
     module: str
     sentence: str
-    rows: list[bool] = field(default_factory=list)
+    rows: Sequence[bool] = ()
     only_infinite: bool = False
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(NamedTuple):
     name: str
     label: str
     input_range: str

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from mmoom.nonfinite.first_bad_module import Origin
 from mmoom.step.recipe import Fault
 from mmoom.step.samples import Sample, as_event, listed
 
 
-@dataclass(frozen=True)
-class RankReport:
-    """What one rank saw."""
-
+class RankReport(NamedTuple):
     fault: Fault | None
     samples: list[Sample]
     origin: Origin | None

@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 import traceback
 from abc import ABC, abstractmethod
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import nn
 
-from mmoom.errors import TrainingStopped
 from mmoom.journal import Journal
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.budget import budget_for
@@ -55,39 +54,27 @@ class Evaluator:
             self._device, limit, lambda: [*model.parameters(), *model.buffers()]
         )
         self._can_use_cpu = may_move and (self._device.type != 'cpu' or bool(limit))
-        self._cache: PlanCache | None = None
+        self._cache = PlanCache()
         self._error = ''
-        self._has_used_cpu = False
+        self._has_used_cpu = self._has_just_run_out = False
 
     def __call__(self, work: Inference) -> Any:
-        batch = work.batch
-        copy = BatchCopy(batch.data, with_large=False)
-        plans = candidates([], batch.size)
+        copy = BatchCopy(work.batch.data, with_large=False)
+        plans = candidates([], work.batch.size)
         known = first = 0
-        if self._cache is not None:
-            load = Load.of(batch.loads())
+        if self._cache.entries:
+            load = Load.of(work.batch.loads())
             known = level_of(self._cache.needed(load), plans)
             first = 0 if self._cache.is_due(load) else known
-
-        def run(parts: Sequence[Part]) -> list[Any] | None:
-            outputs = self._within_memory(lambda: [work.run(part) for part in parts], copy)
-            work.forget()
-            if outputs is None:
-                release_cached_memory()
-            return outputs
-
         for level in range(first, len(plans)):
-            parts = plans[level].split(batch.size)
+            parts = plans[level].split(work.batch.size)
             if level == len(plans) - 1:
-                outputs = [self._alone(work, part, run) for part in parts]
-                break
-            if (found := run(parts)) is not None:
-                outputs = found
+                outputs = [self._run_alone(work, part, copy) for part in parts]
+            elif outputs := self._try(work, parts, copy):
                 break
 
-        if level or self._cache is not None:
-            self._cache = self._cache or PlanCache()
-            self._cache.record(Load.of(batch.loads()), plans[level])
+        if level or self._cache.entries:
+            self._cache.record(Load.of(work.batch.loads()), plans[level])
         if level > known:
             padding = ', but padded on its own' if plans[level].early else ''
             self._journal.record(
@@ -102,25 +89,30 @@ class Evaluator:
         with self._journal.recording_stops():
             return work.join(outputs, parts) if len(parts) > 1 else outputs[0]
 
-    def _within_memory(self, run: Callable[[], list[Any]], copy: BatchCopy) -> list[Any] | None:
+    def _try(self, work: Inference, parts: Sequence[Part], copy: BatchCopy) -> list[Any]:
+        """Return each part's outputs, or an empty list if memory ran out."""
+        if self._has_just_run_out:
+            release_cached_memory()
+        outputs = []
         try:
             with self._budget.enforced():
-                return run()
+                outputs = [work.run(part) for part in parts]
         except Exception as error:
             if not is_out_of_memory(error) or copy.is_lost:
                 raise
             self._error = traceback.format_exc()
-        copy.restore()
-        return None
+        self._has_just_run_out = not outputs
+        if not outputs:
+            copy.restore()
+        work.forget()
+        return outputs
 
-    def _alone(
-        self, work: Inference, part: Part, run: Callable[[Sequence[Part]], list[Any] | None]
-    ) -> Any:
-        outputs = run([part])
-        if outputs is None and not self._has_used_cpu:
+    def _run_alone(self, work: Inference, part: Part, copy: BatchCopy) -> Any:
+        outputs = self._try(work, [part], copy)
+        if not outputs and not self._has_used_cpu:
             collect_garbage()
-            outputs = run([part])
-        if outputs is not None:
+            outputs = self._try(work, [part], copy)
+        if outputs:
             return outputs[0]
 
         samples, explanation = [], ''
@@ -131,16 +123,13 @@ class Evaluator:
                 explanation = '\n' + explain_out_of_memory(self._error, self._model, None, {})
         names = ', '.join(sample.name_and_size for sample in samples) or 'A sample'
         details: dict[str, Any] = dict(samples=as_event(samples), error=self._error[-1000:])
-
-        def stop(cause: str) -> TrainingStopped:
-            message = f"{names} doesn't fit in memory even alone: {cause}{explanation}"
-            return self._journal.stop('oom', message, **details)
-
+        problem = f"{names} doesn't fit in memory even alone"
         if not self._can_use_cpu:
-            raise stop(self._error.strip().splitlines()[-1])
+            cause = self._error.strip().splitlines()[-1]
+            raise self._journal.stop('oom', f'{problem}: {cause}{explanation}', **details)
 
         where = 'the CPU' if self._device.type != 'cpu' else 'the CPU outside memory_limit'
-        message = f"{names} doesn't fit in memory even alone, so it runs on {where}.{explanation}"
+        message = f'{problem}, so it runs on {where}.{explanation}'
         level = logging.DEBUG if self._has_used_cpu else logging.WARNING
         self._journal.record('oom', 'cpu', message, level, exact=False, **details)
         self._has_used_cpu = True
@@ -149,5 +138,5 @@ class Evaluator:
                 return work.run(part)
         except Exception as error:
             if is_out_of_memory(error):
-                raise stop(f'on the CPU too, {error}') from error
+                raise self._journal.stop('oom', f'{problem}: {error}', **details) from error
             raise

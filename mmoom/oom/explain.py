@@ -43,17 +43,13 @@ def explain_out_of_memory(
 ) -> str:
     """A few lines: each cause with its best remedy, then who holds the memory.
 
-    Args:
-        error_text: The error's message, with or without its traceback.
-        model: The model, in its DataParallel wrapper if it has one.
-        optimizer: None in evaluation.
-        activations: Module name to the bytes that it saved for backward. May be empty.
+    `activations` has the bytes that each module saved for backward, if they are known.
     """
     failure = Scan(io.StringIO(error_text)).failure
     findings = failure.findings()
     on_host = 'CPU' in failure.readings or any(item.cause == 'host-memory' for item in findings)
     gpus = [] if on_host else read_gpus(model, every_visible=failure.bare_error_place is SCATTER)
-    if not failure.has_figures and not any(item.certain for item in findings):
+    if gpus and not failure.has_figures and not any(item.certain for item in findings):
         findings = _judge_fullest(gpus) or findings
 
     lines = [' '.join([item.headline, *item.advice[:1]]) for item in findings]
@@ -64,8 +60,6 @@ def explain_out_of_memory(
 
 def _judge_fullest(gpus: list[Gpu]) -> list[Finding]:
     """For an error with no figures. Empty if no GPU is full any more."""
-    if not gpus:
-        return []
     gpu = min(gpus, key=lambda gpu: gpu.free or 0)
     if gpu.total is None or gpu.free is None:
         reason = f'GPU {gpu.number} is too full even to start CUDA on it. {_NO_USE}'

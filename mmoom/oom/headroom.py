@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import dataclass
 
 from mmoom.journal import Journal
 from mmoom.memory.budget import Budget
@@ -11,35 +12,30 @@ from mmoom.utils.units import format_bytes
 
 # By then the optimizer has its state, and cuDNN has tried its algorithms.
 _MEASURED_STEP = 3
-_FRAGMENTATION = 0.9
+_USABLE = 0.9  # the rest is left for fragmentation
 
 
-def largest_batch(batch_size: int, resting: int, peak: int, capacity: int) -> int:
-    per_sample = max(peak - resting, 1) / batch_size
-    return max(batch_size, int((capacity * _FRAGMENTATION - resting) / per_sample))
-
-
+@dataclass
 class Headroom:
-    def __init__(self, budget: Budget, journal: Journal) -> None:
-        self._budget = budget
-        self._journal = journal
-        self._steps = 0
-        self._resting = 0
+    budget: Budget
+    journal: Journal
+    _steps: int = 0
+    _resting: int = 0
 
     def before_step(self) -> None:
-        if self._steps >= _MEASURED_STEP:
-            return
-        with self._journal.optional('measure the headroom'):
-            self._resting = self._budget.begin_measuring()
+        if self._steps < _MEASURED_STEP:
+            with self.journal.optional('measure the headroom'):
+                self._resting = self.budget.begin_measuring()
 
     def after_step(self, batch: Batch) -> None:
         self._steps += 1
         if self._steps != _MEASURED_STEP:
             return
-        with self._journal.optional('measure the headroom'):
-            batch_size, peak, capacity = batch.size, self._budget.peak(), self._budget.capacity()
-            largest = largest_batch(batch_size, self._resting, peak, capacity)
-            self._journal.record(
+        with self.journal.optional('measure the headroom'):
+            batch_size, peak, capacity = batch.size, self.budget.peak(), self.budget.capacity()
+            per_sample = max(peak - self._resting, 1) / batch_size
+            largest = max(batch_size, int((capacity * _USABLE - self._resting) / per_sample))
+            self.journal.record(
                 'headroom',
                 'advise',
                 f'a step with {batch_size} samples peaks at {format_bytes(peak)} of '

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from contextlib import contextmanager
 from typing import Any, Iterator, Sequence
 
@@ -42,7 +43,7 @@ class OOMMessages:
         if plan.parts == 1 and not self._has_explained and self._context.device.type != 'cpu':
             message += ' On a GPU, rounding can still differ, as it does between two stock runs.'
         if samples:
-            heaviest = max(samples, key=lambda sample: (_pixels(sample), sample.instances))
+            heaviest = max(samples, key=lambda sample: (math.prod(sample.size), sample.instances))
             message += f' The heaviest sample was {heaviest.name_and_size}.'
         if plan.parts > 1 and not self._has_split:
             self._has_split = True
@@ -50,14 +51,7 @@ class OOMMessages:
         if not self._has_explained:
             self._has_explained = True
             message += self._explanation(failed)
-        self._journal.record(
-            'oom',
-            action,
-            message,
-            plan=plan.as_data(),
-            exact=plan.parts == 1,
-            **_details(failed, samples),
-        )
+        self._journal.record('oom', action, message, **_about(plan), **_details(failed, samples))
 
     def moved_gradient_copy(self, step: Transaction, failed: Outcome, size: int) -> None:
         message = (
@@ -77,21 +71,17 @@ class OOMMessages:
 
     def relaxed(self, plan: Plan) -> None:
         message = f'memory has come back. Batches of this size now run as: {plan.describe()}.'
-        self._journal.record(
-            'oom', 'relax', message, logging.INFO, plan=plan.as_data(), exact=plan.parts == 1
-        )
+        self._journal.record('oom', 'relax', message, logging.INFO, **_about(plan))
 
     def skipped(self, step: Transaction, kept: Sequence[int], failed: Outcome) -> int:
         """Return how many samples were named."""
         samples = [s for index, s in enumerate(self._samples(step, failed)) if index not in kept]
         names = listed([sample.name_and_size for sample in samples])
-        at = f'iteration {self._journal.iteration}'
         if kept:
-            message = f"{at} trained without {names}, which doesn't fit in memory even alone."
+            what = f"trained without {names}, which doesn't fit in memory even alone"
         else:
-            message = (
-                f'{at} was skipped, since no plan fits in memory{self._place(failed)}: {names}.'
-            )
+            what = f'was skipped, since no plan fits in memory{self._place(failed)}: {names}'
+        message = f'iteration {self._journal.iteration} {what}.'
         self._journal.record('oom', 'skip', message, exact=False, **_details(failed, samples))
         return len(samples)
 
@@ -169,8 +159,8 @@ def _counters(model: nn.Module) -> dict[str, int]:
     }
 
 
-def _pixels(sample: Sample) -> int:
-    return sample.size[0] * sample.size[-1] if sample.size else 0
+def _about(plan: Plan) -> dict[str, Any]:
+    return dict(plan=plan.as_data(), exact=plan.parts == 1)
 
 
 def _details(failed: Outcome, samples: Sequence[Sample]) -> dict[str, Any]:

@@ -29,14 +29,9 @@ def level_of(plan: Plan, plans: Sequence[Plan]) -> int:
 def next_level(
     plans: Sequence[Plan], known: int, is_due: bool, failed: Sequence[int], found_garbage: bool
 ) -> int | None:
-    """Return None if no plan is left.
+    """The level to try after those that have `failed` on this batch, or None if none is left.
 
-    Args:
-        plans: The candidates.
-        known: The level that batches of this size needed before.
-        is_due: Whether to test first if memory has come back.
-        failed: The levels that have run out of memory on this batch, in order.
-        found_garbage: Whether collecting garbage has freed tensors since then.
+    Batches of this size needed level `known`. If it `is_due`, lighter levels are tested first.
     """
     opening = sorted({0, max(known - 1, 0), known}) if is_due else [known]
     if len(failed) < len(opening):

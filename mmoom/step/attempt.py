@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from mmoom.distributed.peers import LostContact
-from mmoom.distributed.replicas import PeerFailed
+from mmoom.distributed.peers import LostContact, PeerFailed
 from mmoom.step.policy import Check, Monitor, run_checks, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
 from mmoom.utils.autograd import flush_failed_backward, locals_of, release_saved_tensors

@@ -8,7 +8,7 @@ from typing import Any, Callable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mmoom.distributed.replicas import Replicas
+from mmoom.distributed.peers import Replicas
 from mmoom.errors import TrainingStopped
 from mmoom.journal import Journal
 from mmoom.step.buffers import Buffers

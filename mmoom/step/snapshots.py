@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.memory.allocation_errors import if_it_fits
 from mmoom.utils.tensors import bytes_of
 from mmoom.utils.torch_private import copies, version
 
@@ -26,7 +26,7 @@ class Gradients:
         self._present = [gradient for gradient in self._before if gradient is not None]
         self._values: Sequence[Tensor] | None = None
         if accumulating and not on_host:
-            self._values = _copies_if_they_fit(self._present)
+            self._values = if_it_fits(lambda: copies(self._present))
         self.are_on_host = accumulating and self._values is None
         if self.are_on_host:
             self._values = list(map(_copy_to_host, self._present))
@@ -124,12 +124,3 @@ def _copy_of(tensor: Tensor, with_large: bool) -> Tensor | None:
 def _copy_to_host(tensor: Tensor) -> Tensor:
     """From a GPU it goes to pinned memory, and the host doesn't wait. Only copy it back."""
     return tensor.to('cpu', copy=True, non_blocking=tensor.is_cuda and not tensor.is_sparse)
-
-
-def _copies_if_they_fit(tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
-    try:
-        return copies(tensors)
-    except Exception as error:
-        if is_out_of_memory(error):
-            return None
-        raise

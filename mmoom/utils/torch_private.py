@@ -126,10 +126,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def storage_of(tensor: Any) -> Any:
-    return tensor.untyped_storage() if _HAS_UNTYPED_STORAGE else tensor._storage()
-
-
-_HAS_UNTYPED_STORAGE = hasattr(Tensor, 'untyped_storage')
+    return tensor.untyped_storage() if hasattr(Tensor, 'untyped_storage') else tensor._storage()
 
 
 def storage_id(storage: Any) -> int:

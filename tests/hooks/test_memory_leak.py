@@ -15,6 +15,7 @@ from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.memory.process import heap_bytes
 from tests.leaks import faults
 from tests.leaks.faults import MIB, block
+from tests.support import devices
 from tests.support.runs import ALL_HOOKS, Call, assert_same, in_own_process
 
 HOOK = dict(type='MemoryLeakHook')
@@ -34,7 +35,10 @@ def train(train):
 
 
 def only_report(run):
-    [event] = run.events('leak')
+    events = run.events('leak')
+    if devices.name() == 'simulated':  # its tensors are in host memory too
+        events = [event for event in events if event['gauge'] == 'device'] or events
+    [event] = events
     assert event['message'] in run.log
     return event
 

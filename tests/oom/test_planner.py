@@ -19,7 +19,7 @@ def test_exact_plans_come_first_and_then_ever_more_parts():
         *[(1, False)] * 4,
         *[(2, False), (3, False), (4, False), (4, True)],
     ]
-    assert sorted(PLANS[::-1]) == PLANS
+    assert all(lighter < heavier for lighter, heavier in zip(PLANS, PLANS[1:]))
 
 
 def test_the_search_starts_at_the_known_plan_and_ends_after_the_last():

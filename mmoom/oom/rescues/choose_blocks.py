@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, field
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
 from mmoom.oom.plan import Blocks
 from mmoom.oom.profile import Call, Storages
@@ -26,8 +26,7 @@ class Unfit:
     to_chunk: set[str] = field(default_factory=set)
 
 
-@dataclass(frozen=True)
-class _Option:
+class _Option(NamedTuple):
     blocks: Blocks
     peak: float
     cost: float

@@ -7,7 +7,7 @@ from typing import Any, ContextManager
 import torch
 from torch.optim import Optimizer
 
-from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.memory.allocation_errors import if_it_fits
 from mmoom.utils.patching import patched
 
 _SLICES = 16
@@ -17,14 +17,8 @@ def has_room(optimizer: Optimizer) -> bool:
     """Try to allocate what a foreach step would: temporaries, and at first as much state."""
     copies = 1 if isinstance(optimizer, torch.optim.SGD) else 2
     updated = [p for group in optimizer.param_groups for p in group['params'] if p.grad is not None]
-    try:
-        wanted = [*updated, *(p for p in updated if p not in optimizer.state)] * copies
-        _ = [torch.empty_like(parameter) for parameter in wanted]
-    except Exception as error:
-        if is_out_of_memory(error):
-            return False
-        raise
-    return True
+    wanted = [*updated, *(p for p in updated if p not in optimizer.state)] * copies
+    return if_it_fits(lambda: [torch.empty_like(parameter) for parameter in wanted]) is not None
 
 
 def sliced(optimizer: Optimizer) -> ContextManager[None]:
