@@ -78,8 +78,10 @@ def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) ->
     steady_the_cpu()
     devices.use_repeatable_kernels(False)
     settings = dict(iters=WARM_UP + pairs, log_level='ERROR')
-    stock, guarded = (build(its_hooks, **settings) for its_hooks in ([], hooks))
-    both = [started(run.runner) for run in (stock, guarded)]
+    both = []
+    for its_hooks in ([], hooks):  # building sets the seed, and starting draws the weights
+        run = build(its_hooks, **settings)
+        both.append(started(run.runner))
     times = np.zeros((WARM_UP + pairs, 2))
     for index, row in enumerate(times):
         for side in (0, 1) if index % 2 else (1, 0):
@@ -93,7 +95,7 @@ def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) ->
             loop.run_iter(batch)
             wait_for_the_device()
             row[side] = time.perf_counter() - start
-    assert not guarded.events('non_finite', 'skip') and not guarded.events('oom')
+    assert not run.events('non_finite', 'skip') and not run.events('oom')
     if devices.name() != 'cuda':  # a GPU's default kernels don't repeat themselves
         runs.assert_same(*(runner.model.state_dict() for runner in both))
     return times[WARM_UP:]

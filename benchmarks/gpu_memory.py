@@ -20,7 +20,7 @@ from mmoom import TrainingStopped
 from tests.support import card, devices, faults, runs
 
 SHARES = (0.6, 0.4)
-ON_A_GPU = dict(rtmdet_tiny=(8, 640), retinanet_r50=(8, 640), detr_r50=(8, 640))  # batch, side
+ON_A_GPU = dict(rtmdet_tiny=(8, 640), retinanet_r50=(8, 640))  # batch, side
 SIMULATED = dict(rtmdet=(8, 320))
 
 

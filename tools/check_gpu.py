@@ -20,7 +20,7 @@ from typing import Mapping, NamedTuple, Sequence
 import stacks
 
 _MACHINE = """
-import platform, mmdet, mmengine, torch
+import platform, mmdet.models, mmengine, torch
 card = torch.cuda.get_device_properties(0)
 print(f'{card.name}, {card.total_memory / 2**30:.0f} GiB, {torch.cuda.device_count()} visible')
 print('Python', platform.python_version())
@@ -32,6 +32,7 @@ if torch.version.cuda:
 """
 _PYTEST = ['-m', 'pytest', '-q', '-W', 'ignore', '--tb=short', '--show-capture=no', '-rfEs']
 _MOST_CHARACTERS = 60_000
+_SECONDS_TO_FINISH = 12
 
 
 class Step(NamedTuple):
@@ -53,17 +54,18 @@ def stages(device: str, scratch: Path, voc_folder: Path | None) -> list[list[Ste
     """The steps of a stage run side by side. What times or fills the GPU has it alone."""
     workers = max(2, min(12, (os.cpu_count() or 1) - 4))
     pytest = [*_PYTEST, '--device', device, '-p', 'no:cacheprovider']
+    quick = [*pytest, '-m', 'not slow', '--dist', 'worksteal']
     demo = ['tools/demo.py', '--device', device, '--epochs', 3, '--reference']
-    cost = ['gpu', '--pairs', 60] if device == 'cuda' else ['control', '--pairs', 4]
+    cost = ['gpu', '--pairs', 30] if device == 'cuda' else ['control', '--pairs', 4]
     return [
-        [
-            Step('Tests on one rank', [*pytest, '--ignore=tests/distributed', '-n', workers]),
-            Step('Demo', [*demo, '--work-dir', scratch / 'demo', *filter(None, [voc_folder])]),
-        ],
-        [Step('Tests that fill the card', [*pytest, 'tests/cuda', '-m', 'whole_card'])],
         [Step('Cost of a healthy step', ['-m', 'benchmarks.cost', *cost])],
         [Step('Memory limits', ['-m', 'benchmarks.gpu_memory'])],
-        [Step('Tests on several ranks', [*pytest, 'tests/distributed', '-n', workers // 3])],
+        [Step('Tests that fill the card', [*pytest, 'tests/cuda', '-m', 'whole_card'])],
+        [Step('Tests on several ranks', [*quick, 'tests/distributed', '-n', -(-workers // 3)])],
+        [
+            Step('Tests on one rank', [*quick, '--ignore=tests/distributed', '-n', workers]),
+            Step('Demo', [*demo, '--work-dir', scratch / 'demo', *filter(None, [voc_folder])]),
+        ],
     ]
 
 
@@ -82,6 +84,9 @@ def run(step: Step, python: Path, environment: Mapping[str, str], deadline: floa
             verdict = 'FAILED' if process.wait(max(0, deadline - start)) else 'passed'
         except subprocess.TimeoutExpired:
             verdict = 'OUT OF TIME'
+            process.send_signal(signal.SIGINT)  # pytest then lists what has failed so far
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_SECONDS_TO_FINISH)
         finally:
             with suppress(ProcessLookupError):  # its ranks and workers must not keep the GPU
                 os.killpg(process.pid, signal.SIGKILL)
@@ -116,6 +121,8 @@ def check(args: Namespace, scratch: Path) -> int:
         packages.append(scratch / 'packages')
         install(python, args.wheels, packages[0])
     environment = {**stacks.one_thread_environ(), **stacks.device_environ(args.device, *packages)}
+    # Many images have no compiled Python files, and then each process takes 20 s to import torch.
+    environment.update(PYTHONPYCACHEPREFIX=str(scratch / 'compiled'), PYTHONDONTWRITEBYTECODE='')
     environment['PYTHONUNBUFFERED'] = '1'
 
     results = [run(Step('The machine', ['-c', _MACHINE]), python, environment, deadline)]

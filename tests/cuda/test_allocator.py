@@ -34,7 +34,7 @@ def test_a_full_card_is_recomputed_to_the_same_weights(train, model, limited_by)
     assert 'CUDA out of memory' in run.events('oom', 'recompute')[0]['error']
     assert run.log.count('On a GPU, rounding can still differ') == 1
     assert torch.cuda.memory_reserved() <= 0.6 * peak
-    assert_same(run.weights, expected)
+    card.assert_same_up_to_cudnn(run.weights, expected)
 
 
 def test_memory_limit_binds_though_an_earlier_run_left_more_in_the_cache(train):
@@ -43,7 +43,7 @@ def test_memory_limit_binds_though_an_earlier_run_left_more_in_the_cache(train):
     note = Call(after_train_iter=lambda _: reserved.append(torch.cuda.memory_reserved()))
     run = train('toy', [dict(EXACT, memory_limit=limit), note], **TOY)
     assert run.events('oom', 'recompute') and max(reserved) <= limit
-    assert_same(run.weights, expected)
+    card.assert_same_up_to_cudnn(run.weights, expected)
 
 
 def test_memory_limit_binds_again_after_a_hook_has_filled_the_cache(train):
@@ -136,7 +136,7 @@ def test_a_new_process_trains_on_a_card_that_is_really_full(tmp_path, monkeypatc
     _, expected, peak = train('free', None)
     events, weights, _ = train('full', int(0.7 * peak))
     assert any(event['action'] == 'recompute' for event in events)
-    assert_same(weights, expected, atol=1e-5)  # cuDNN may have had no room for its first choice
+    card.assert_same_up_to_cudnn(weights, expected)
 
 
 def test_the_advice_names_a_batch_that_fits_and_is_not_far_off(train):

@@ -207,6 +207,7 @@ def test_gauges_reach_the_visualizer_at_the_loggers_interval(train):
     assert plotted == {e['iter']: e['heap'] / MIB for e in run.events('memory')[1::2]}
 
 
+@pytest.mark.only_on('cpu', 'simulated', reason="CUDA's libraries map more than RLIMIT_DATA allows")
 def test_a_capped_run_dies_near_the_forecast_and_resumes_from_its_checkpoint(train, tmp_path):
     script = (
         'from tests.leaks import faults; from tests.support import runs; import sys, torch\n'

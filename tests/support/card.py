@@ -43,6 +43,12 @@ def on_host(tensors):
     return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
+def assert_same_up_to_cudnn(weights, expected):
+    """If a workspace doesn't fit, cuDNN takes another algorithm. Simulated, it is bit for bit."""
+    rtol, atol = (1e-4, 1e-5) if devices.name() == 'cuda' else (0, 0)
+    torch.testing.assert_close(on_host(weights), expected, rtol=rtol, atol=atol)
+
+
 def with_peak(work):
     """Return `work()` on the host, and the memory that it left reserved. That is then released."""
     clear()
