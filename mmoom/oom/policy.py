@@ -43,7 +43,7 @@ class OOMOptions:
             raise ValueError(f'exact_only must be True or False, not {self.exact_only!r}.')
         if self.memory_limit is not None and (self.limit or 0) < _SMALLEST_LIMIT:
             raise ValueError(
-                f"memory_limit={self.memory_limit!r} is no usable limit. Give a unit, as in '6GiB'."
+                f"memory_limit={self.memory_limit!r} can't be used. Give a unit, as in '6GiB'."
             )
 
     @property

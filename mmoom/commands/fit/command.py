@@ -23,9 +23,9 @@ def fit(path: str, given: Sequence[str], memory_limit: str | None, gpus: int) ->
     limit = OOMOptions(memory_limit).limit
     with redirect_stdout(sys.stderr):  # datasets and checkpoint loaders print
         config = _load(path, given)
-        recipe, limit = BatchAndLR(config, gpus), limit or _hook_memory_limit(config)
-        found = with_runner(config, lambda runner: measure(runner, config, recipe, limit, print))
-    return answer(found, recipe, given)
+        setup, limit = BatchAndLR(config, gpus), limit or _hook_memory_limit(config)
+        found = with_runner(config, lambda runner: measure(runner, config, setup, limit, print))
+    return answer(found, setup, given)
 
 
 def _load(path: str, given: Sequence[str]) -> Config:

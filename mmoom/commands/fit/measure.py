@@ -48,7 +48,7 @@ class Measurement:
 def measure(
     runner: Runner,
     config: Config,
-    recipe: BatchAndLR,
+    setup: BatchAndLR,
     limit: int | None,
     say: Callable[[str], None],
 ) -> Measurement:
@@ -58,17 +58,17 @@ def measure(
     say('Looking for the heaviest samples.')
     survey = _survey(runner, config)
     device = device_of(runner.model)
-    limit, limit_name = _limit(device, limit, recipe.gpus > 1)
+    limit, limit_name = _limit(device, limit, setup.gpus > 1)
     usable = int(limit * (_USABLE_ON_CUDA if device.type == 'cuda' else _USABLE))
-    trials = Trials(runner, usable, recipe.gpus > 1)
+    trials = Trials(runner, usable, setup.gpus > 1)
     peaks: dict[int, int | None] = {}
 
     def peak_of(size: int) -> int | None:
-        peak = peaks[size] = trials.peak(survey.batches(size), accumulates=size < recipe.per_update)
+        peak = peaks[size] = trials.peak(survey.batches(size), accumulates=size < setup.per_update)
         say(f'Batch {size}: {"out of memory" if peak is None else format_bytes(peak)}.')
         return peak
 
-    most = max(min(dataset_size // recipe.gpus, _LARGEST_BATCH), recipe.per_update)
+    most = max(min(dataset_size // setup.gpus, _LARGEST_BATCH), setup.per_update)
     largest = largest_fitting(peak_of, usable, most)
     if not largest:
         raise ValueError(
@@ -85,7 +85,7 @@ def measure(
         limit_name,
         survey,
         dataset_size,
-        recipe.follows_gradient_scale and trials.loss_is_summed(crowded.sample),
+        setup.follows_gradient_scale and trials.loss_is_summed(crowded.sample),
         any(isinstance(m, BatchNorm) and m.training for m in runner.model.modules()),
     )
 

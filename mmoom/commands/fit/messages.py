@@ -10,17 +10,17 @@ from mmoom.commands.fit.measure import Measurement
 from mmoom.utils.units import format_bytes
 
 
-def answer(found: Measurement, recipe: BatchAndLR, given: Sequence[str]) -> str:
+def answer(found: Measurement, setup: BatchAndLR, given: Sequence[str]) -> str:
     def choice(purpose: str, batch: int) -> str:
-        accumulation = recipe.accumulation_for(batch)
-        gpus = f' x {recipe.gpus} GPUs' if recipe.gpus > 1 else ''
+        accumulation = setup.accumulation_for(batch)
+        gpus = f' x {setup.gpus} GPUs' if setup.gpus > 1 else ''
         return (
             f'{purpose} (batch {batch} x accumulation {accumulation}{gpus} = '
-            f'{batch * accumulation * recipe.gpus} samples an update):\n  '
-            + command_line(given, recipe.options_for(batch, found.loss_is_summed))
+            f'{batch * accumulation * setup.gpus} samples an update):\n  '
+            + command_line(given, setup.options_for(batch, found.loss_is_summed))
         )
 
-    divisor = recipe.largest_divisor(found.largest)
+    divisor = setup.largest_divisor(found.largest)
     paragraphs = [
         f'Largest batch: {found.largest}{" or more" if found.is_capped else ""}. It peaks at '
         f'{format_bytes(found.peak)} of {format_bytes(found.limit)} ({found.limit_name}).\n'
@@ -29,7 +29,7 @@ def answer(found: Measurement, recipe: BatchAndLR, given: Sequence[str]) -> str:
     ]
     if found.largest != divisor:
         paragraphs.append(choice('To use the largest batch', found.largest))
-    paragraphs.append('\n'.join(_notes(found, recipe, divisor)))
+    paragraphs.append('\n'.join(_notes(found, setup, divisor)))
     return '\n\n'.join(filter(None, paragraphs))
 
 
@@ -47,17 +47,17 @@ def _samples(found: Measurement) -> str:
     return f'{text} The dataset has {found.dataset_size}, so a rare heavier one may be missed.'
 
 
-def _notes(found: Measurement, recipe: BatchAndLR, divisor: int) -> Iterator[str]:
-    if found.has_live_batch_norm and divisor < recipe.batch:
+def _notes(found: Measurement, setup: BatchAndLR, divisor: int) -> Iterator[str]:
+    if found.has_live_batch_norm and divisor < setup.batch:
         yield (
-            f'BatchNorm will see fewer than {recipe.batch} samples, which accumulation '
+            f'BatchNorm will see fewer than {setup.batch} samples, which accumulation '
             "doesn't make up for. AutoBatchHook may fit the whole batch, by recomputing."
         )
     if found.loss_is_summed:
         yield 'The loss grows with the batch. The printed options allow for that.'
-    effective = recipe.per_update * recipe.gpus
-    if recipe.tuned_for not in (None, effective) and not recipe.scales_itself:
+    effective = setup.per_update * setup.gpus
+    if setup.tuned_for not in (None, effective) and not setup.scales_itself:
         yield (
-            f"The config's learning rate is for {recipe.tuned_for} samples an update, says "
-            f'auto_scale_lr.base_batch_size, but with --gpus {recipe.gpus} it has {effective}.'
+            f"The config's learning rate is for {setup.tuned_for} samples an update, says "
+            f'auto_scale_lr.base_batch_size, but with --gpus {setup.gpus} it has {effective}.'
         )
