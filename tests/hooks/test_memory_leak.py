@@ -15,7 +15,7 @@ from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.memory.process import heap_bytes
 from tests.leaks import faults
 from tests.leaks.faults import MIB, block
-from tests.support import devices
+from tests.support import devices, zoo
 from tests.support.runs import ALL_HOOKS, Call, assert_same, in_own_process
 
 HOOK = dict(type='MemoryLeakHook')
@@ -44,7 +44,7 @@ def only_report(run):
 
 
 @pytest.mark.parametrize('model', ['toy', pytest.param('retinanet', marks=pytest.mark.slow)])
-@pytest.mark.parametrize('leak', ['list', 'sum', 'cache', 'workers'])
+@pytest.mark.parametrize('leak', ['list', 'sum', 'cache'])
 def test_half_a_mebibyte_an_iteration_is_traced_within_100(train, model, leak):
     part = 'model.backbone' if model == 'toy' else 'model.neck'
     cache = dict(dataset=dict(transforms=[faults.CachingTransform()]))
@@ -52,7 +52,6 @@ def test_half_a_mebibyte_an_iteration_is_traced_within_100(train, model, leak):
         'list': ([faults.list_on_a_module()], {}, f'{part}.feature_history', '(a list) grows'),
         'sum': ([faults.running_sum()], {}, f'{part}.total', '`.detach()` or `.item()`'),
         'cache': ([], cache, 'dataset.transforms[0].cache', '(a dict) grows'),
-        'workers': ([], dict(cache, workers=2), None, 'in the dataloader workers'),
     }[leak]
     size = None if model == 'toy' else 32
     event = only_report(train(model, [HOOK, *hooks], iters=100, size=size, **QUIET, **arguments))
@@ -60,6 +59,25 @@ def test_half_a_mebibyte_an_iteration_is_traced_within_100(train, model, leak):
     assert words in event['message']
     # The sum's graph also keeps the activations that led to it.
     assert 0.4 * MIB < event['rate'] < (1.5 if leak == 'sum' else 0.65) * MIB
+
+
+@pytest.mark.parametrize('model', ['toy', pytest.param('retinanet', marks=pytest.mark.slow)])
+def test_half_a_mebibyte_an_iteration_is_traced_to_the_workers_within_100(tmp_path, model):
+    """In a process of its own: a leak can hide in memory that workers inherit from other tests."""
+    if model != 'toy':
+        zoo.shipped_config('mmdet', '')
+    script = (
+        'from tests.leaks import faults; from tests.support import runs; import sys\n'
+        f"runs.train({model!r}, [dict(type='MemoryLeakHook')], iters=100, workers=2,\n"
+        f'    size={16 if model == "toy" else 32}, work_dir=sys.argv[1],\n'
+        '    dataset=dict(transforms=[faults.CachingTransform()]))'
+    )
+    status, events = in_own_process(script, tmp_path)
+    [event] = [event for event in events if event['kind'] == 'leak']
+    assert (status, event['holder'], event['per']) == (0, None, ['iteration'])
+    assert 'in the dataloader workers' in event['message']
+    assert event['message'] in next(tmp_path.glob('*/*.log')).read_text()
+    assert 0.4 * MIB < event['rate'] < 0.65 * MIB
 
 
 @pytest.mark.slow

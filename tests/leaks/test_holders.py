@@ -1,4 +1,4 @@
-"""The census and the comparison of two, as they only make sense together."""
+"""Measuring objects and comparing two measurements, as they only make sense together."""
 
 import functools
 import gc
@@ -153,20 +153,20 @@ def test_host_tensors_are_not_blamed_for_growth_on_the_device():
     assert holders_of(seen, lambda _: seen.append(block()), memory='device') == []
 
 
-def test_a_census_keeps_nothing_alive():
+def test_a_measurement_keeps_nothing_alive():
     box = Box(seen=[block(), torch.ones(1, requires_grad=True) * 2])
     references = [weakref.ref(value) for value in (box, *box.seen)]
     gc.disable()
     try:
-        census = measure_object_sizes(dict(root=box))
+        sizes = measure_object_sizes(dict(root=box))
         del box
         assert [reference() for reference in references] == [None] * 3
     finally:
         gc.enable()
-    assert 'root.seen' in census.entries
+    assert 'root.seen' in sizes.entries
 
 
-def test_a_census_runs_none_of_the_users_code():
+def test_a_measurement_runs_none_of_the_users_code():
     calls = []
 
     def spy(*args):
@@ -178,12 +178,12 @@ def test_a_census_runs_none_of_the_users_code():
     watched = [type('Watched', (base,), spies)() for base in (object, list, dict)]
     list.append(watched[1], block())
     lazy = defaultdict(spy)
-    census = measure_object_sizes(dict(root=Box(watched=watched, lazy=lazy)))
+    sizes = measure_object_sizes(dict(root=Box(watched=watched, lazy=lazy)))
     assert len(calls) == 0
-    assert census.entries['root.watched[1]'].host >= MIB / 2
+    assert sizes.entries['root.watched[1]'].host >= MIB / 2
 
 
-def test_odd_tensors_do_not_end_a_census():
+def test_odd_tensors_do_not_end_a_measurement():
     odd = [torch.eye(2).to_sparse(), torch.empty(10**9, device='meta'), torch.nn.LazyLinear(2)]
     entry = measure_object_sizes(dict(root=[*odd, block()])).entries['root']
     assert (entry.host, entry.device) == (pytest.approx(MIB / 2, rel=0.05), 0)
