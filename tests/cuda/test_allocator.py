@@ -10,11 +10,10 @@ import torch
 from mmoom import Guard
 from tests.support import card, devices, faults
 from tests.support.card import mib, side
-from tests.support.runs import ALL_HOOKS, Call, assert_same, in_own_process
+from tests.support.runs import ALL_HOOKS, EXACT, Call, assert_same, in_own_process
 
 pytestmark = card.needs_cuda
 
-EXACT = dict(type='AutoBatchHook', exact_only=True)
 TOY = dict(batch=8, size=side(256), changes=dict(depth=8), iters=3)
 DETECTOR = dict(batch=8, size=side(768), iters=3)
 

@@ -7,12 +7,10 @@ import torch
 from torch import nn
 
 from mmoom import TrainingStopped
-from tests.support import card, faults
-from tests.support.runs import Call, assert_same
+from tests.support import card
+from tests.support.runs import EXACT, Call, assert_same, stock_and_capped
 
 pytestmark = card.needs_cuda
-
-EXACT = dict(type='AutoBatchHook', exact_only=True)
 
 
 def in_second_runs(change):
@@ -29,12 +27,6 @@ def in_second_runs(change):
     return Call(before_train=install)
 
 
-def stock_and_capped(train, model, hooks, **settings):
-    free = faults.Cap()
-    stock = train(model, [free], **settings)
-    return stock, train(model, [EXACT, *hooks, faults.Cap(0.6 * free.meter.peak)], **settings)
-
-
 def changed_in_place(function):
     """The graph must save the same tensors both times, as it does with another algorithm."""
 
@@ -48,22 +40,23 @@ def changed_in_place(function):
     'rounded', [lambda x: x * (1 + 6e-5), lambda x: x.half()], ids=['biased', 'ten_bits']
 )
 def test_other_rounding_keeps_the_exact_rescue(train, rounded):
-    hooks = [in_second_runs(changed_in_place(rounded))]
-    stock, capped = stock_and_capped(train, 'toy', hooks, batch=4, size=32)
+    hooks = [EXACT, in_second_runs(changed_in_place(rounded))]
+    stock, capped = stock_and_capped(train, 'toy', 0.6, hooks, batch=4, size=32)
     assert capped.events('oom', 'recompute')
     assert_same(capped.weights, stock.weights, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     'other',
-    [lambda x: x * 1.01, lambda x: x.flip(0), lambda x: x.roll(1, -1)],
+    [lambda x: x * 1.01, lambda x: x.roll(1, 0), lambda x: x.roll(1, -1)],
     ids=['scaled', 'samples_swapped', 'shifted'],
 )
 def test_a_block_that_computes_something_else_is_still_caught(train, other):
-    hooks = [in_second_runs(changed_in_place(other))]
-    settings = dict(batch=4, size=32, changes=dict(dropout=0.0, frozen_norm=True, depth=1))
+    hooks = [EXACT, in_second_runs(changed_in_place(other))]
+    settings = dict(batch=4, size=32)
+    assert stock_and_capped(train, 'toy', 0.6, **settings)[1].events('oom', 'recompute')
     with pytest.raises(TrainingStopped, match='no exact plan fits'):
-        stock_and_capped(train, 'toy', hooks, **settings)
+        stock_and_capped(train, 'toy', 0.6, hooks, **settings)
 
 
 @pytest.mark.only_on('cuda', reason='it needs the real cuDNN')
@@ -77,7 +70,9 @@ def test_tf32_in_the_second_run_alone_keeps_the_exact_rescue(train, monkeypatch)
 
     monkeypatch.setattr(torch.backends.cudnn, 'allow_tf32', False)
     settings = dict(batch=4, size=256, iters=1)
-    stock, capped = stock_and_capped(train, 'rtmdet_tiny', [Call(before_train=install)], **settings)
+    stock, capped = stock_and_capped(
+        train, 'rtmdet_tiny', 0.6, [EXACT, Call(before_train=install)], **settings
+    )
     assert capped.events('oom', 'recompute')
     assert_same(capped.weights, stock.weights, atol=1e-3)
     assert any(not torch.equal(capped.weights[name], old) for name, old in stock.weights.items())

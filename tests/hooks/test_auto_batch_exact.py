@@ -16,19 +16,11 @@ from mmoom import AutoBatchHook, TrainingStopped
 from mmoom.utils.torch_private import OperatorMode
 from tests.diagnose.cases import MIG
 from tests.support import card, faults, runs
-from tests.support.runs import ALL_HOOKS, Call, assert_same
+from tests.support.runs import ALL_HOOKS, EXACT, Call, assert_same, stock_and_capped
 from tests.support.toy import Toy
 
 HOOK = dict(type='AutoBatchHook')
-EXACT = dict(HOOK, exact_only=True)
 TOY = dict(batch=4, size=32)
-
-
-def stock_and_capped(train, model, share, hooks=(EXACT,), **settings):
-    free = faults.Cap()
-    stock = train(model, [free], **settings)
-    cap = faults.Cap(free.meter.peak * share)
-    return stock, train(model, [*hooks, cap], **settings)
 
 
 @pytest.mark.parametrize(

@@ -45,8 +45,10 @@ def on_host(tensors):
 
 def assert_same_up_to_cudnn(weights, expected):
     """If a workspace doesn't fit, cuDNN takes another algorithm. Simulated, it is bit for bit."""
+    from tests.support.runs import assert_same  # it imports mmengine, which must come late
+
     rtol, atol = (1e-4, 1e-5) if devices.name() == 'cuda' else (0, 0)
-    torch.testing.assert_close(on_host(weights), expected, rtol=rtol, atol=atol)
+    assert_same(weights, expected, atol, rtol)
 
 
 def with_peak(work):

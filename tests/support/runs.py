@@ -14,12 +14,13 @@ from mmengine.runner import Runner
 
 import mmoom  # noqa: F401 (registers the hooks)
 from mmoom.events import read_events
-from tests.support import data, devices, toy, zoo  # noqa: F401 (they register types)
+from tests.support import data, devices, faults, toy, zoo  # noqa: F401 (they register types)
 from tools.stacks import ROOT, device_environ, one_thread_environ
 
 devices.set_up()  # for benchmarks and scripts. Under pytest it has already run.
 
 ALL_HOOKS = [dict(type=name) for name in ('NaNSkipHook', 'AutoBatchHook', 'MemoryLeakHook')]
+EXACT = dict(type='AutoBatchHook', exact_only=True)
 _NAMES = itertools.count()
 
 
@@ -140,6 +141,13 @@ def train(*args, **kwargs):
     return run
 
 
+def stock_and_capped(train, model, share, hooks=(EXACT,), **settings):
+    free = faults.Cap()
+    stock = train(model, [free], **settings)
+    cap = faults.Cap(free.meter.peak * share)
+    return stock, train(model, [*hooks, cap], **settings)
+
+
 def in_own_process(script, folder):
     """The exit status and the events of a script that trains in `sys.argv[1]`."""
     # With two threads, conda's torch 2.1 can hang in the toy's backward.
@@ -149,7 +157,9 @@ def in_own_process(script, folder):
     return status, list(read_events(file))
 
 
-def assert_same(actual, expected, atol=0.0):
-    """Two dicts of tensors are finite and equal: bit for bit, unless `atol` is given."""
+def assert_same(actual, expected, atol=0.0, rtol=0.0):
+    """Two dicts of tensors are finite and equal: bit for bit, unless a tolerance is given."""
     assert expected and all(torch.isfinite(value).all() for value in expected.values())
-    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=atol, check_device=False)
+    torch.testing.assert_close(
+        dict(actual), dict(expected), rtol=rtol, atol=atol, check_device=False
+    )

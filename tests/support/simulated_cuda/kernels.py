@@ -83,8 +83,6 @@ class _Kernel:
                 state.failed_assert = f'{self._name}: {error}'
                 state.require_working()
             raise
-        if state.after_kernel:
-            state.after_kernel(self._name, result)
         call.follow_resizes()
         return map_tensors(call.to_device, result)
 

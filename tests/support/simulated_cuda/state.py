@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, Callable
+from typing import Callable
 
 import torch
 
@@ -15,17 +15,12 @@ DEVICE = torch.device('cuda', 0)
 
 @dataclass
 class State:
-    """The hooks inject faults.
-
-    before_kernel: called with the operator's name.
-    after_kernel: called with its name and its result, on the host, which it may change in place.
-    """
+    """`before_kernel` is called with each operator's name, to inject faults."""
 
     rng: torch.Tensor = field(default_factory=lambda: torch.Generator().manual_seed(0).get_state())
     failed_assert: str | None = None
     warns_of_syncs: bool = False
     before_kernel: Callable[[str], None] | None = None
-    after_kernel: Callable[[str, Any], None] | None = None
 
     def note_sync(self) -> None:
         if self.warns_of_syncs:
