@@ -70,22 +70,39 @@ class EventFile:
         self._close()
 
 
+class NewerFormat(ValueError):
+    """An event that only a later mmoom can read."""
+
+
 def read_events(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield a file's events, skipping lines left incomplete by a kill or a full disk."""
-    with path.open(encoding='utf-8-sig', errors='replace') as file:
-        for line in file:
-            try:
-                event = json.loads(line)
-            except ValueError:
-                continue
-            if not isinstance(event, dict) or not isinstance(event.get('version'), int):
-                raise ValueError(f'{path} is not an mmoom event file.')
-            if event['version'] > VERSION:
-                raise ValueError(
-                    f'{path} has events of version {event["version"]}, and this mmoom reads up '
-                    f'to version {VERSION}. Upgrade mmoom.'
-                )
-            yield event
+    """Yield a file's events, skipping other lines, such as those cut by a kill or a full disk."""
+    for _, line in numbered_lines(path):
+        try:
+            event = parse_event(line)
+        except NewerFormat as error:
+            raise NewerFormat(f'{path}: {error}.') from None
+        except ValueError:
+            continue
+        yield event
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that aren't blank."""
+    with path.open(encoding='utf-8-sig', errors='replace', newline='\n') as file:
+        yield from ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
+
+
+def parse_event(line: str) -> dict[str, Any]:
+    """Raises ValueError with the reason, if the line is no event that this mmoom can read."""
+    try:
+        event = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ValueError('it is cut off, or not readable as JSON') from error
+    if not isinstance(event, dict) or not isinstance(event.get('version'), int):
+        raise ValueError('it is not an mmoom event')
+    if event['version'] > VERSION:
+        raise NewerFormat(f'its format is newer than version {VERSION}. Upgrade mmoom')
+    return event
 
 
 def _strict(value: Any) -> Any:

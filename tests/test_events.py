@@ -51,6 +51,11 @@ def test_a_write_that_a_full_disk_cut_short_does_not_take_the_next_event_with_it
     assert [event['iter'] for event in read_events(file.path)] == [1, 3]
 
 
+def test_a_line_that_is_no_event_is_passed_over(tmp_path):
+    (tmp_path / 'events.jsonl').write_text('[' * 100_000 + '\n7\n{"version": 1}\n')
+    assert list(read_events(tmp_path / 'events.jsonl')) == [dict(version=1)]
+
+
 def test_a_newer_format_is_refused_with_the_fix(tmp_path):
     (tmp_path / 'events.jsonl').write_text('{"version": 2}\n')
     with pytest.raises(ValueError, match='Upgrade mmoom'):

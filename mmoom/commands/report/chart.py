@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from mmoom.commands.report.runs import Run
+from mmoom.commands.report.summary import printable
 
 KIND_COLOURS = {'non_finite': '#c2255c', 'oom': '#d9730d', 'leak': '#7048e8'}
 _GREY = '#667085'
@@ -76,7 +78,8 @@ def draw_chart(run: Run, names: list[str]) -> bytes | None:
     if not heights:
         return None
 
-    with rc_context(_STYLE):
+    with rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter('ignore', UserWarning)  # about letters that the font lacks
         figure = Figure(figsize=(11, sum(heights) + 0.6), layout='constrained')
         grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
         panels = list(grid[:, 0])
@@ -89,7 +92,7 @@ def draw_chart(run: Run, names: list[str]) -> bytes | None:
             lines = {line.get_label(): line for axes in panels for line in axes.get_lines()}
             ranks = [line for label, line in lines.items() if str(label).startswith('rank')]
             figure.legend(handles=ranks, loc='outside upper right', ncols=7, frameon=False)
-        panels[-1].set_xlabel('iteration' if phase == 'train' else f'{phase} batch')
+        panels[-1].set_xlabel('iteration' if phase == 'train' else f'{printable(phase[:10])} batch')
         x_axis = panels[-1].xaxis
         x_axis.set_major_locator(MaxNLocator(steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         x_axis.set_major_formatter(StrMethodFormatter('{x:,.0f}'))
@@ -116,7 +119,7 @@ def _lanes(run: Run, phase: str) -> dict[tuple[str, str], list[int]]:
 def _draw_lanes(axes: Axes, lanes: dict[tuple[str, str], list[int]]) -> None:
     for row, ((_, colour), positions) in enumerate(lanes.items()):
         axes.plot(positions, [row] * len(positions), 'o', color=colour, markersize=5)
-    axes.set_yticks(range(len(lanes)), [label for label, _ in lanes])
+    axes.set_yticks(range(len(lanes)), [printable(label) for label, _ in lanes])
     axes.set_ylim(len(lanes) - 0.4, -0.6)
     axes.grid(axis='y', color='#eaecf0')
     axes.tick_params(length=0)
@@ -133,7 +136,7 @@ def _draw_curve(
     axes: Axes, name: str, points: dict[int, dict[int, float | None]], ranks: list[int]
 ) -> None:
     values = sorted(v for line in points.values() for v in line.values() if v is not None)
-    scale, title = 1, name[:40]
+    scale, title = 1, printable(name[:40])
     if name != 'loss':
         scale, unit = (2**30, 'GiB') if values[-1] >= 2**31 else (2**20, 'MiB')
         title = f'{_GAUGE_TITLES.get(name, f"memory: {title}")} ({unit})'

@@ -42,23 +42,28 @@ def render_page(title: str, runs: Sequence[Run], left_out: int = 0) -> bytes:
 
 def _section(run: Run, anchor: str) -> Element:
     section = _tag('section', _tag('h2', f'Run {run.name}'), _note(summary.extent(run)), id=anchor)
+    section.extend(map(_note, run.left_out))
     if stop := summary.stop_of(run):
         section.append(_tag('p', _tag('b', f'Stopped at {stop.step}. '), stop.message, css='stop'))
     counts = [_tag('li', _tag('b', f'{n:,}'), f' {what}') for what, n in summary.tally(run).items()]
-    section.append(_tag('ul', *(counts or [_tag('li', 'No faults')]), css='tally'))
+    section.append(_tag('ul', *(counts or [_tag('li', summary.no_faults(run))]), css='tally'))
     main_curves, other_curves = curves_of(run)
-    if chart := draw_chart(run, main_curves):
-        section.append(_chart(chart))
-    if other_curves and (chart := draw_chart(run, other_curves)):
-        section.append(_tag('details', _tag('summary', 'Other memory gauges'), _chart(chart)))
+    section.extend(_chart(run, main_curves))
+    if other_curves:
+        heading = _tag('summary', 'Other memory gauges')
+        section.append(_tag('details', heading, *_chart(run, other_curves)))
     for part in (_leaks, _samples, _plans, _events):
         section.extend(part(run))
     return section
 
 
-def _chart(svg: bytes) -> Element:
+def _chart(run: Run, curves: list[str]) -> list[Element]:
+    try:
+        svg = draw_chart(run, curves)
+    except Exception as error:  # the rest of the page is still of use
+        return [_note(f'The chart could not be drawn: {error!r}.')]
     alt = 'Curves over the iterations, with the events marked'
-    return _tag('img', src=_data_url('svg+xml', svg), alt=alt, css='chart')
+    return [_tag('img', src=_data_url('svg+xml', svg), alt=alt, css='chart')] if svg else []
 
 
 def _leaks(run: Run) -> list[Element]:

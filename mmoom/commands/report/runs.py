@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmoom.events import MAX_FILE_BYTES, read_events
+from mmoom.commands.report.fields import checked_fields
+from mmoom.events import MAX_FILE_BYTES, numbered_lines, parse_event
 
 MAX_RUNS = 20
 _LARGEST_FILE = 8 * MAX_FILE_BYTES
-_COMMON_FIELDS = {'version', 'kind', 'phase', 'iter', 'rank', 'action', 'time', 'message'}
 _LABELS = {
     ('non_finite', 'skip'): 'non-finite: skipped',
     ('non_finite', 'retry_fp32'): 'non-finite: retried in fp32',
@@ -21,7 +21,8 @@ _LABELS = {
     ('oom', 'split'): 'out of memory: split the batch',
     ('oom', 'skip'): 'out of memory: skipped',
     ('oom', 'cpu'): 'out of memory: ran on the CPU',
-    ('oom', 'relax'): 'memory to spare: faster plan',
+    ('oom', 'relax'): 'went back to a lighter plan',
+    ('rollback', 'incomplete'): 'rollback: left something changed',
     ('headroom', 'advise'): 'advice on batch size',
     ('leak', 'report'): 'leak found',
     ('leak', 'checkpoint'): 'saved a rescue checkpoint',
@@ -106,6 +107,7 @@ class Leak(NamedTuple):
 class Run:
     folder: Path
     ranks: set[int] = field(default_factory=set)
+    phases: set[str] = field(default_factory=set)
     last_iteration: int = 0
     last_time: float = 0
     # curves[phase][name][rank][iteration], where name is 'loss' or a gauge
@@ -114,8 +116,12 @@ class Run:
     )
     incidents: dict[Incident, set[int]] = field(default_factory=lambda: defaultdict(set))
     samples: dict[str, Sample] = field(default_factory=dict)
-    plans: dict[Plan, set[Step]] = field(default_factory=lambda: defaultdict(set))
+    plan_uses: list[tuple[Plan, Step]] = field(default_factory=list)
+    inexact_steps: set[Step] = field(default_factory=set)
     leaks: dict[tuple[str, int, str | None], Leak] = field(default_factory=dict)
+    bad_lines: int = 0
+    first_bad_line: str = ''  # where it is, and what is wrong with it
+    bad_files: list[str] = field(default_factory=list)  # each name, with the reason
 
     @property
     def name(self) -> str:
@@ -130,83 +136,108 @@ class Run:
         """Samples at fault, then those that were in the most failed batches."""
         return sorted(self.samples.values(), key=lambda item: (not item.faults, -len(item.steps)))
 
+    @property
+    def plans(self) -> dict[Plan, set[Step]]:
+        """A plan isn't exact at a step of which any event, on any rank, says that it isn't."""
+        plans = defaultdict(set)
+        for plan, step in self.plan_uses:
+            plans[plan._replace(exact=False) if step in self.inexact_steps else plan].add(step)
+        return plans
+
+    @property
+    def left_out(self) -> list[str]:
+        """A sentence for each part of the files that could not be read."""
+        notes = list(self.bad_files)
+        if self.bad_lines:
+            lines = f'{self.bad_lines:,} unreadable line{"s" * (self.bad_lines > 1)}'
+            notes.append(f'{lines}. The first is {self.first_bad_line}')
+        return [f'Left out: {note}.' for note in notes]
+
     def read(self, path: Path) -> None:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError(f'{path} is over {_LARGEST_FILE >> 20} MiB: no hook writes that much.')
+        try:
+            size = path.stat().st_size
+            if not path.is_file():  # opening a pipe would wait for ever
+                raise OSError('it is not a regular file')
+            if size > _LARGEST_FILE:
+                raise OSError(f'it is over {_LARGEST_FILE >> 20} MiB, and no hook writes that much')
+            self._read_lines(path)
+        except OSError as error:
+            self.bad_files.append(f'{path.name}: {error.strerror or error}')
+
+    def _read_lines(self, path: Path) -> None:
         iteration = 0
-        for number, event in enumerate(read_events(path), 1):
+        for number, line in numbered_lines(path):
             try:
-                phase, count = str(event['phase']), int(event['iter'])
-                iteration = count if phase == 'train' else iteration
-                self._add(event, Step(iteration, 0 if phase == 'train' else count, phase))
-            except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-                raise ValueError(f'Event {number} of {path} is malformed: {error!r}.') from error
+                event = checked_fields(parse_event(line))
+            except ValueError as error:
+                self.bad_lines += 1
+                if self.bad_lines == 1:
+                    self.first_bad_line = f'line {number:,} of {path.name}: {error}'
+                continue
+            phase, count = event['phase'], event['iter']
+            iteration = count if phase == 'train' else iteration
+            self._add(event, Step(iteration, 0 if phase == 'train' else count, phase))
 
     def _add(self, event: dict[str, Any], step: Step) -> None:
-        kind, action, rank = str(event['kind']), str(event['action']), int(event['rank'])
+        kind, action, rank = event['kind'], event['action'], event['rank']
         self.ranks.add(rank)
+        self.phases.add(step.phase)
         self.last_iteration = max(self.last_iteration, step.iteration)
-        self.last_time = max(self.last_time, float(event.get('time') or 0))
+        self.last_time = max(self.last_time, event.get('time') or 0)
         if action == 'sample':
-            for name, value in event.items():
-                is_curve = name == 'loss' if kind == 'loss' else kind == 'memory'
-                is_number = value is None or isinstance(value, (int, float))
-                if is_curve and is_number and name not in _COMMON_FIELDS:
-                    points = self.curves[step.phase][name][rank]
-                    points[step.batch or step.iteration] = _optional(float, value)
+            for name, value in event['points'].items():
+                self.curves[step.phase][name][rank][step.batch or step.iteration] = value
             return
 
-        message, cause = str(event.get('message', '')), str(event.get('cause', ''))
+        message, cause = event.get('message', ''), event.get('cause', '')
         self.incidents[Incident(step, kind, action, message, cause)].add(rank)
+        if event.get('exact') is False:
+            self.inexact_steps.add(step)
         # If the batch fitted with another memory plan, none of its samples is at fault.
         if kind == 'non_finite' or (kind == 'oom' and action in ('skip', 'cpu', 'stop')):
-            batch = event.get('samples') or ()
+            batch = event.get('samples', ())
             # If some samples have flaws, the others in the batch are not at fault.
             for sample in [sample for sample in batch if sample.get('flaws')] or batch:
                 self._add_sample(sample, kind, step)
         if kind == 'oom' and action in ('recompute', 'split', 'relax') and event.get('plan'):
-            blocks = (event['plan'].get('recompute') or {}).items()
-            recompute = tuple((name, int(chunks)) for name, chunks in blocks)
-            parts = int(event['plan'].get('parts', 1))
-            self.plans[Plan(recompute, parts, _optional(bool, event.get('exact')))].add(step)
+            recompute, parts = event['plan'].get('recompute', ()), event['plan'].get('parts', 1)
+            self.plan_uses.append((Plan(recompute, parts, event.get('exact')), step))
         if kind == 'leak' and event.get('gauge') and cause not in _OTHER_GROWTH:
             self._add_leak(event, step, rank)
 
     def _add_sample(self, fields: dict[str, Any], kind: str, step: Step) -> None:
-        file = str(fields.get('file') or '(no file name)')
+        file = fields.get('file') or '(no file name)'
         sample = self.samples.setdefault(file, Sample(file))
         sample.steps.add(step)
         sample.kinds.add(kind)
         if not sample.flaws:
-            sample.flaws = [str(flaw) for flaw in fields.get('flaws') or ()]
-            sample.boxes = [
-                [_optional(float, value) for value in (left, top, right, bottom)]
-                for left, top, right, bottom in fields.get('boxes') or ()
-            ]
-            sample.bad_boxes = set(fields.get('bad_boxes') or ())
-            sample.size = tuple(map(int, fields.get('size') or ()))
-            sample.instances = _optional(int, fields.get('instances'))
+            sample.flaws = fields.get('flaws', [])
+            sample.boxes = fields.get('boxes', [])
+            sample.bad_boxes = set(fields.get('bad_boxes', ()))
+            sample.size = tuple(fields.get('size', ()))
+            sample.instances = fields.get('instances')
             sample.mixed = bool(fields.get('mixed'))
 
     def _add_leak(self, event: dict[str, Any], step: Step, rank: int) -> None:
         """A later event about the same holder updates its numbers."""
-        gauge, holder = str(event['gauge']), _optional(str, event.get('holder'))
-        rate = _optional(float, event.get('rate'))
-        end = _optional(int, event.get('runs_out_at'))
-        # When a leak stops the run, every rank records the event of the rank that leaks.
-        for owner in map(int, event.get('ranks') or [rank]):
-            known = self.leaks.get((gauge, owner, holder))
-            first = known.step if known else step
-            self.leaks[gauge, owner, holder] = Leak(first, gauge, owner, holder, rate, end)
-
-
-def _optional(convert: type, value: Any) -> Any:
-    return None if value is None else convert(value)
+        gauge, holder = event['gauge'], event.get('holder')
+        # A stop lists every rank that leaks, but has the holder and figures of the first only.
+        owner = (event.get('ranks') or [rank])[0]
+        known = self.leaks.get((gauge, owner, holder))
+        self.leaks[gauge, owner, holder] = Leak(
+            known.step if known else step,
+            gauge,
+            owner,
+            holder,
+            event.get('rate'),
+            event.get('runs_out_at'),
+        )
 
 
 def find_runs(path: Path) -> list[Run]:
     """The runs in a work folder, a run's folder or an event file, newest first."""
-    path = path.resolve(strict=True)
+    path.stat()  # for a loop of links, `resolve` raises no OSError
+    path = path.resolve()
     patterns = ('events*.jsonl', 'mmoom/events*.jsonl', '*/mmoom/events*.jsonl')
     files = [path] if path.is_file() else [file for glob in patterns for file in path.glob(glob)]
     if not files:
@@ -217,7 +248,8 @@ def find_runs(path: Path) -> list[Run]:
     runs: dict[Path, Run] = {}
     for file in sorted(files):
         runs.setdefault(file.parent, Run(file.parent)).read(file)
-    found = [run for run in runs.values() if run.ranks]
-    if not found:
-        raise ValueError(f'{files[0]} holds no complete mmoom event.')
+    found = [run for run in runs.values() if run.ranks or run.left_out]
+    if not any(run.ranks for run in found):
+        reasons = found[0].left_out if found else []
+        raise ValueError(' '.join([f'{path} has no readable mmoom event.', *reasons]))
     return sorted(found, key=lambda run: (run.last_time, run.name), reverse=True)

@@ -23,8 +23,17 @@ def listed_ranks(ranks: Iterable[int]) -> str:
 
 
 def extent(run: Run) -> str:
+    if not run.ranks:
+        return 'no readable events'
     reached = f'recorded up to iteration {run.last_iteration:,}'
-    return f'{counted(len(run.ranks), "rank")}, {reached if run.last_iteration else "evaluation"}'
+    return (
+        f'{counted(len(run.ranks), "rank")}, {reached if "train" in run.phases else "evaluation"}'
+    )
+
+
+def no_faults(run: Run) -> str:
+    """What to say of an empty tally. A line that was left out may have been a fault."""
+    return 'No fault among the readable events' if run.left_out else 'No faults'
 
 
 def tally(run: Run) -> dict[str, int]:
@@ -54,7 +63,8 @@ def describe_exactness(plan: Plan) -> str:
 
 
 def summarize(run: Run) -> str:
-    lines = [f'{count:,} x {label}' for label, count in tally(run).items()] or ['No faults.']
+    lines = [f'{count:,} x {label}' for label, count in tally(run).items()]
+    lines = lines or [f'{no_faults(run)}.']
     for leak in list(run.leaks.values())[:_MAX_LISTED]:
         lines.append(f'Leak: {describe_growth(leak)}. Holder: {leak.holder or "not found"}')
     for plan, steps in run.plans.items():
@@ -66,9 +76,9 @@ def summarize(run: Run) -> str:
         lines.append(f'... and {more:,} more.')
     if stop := stop_of(run):
         lines.append(f'Stopped at {stop.step}: {stop.message}')
-    return '\n  '.join(map(_printable, [f'Run {run.name}: {extent(run)}', *lines]))
+    return '\n  '.join(map(printable, [f'Run {run.name}: {extent(run)}', *lines, *run.left_out]))
 
 
-def _printable(line: str) -> str:
-    """An escape code in a file name could otherwise control the terminal."""
+def printable(line: str) -> str:
+    """An escape code could control the terminal, and a lone surrogate can't be drawn."""
     return ''.join(letter if letter.isprintable() else ' ' for letter in line)

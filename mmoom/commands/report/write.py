@@ -12,15 +12,18 @@ PAGE_NAME = 'mmoom_report.html'
 
 
 def write_report(work_dir: Path, output: Path | None = None) -> str:
-    """Raises ValueError for a folder without readable events, and OSError for a missing one."""
+    """Raises ValueError for a folder without readable events, and OSError for a bad path."""
     runs = find_runs(work_dir)
     shown, left_out = runs[:MAX_RUNS], len(runs[MAX_RUNS:])
     folder = work_dir if work_dir.is_dir() else work_dir.parent
-    output = output or folder
-    if output.is_dir():
-        output /= PAGE_NAME
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_bytes(render_page(folder.resolve().name, shown, left_out))
+    page, output = render_page(folder.resolve().name, shown, left_out), output or folder
+    try:
+        if output.is_dir():
+            output /= PAGE_NAME
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_bytes(page)
+    except OSError as error:
+        raise OSError(f"{output} can't be written: {error}. Give another --output.") from error
 
     # The newest run comes last, where a terminal shows it.
     lines = [f'Not shown: {counted(left_out, "older run")}.'] if left_out else []

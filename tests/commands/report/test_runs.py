@@ -75,7 +75,7 @@ def test_kinds_and_fields_from_a_later_mmoom_do_no_harm(tmp_path):
 
 def test_a_malformed_event_is_named(tmp_path):
     events_of(tmp_path).write('oom', 'train', 1, 'skip', samples=['a.png'])
-    with pytest.raises(ValueError, match=r'Event 1 of .*events_rank0.jsonl is malformed'):
+    with pytest.raises(ValueError, match=r'line 1 of events_rank0.jsonl: `samples`'):
         find_runs(tmp_path)
 
 
@@ -90,3 +90,38 @@ def test_a_file_name_cannot_drive_the_terminal(tmp_path):
     batch = [sample('\x1b[2Ja.png', flaws=['NaN pixels.'])]
     events_of(tmp_path).write('non_finite', 'train', 1, 'skip', samples=batch)
     assert 'Sample:  [2Ja.png' in summarize(find_runs(tmp_path)[0])
+
+
+@pytest.mark.parametrize('kind, action', [('rollback', 'incomplete'), ('oom', 'recompute')])
+def test_a_plan_is_not_called_exact_if_any_event_of_its_step_is_not(tmp_path, kind, action):
+    plan = dict(recompute={'neck': 1}, parts=1)
+    events_of(tmp_path).write('oom', 'train', 3, 'recompute', plan=plan, exact=True)
+    events_of(tmp_path, rank=1).write(kind, 'train', 3, action, plan=plan, exact=False)
+    summary = summarize(find_runs(tmp_path)[0])
+    assert '(approximate)' in summary and '(exact)' not in summary
+
+
+def test_only_true_counts_as_exact(tmp_path):
+    events_of(tmp_path).write('oom', 'train', 3, 'split', plan=dict(parts=2), exact='False')
+    assert '(exactness not recorded)' in summarize(find_runs(tmp_path)[0])
+
+
+def test_an_incomplete_rollback_is_listed(tmp_path):
+    fields = dict(message='`ema` stays changed.', names=['ema'], exact=False)
+    events_of(tmp_path).write('rollback', 'train', 3, 'incomplete', **fields)
+    (run,) = find_runs(tmp_path)
+    assert '1 x rollback: left something changed' in summarize(run)
+    assert [item.message for item in run.timeline] == ['`ema` stays changed.']
+
+
+def test_a_stop_does_not_give_one_ranks_leak_to_the_others(tmp_path):
+    for rank, holder in enumerate('ab'):
+        events = events_of(tmp_path, rank=rank)
+        events.write('leak', 'train', 9, 'report', gauge='heap', holder=holder, ranks=[rank])
+        events.write('leak', 'train', 9, 'stop', gauge='heap', holder='a', ranks=[0, 1])
+    assert list(find_runs(tmp_path)[0].leaks) == [('heap', 0, 'a'), ('heap', 1, 'b')]
+
+
+def test_a_stop_before_the_first_iteration_is_not_called_evaluation(tmp_path):
+    events_of(tmp_path).write('error', 'train', 0, 'stop')
+    assert 'evaluation' not in summarize(find_runs(tmp_path)[0])
