@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from pathlib import Path
-from typing import Sequence
+from typing import Sequence, TextIO
 
+from mmoom.commands.failure import describe_error
 from mmoom.diagnose.scan import explain_stream
 from mmoom.version import __version__
+
+# As shells report them: 128 plus the number of SIGINT or SIGPIPE.
+_INTERRUPTED, _READER_LEFT = 130, 141
 
 
 def _declare_explain(parser: ArgumentParser) -> None:
@@ -23,6 +29,8 @@ def _explain(args: Namespace) -> str:
         raise ValueError(
             f'{args.file} is compressed. Unpack it, as in `zcat FILE | mmoom explain -`'
         )
+    if args.file == '-' and sys.stdin is None:
+        raise OSError('stdin is closed. Give a file name.')
     if args.file == '-' and sys.stdin.isatty():
         print('Paste the error, then press Ctrl-D (Ctrl-Z on Windows).', file=sys.stderr)
     with sys.stdin.buffer if args.file == '-' else open(args.file, 'rb') as binary:
@@ -78,7 +86,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Return the exit status: 0, or 2 for input that can't be used."""
+    """Return the exit status: 0, 2 for any failure, or that of the signal that ended it."""
     parser = ArgumentParser('mmoom', description='Explain failures, size batches and show runs.')
     parser.add_argument('--version', action='version', version=f'mmoom {__version__}')
     commands = parser.add_subparsers(dest='command', required=True)
@@ -88,11 +96,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=run)
     args = parser.parse_args(argv)
     try:
-        answer = args.run(args)
+        _print(args.run(args), sys.stdout)
+        return 0
+    except BrokenPipeError:  # as with `| head`, which is no failure to complain of
+        return _READER_LEFT
+    except KeyboardInterrupt:
+        status, complaint = _INTERRUPTED, 'interrupted.'
     except (OSError, ValueError) as error:
-        print(f'mmoom {args.command}: {error}', file=sys.stderr)
-        return 2
+        status, complaint = 2, str(error)
+    except Exception as error:
+        status, complaint = 2, f'failed with {describe_error(error)}'
+    with suppress(OSError):
+        _print(f'mmoom {args.command}: {complaint}', sys.stderr)
+    return status
+
+
+def _print(text: str, stream: TextIO | None) -> None:
+    if stream is None:
+        raise OSError('the output is closed.')
     # A file name may have letters that the terminal's encoding lacks.
-    encoding = sys.stdout.encoding or 'utf-8'
-    print(answer.encode(encoding, 'backslashreplace').decode(encoding))
-    return 0
+    encoding = stream.encoding or 'utf-8'
+    try:
+        print(text.encode(encoding, 'backslashreplace').decode(encoding), file=stream, flush=True)
+    except OSError:
+        # Python flushes the stream again at exit, and would print that error too.
+        with open(os.devnull, 'wb') as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise

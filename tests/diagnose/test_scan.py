@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import textwrap
 import tracemalloc
 from pathlib import Path
@@ -221,3 +222,14 @@ _AMOUNTS = st.sampled_from(['0 bytes', '0.00 GiB', '3.00 MiB', '1,50 GiB', '80.0
 @given(st.tuples(*[_AMOUNTS] * 5), st.sampled_from(list(CASES.values())), st.integers(0, 400))
 def test_impossible_figures_and_cut_messages_still_get_an_answer(amounts, case, cut):
     assert explain(case[0][:cut] + '\n' + classic(*amounts)).status in ('explained', 'unclear')
+
+
+_FIGURES = st.sampled_from(
+    ['0', '0.0', '1', '-1', '1e308', 'nan', '9' * 20, '9' * 5000, '\u0663', '']
+)
+
+
+@given(st.sampled_from(list(CASES.values())), st.randoms(use_true_random=False), _FIGURES, _FIGURES)
+def test_any_figure_of_any_message_may_be_absurd(case, random, one, other):
+    message = re.sub(r'\d[\d.]*', lambda old: random.choice([old[0], old[0], one, other]), case[0])
+    json.dumps(explain(message).as_json(), allow_nan=False)

@@ -82,4 +82,5 @@ class BatchAndLR:
 
     @property
     def _optimizer(self) -> Mapping[str, Any]:
-        return self.config['optim_wrapper'].get('optimizer') or {}
+        optimizer = self.config['optim_wrapper'].get('optimizer')
+        return optimizer if isinstance(optimizer, Mapping) else {}

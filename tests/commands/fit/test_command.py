@@ -30,6 +30,12 @@ class Weighty(Toy):
         return dict(loss_extra=self.extra.sum(), **super().forward(*args, **kwargs))
 
 
+@MODELS.register_module(force=True)
+class Faulty(Toy):
+    def forward(self, *args, **kwargs):
+        raise IndexError('a bug')
+
+
 @pytest.fixture
 def fit(capsys, monkeypatch):
     monkeypatch.setattr('mmengine.runner.runner.collect_env', dict)
@@ -176,12 +182,21 @@ def test_the_search_ends_at_the_size_of_the_dataset(tmp_path, fit):
         ('--cfg-options train_dataloader.batch_size=0', 'batch_size must be'),
         ('--cfg-options train_dataloader.dataset.length=0', 'training set is empty'),
         ('--cfg-options model.type=Absent', 'Absent'),
+        ('--cfg-options optim_wrapper.optimizer=SGD', 'optimizer.lr as a number'),
+        ('--cfg-options model.type=Faulty', "can't be measured. IndexError: a bug (at "),
     ],
 )
 def test_input_that_cannot_be_used_is_named(tmp_path, fit, arguments, complaint):
     assert complaint in fit(write_config(tmp_path), *arguments.split(), status=2)
 
 
-def test_a_config_that_cannot_be_loaded_is_named(tmp_path, fit):
-    (tmp_path / 'broken.py').write_text('model = dict(')
-    assert "broken.py can't be loaded. SyntaxError" in fit(tmp_path / 'broken.py', status=2)
+@pytest.mark.parametrize(
+    'text, error', [('model = dict(', 'SyntaxError'), ('raise SystemExit(0)', 'SystemExit')]
+)
+def test_a_config_that_cannot_be_loaded_is_named(tmp_path, fit, text, error):
+    (tmp_path / 'broken.py').write_text(text)
+    assert f"broken.py can't be loaded. {error}" in fit(tmp_path / 'broken.py', status=2)
+
+
+def test_a_folder_is_not_taken_for_a_missing_config(tmp_path, fit):
+    assert 'is a folder' in fit(tmp_path, status=2)
