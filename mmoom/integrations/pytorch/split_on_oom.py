@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import logging
-from typing import Any, Callable, Sequence
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +19,9 @@ from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.journal import Journal
 from mmoom.oom.evaluation import Evaluator, Inference
 from mmoom.step.work import Part
+
+# Kept if equal in all parts. A number is not: it may be a count or a sum over its part.
+_LABELS = (type(None), str, bytes, Enum, torch.dtype, torch.device)
 
 
 def split_on_oom(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,31 +55,128 @@ class _Call(Inference):
         return self._function(*args, **kwargs)
 
     def join(self, outputs: Sequence[Any], parts: Sequence[Part]) -> Any:
-        return _join(outputs, [len(part.samples or ()) for part in parts])
+        try:
+            return _join(outputs, [len(part.samples or ()) for part in parts])
+        except Exception as error:  # the results' own classes take part, and may raise anything
+            raise TrainingStopped(
+                "The batch ran in parts, but it isn't clear how to join the "
+                f'{type(outputs[0]).__name__} that each returned: {error}. Return tensors with one '
+                'row a sample, or a list with one item a sample.'
+            ) from error
 
 
-def _join(results: Sequence[Any], sizes: Sequence[int]) -> Any:
+def _join(results: Sequence[Any], sizes: list[int]) -> Any:
+    """What the whole batch would have given. Raises if that is in doubt."""
     first = results[0]
+    if any(type(one) is not type(first) for one in results):
+        raise ValueError('the parts gave different types')
+    if isinstance(first, _LABELS) and all(one == first for one in results):
+        return first
     if _has_rows(results, sizes):
-        return torch.cat(list(results)) if isinstance(first, Tensor) else np.concatenate(results)
-    if isinstance(first, dict):
-        return type(first)(**{key: _join([one[key] for one in results], sizes) for key in first})
+        _check_distinct(results)
+        if isinstance(first, Tensor):
+            return torch.cat(list(results))
+        return (np.ma.concatenate if np.ma.isMaskedArray(first) else np.concatenate)(results)
     if isinstance(first, (list, tuple)):
-        by_sample = isinstance(first, list) and list(map(len, results)) == list(sizes)
-        columns = list(zip(*results)) if len(set(map(len, results))) == 1 else None
-        if by_sample and not (columns and all(_has_rows(column, sizes) for column in columns)):
+        items = _join_items(results, sizes)
+        return type(first)(*items) if hasattr(first, '_fields') else type(first)(items)
+    if isinstance(first, Mapping) or _is_record(first):
+        return _join_object(results, sizes)
+    raise ValueError(f'a value of type {type(first).__name__} has no row for each sample')
+
+
+def _join_items(results: Sequence[Any], sizes: list[int]) -> list[Any]:
+    """A list or tuple has either one item a sample, or fields that each cover the batch."""
+    first = results[0]
+    if list(map(len, results)) == sizes and not hasattr(first, '_fields'):
+        columns = list(zip(*results)) if len(set(sizes)) == 1 else []
+        with_rows = [set(_row_checks(column, sizes)) == {True} for column in columns]
+        are_alike = len({(type(item), getattr(item, 'ndim', None)) for item in first}) == 1
+        # One sample's item can have as many rows as the part has samples by chance.
+        may_be_fields = any(with_rows) and (all(with_rows) or not are_alike)
+        if isinstance(first, list) and not may_be_fields:
+            _check_distinct(results)
             return [item for one in results for item in one]
-        if columns is not None and not by_sample:
-            joined = [_join(column, sizes) for column in columns]
-            return type(first)(*joined) if hasattr(first, '_fields') else type(first)(joined)
-    if first is None:
-        return None
-    raise TrainingStopped(
-        f"The batch ran in parts, but it isn't clear how to join the {type(first).__name__} that "
-        'each returned. Return tensors with one row a sample, or a list with one item a sample.'
-    )
+        if isinstance(first, list) or not any(with_rows):
+            raise ValueError('its items may be samples or fields')
+    return list(_join_fields([dict(enumerate(one)) for one in results], sizes).values())
 
 
-def _has_rows(results: Sequence[Any], sizes: Sequence[int]) -> bool:
+def _join_object(results: Sequence[Any], sizes: list[int]) -> Any:
+    """Join both items and attributes. Hugging Face's outputs have their fields as both."""
+    first = results[0]
+    items = _join_fields(results, sizes) if isinstance(first, Mapping) else {}
+    attributes = [_attributes(one) for one in results]
+    if isinstance(first, dict) or _is_record(first):
+        joined = copy.copy(first)  # constructors differ, and `__post_init__` must not run twice
+        for key, item in items.items():
+            joined[key] = item
+        done = {name for name, value in attributes[0].items() if _is_item(first, name, value)}
+        for name in done:
+            object.__setattr__(joined, name, items[name])
+    else:
+        # Only its constructor knows where such a mapping keeps its items.
+        joined = type(first)(items)
+        if joined.keys() != items.keys() or any(joined[key] is not items[key] for key in items):
+            raise ValueError(f"a {type(first).__name__} can't be built from its items")
+        done = set.intersection(*map(_set_by_constructor, results))
+    rest = [{name: one[name] for name in one if name not in done} for one in attributes]
+    for name, value in _join_fields(rest, sizes).items():
+        object.__setattr__(joined, name, value)  # a dataclass may be frozen
+    return joined
+
+
+def _join_fields(results: Sequence[Mapping[Any, Any]], sizes: list[int]) -> dict[Any, Any]:
+    if any(one.keys() != results[0].keys() for one in results):
+        raise ValueError('the parts gave different keys or lengths')
+    return {key: _join([one[key] for one in results], sizes) for key in results[0]}
+
+
+def _check_distinct(results: Sequence[Any]) -> None:
+    if len(set(map(id, results))) < len(results):
+        raise ValueError('several parts gave the same object, such as a constant or a buffer')
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace)
+
+
+def _is_item(holder: Any, name: str, value: Any) -> bool:
+    return isinstance(holder, Mapping) and name in holder and holder[name] is value
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()  # maybe slots
+    return {**{f.name: getattr(value, f.name) for f in fields}, **getattr(value, '__dict__', {})}
+
+
+def _set_by_constructor(mapping: Any) -> set[str]:
+    """The attributes that come out the same if the mapping is built again from its items."""
+    rebuilt = _attributes(type(mapping)(dict(mapping)))
+    # Inside a list, an object equals itself without a comparison of its elements.
+    return {
+        name
+        for name, value in _attributes(mapping).items()
+        if name in rebuilt and not isinstance(value, (Tensor, np.ndarray))
+        if [rebuilt[name]] == [value]
+    }
+
+
+def _row_checks(results: Sequence[Any], sizes: list[int]) -> Iterator[bool]:
+    """For each array at any depth, whether it has one row a sample in every part."""
+    if isinstance(results[0], (Tensor, np.ndarray)):
+        yield _has_rows(results, sizes)
+    inside = [_children(one) for one in results]
+    for key in inside[0]:
+        yield from _row_checks([one.get(key) for one in inside], sizes)
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else _attributes(value) if _is_record(value) else {}
+
+
+def _has_rows(results: Sequence[Any], sizes: list[int]) -> bool:
     arrays = all(isinstance(one, (Tensor, np.ndarray)) for one in results)
     return arrays and [one.shape[:1] for one in results] == [(size,) for size in sizes]
