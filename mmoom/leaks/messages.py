@@ -13,7 +13,7 @@ _LEAK_ADVICE = {
     'graph': 'It keeps autograd graphs alive: store `.detach()` or `.item()` instead.',
     'garbage': 'They were collected, and will be from now on. Break the cycle, or use a weakref.',
     'workers': (
-        'Look for a cache in the dataset or a transform. A run with num_workers=0 will name it.'
+        'Look for a cache in the dataset or a transform. A run with num_workers=0 may name it.'
     ),
     'unknown': 'No attribute that the search reached holds it: suspect native code or a local.',
 }
@@ -25,7 +25,8 @@ _CUDNN_ADVICE = (
 _OTHER_GROWTH = {
     'peak': (
         "A step's peak",
-        'It is no leak, as memory comes back between steps: inputs or targets are getting bigger.',
+        'It is no leak, as that memory comes back between steps. Inputs or targets may be '
+        'getting bigger.',
     ),
     'fragmentation': (
         "The allocator's unused cache",
