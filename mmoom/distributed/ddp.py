@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import functools
 import threading
+import zlib
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmoom.distributed import private
@@ -35,6 +36,7 @@ _WORTH_PROMISING = 4
 _STATUSES = 8
 _MOST_COLLECTIVES = 2**40
 _SECONDS_TO_NOTICE_A_DEATH = 1
+_END = "the step's end"
 
 
 def replicas_for(model: nn.Module, peers: Peers) -> Replicas:
@@ -60,25 +62,41 @@ class DDPReplicas(Replicas):
         # A static graph's first round can't be completed with zeros, nor be repeated. If it is
         # interrupted, mmoom averages the gradients itself from then on.
         self._bypasses_ddp = False
-        self._is_alone = False
+        self._is_alone = self._made_a_round = self._graph_was_learnt = False
         self._schedule = Schedule()
+        self._functional = private.functional_collectives()
         self._watches_buckets: bool | None = None
         self._begin(reduces=False)
 
     @contextmanager
     def attempt(self, reduces: bool) -> Iterator[None]:
+        if private.is_joined(self._ddp):
+            raise TrainingStopped(
+                "mmoom can't guard DistributedDataParallel under join(), since every rank must "
+                'vote in every step. Give all ranks as many batches, as DistributedSampler does.'
+            )
         self._begin(reduces)
         self._watch_buckets_when_useful()
         with ExitStack() as stack:
             for name in private.COLLECTIVES:
                 stack.enter_context(patched(dist.ProcessGroup, name, self._after_a_vote(name)))
+            for name in private.POINT_TO_POINT:
+                stack.enter_context(patched(dist.ProcessGroup, name, self._refused(name)))
+            for operator in self._functional:
+                vote = functools.partial(self._before_collective, str(operator))
+                stack.enter_context(private.preceded_by(vote, operator))
             forward = functools.partial(self._forward, self._ddp.forward)
+            stack.enter_context(patched(DistributedDataParallel, 'forward', self._other_forward()))
             stack.enter_context(patched(self._ddp, 'forward', forward))
             yield
 
     def alone(self) -> ContextManager[None]:
         self._bypasses_ddp |= self._is_learning_graph()  # it would count this pass's gradients
         return patched(self, '_is_alone', True)
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._reduces and loss.requires_grad and not self._is_alone:
+            loss.register_hook(lambda _: private.after_backward(self._before_waiting_for_buckets))
 
     def require_whole_backward(self) -> None:
         if self._others_expect_a_round() and (names := self._reducer.left_out()):
@@ -89,15 +107,14 @@ class DDPReplicas(Replicas):
 
     def settle(self, status: int) -> int:
         self._is_open = False
-        self._made_a_round = self._others_expect_a_round()
+        owes_a_round = self._others_expect_a_round()
         if worst := self._peers_status:
             self._catch_up()
-        elif status and (self._made_a_round or self._schedule.promised):
+        elif status and (owes_a_round or self._schedule.promised):
             worst = self._vote_while_catching_up(status)
-        elif worst := self._agree(status, is_last=True):
-            self._schedule.keep_promise(self._ddp.process_group)
-        else:
+        elif not (worst := self._agree(status, _END)):
             self._schedule.note_healthy_end()
+        self._made_a_round |= owes_a_round
         if self._is_learning_graph():
             self._made_a_round = self._reduces and self._graph_was_learnt
             self._bypasses_ddp = bool(worst) and not self._made_a_round
@@ -159,8 +176,16 @@ class DDPReplicas(Replicas):
     def _before_bucket(self) -> None:
         if self._is_open and self._watches_buckets:
             if self._schedule.promised:
-                self._vote()
+                self._vote("one of DDP's buckets")
             self._schedule.note_break()
+
+    def _before_waiting_for_buckets(self) -> None:
+        """DDP's wait can't be interrupted, so first make sure that no rank is waiting elsewhere."""
+        is_in_round = self._is_open and self._has_entered and self._others_expect_a_round()
+        if is_in_round and self._reducer.is_fed():
+            self._peers_status = self._peers_status or self._agree(0, 'the end of backward')
+            if not self._peers_status:  # another forward would begin another round
+                self._has_entered, self._made_a_round, self._votes_on_entry = False, True, True
 
     def _is_learning_graph(self) -> bool:
         return self._ddp.static_graph and not self._reducer.rounds and not self._bypasses_ddp
@@ -175,8 +200,7 @@ class DDPReplicas(Replicas):
         if not self._is_open:
             return forward(*args, **kwargs)
         if not self._is_alone and self._votes_on_entry:
-            self._vote()
-            self._schedule.note_break()
+            self._before_collective("the model's forward")
         if self._is_alone or self._bypasses_ddp:
             if not self._is_alone and ddp.will_sync_module_buffers():
                 private.broadcast_buffers(ddp)
@@ -198,7 +222,7 @@ class DDPReplicas(Replicas):
 
         def vote_once() -> None:
             if not self._graph_was_learnt:
-                self._vote()
+                self._vote('the end of backward')
                 self._graph_was_learnt = True
 
         for output in outputs:
@@ -208,15 +232,15 @@ class DDPReplicas(Replicas):
         method, schedule = getattr(dist.ProcessGroup, name), self._schedule
 
         def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._is_open or group is self.peers.group:
+            if not self._is_open or group is self.peers.group or group.size() == 1:
                 return method(group, *args, **kwargs)
-            small = small_collective(name, args) if group is self._ddp.process_group else None
+            is_everyones = group is self._ddp.process_group
+            small = small_collective(name, args) if is_everyones else None
             if small is None:
-                self._vote()
-                schedule.note_break()
+                self._before_collective(name if is_everyones else 'a collective of some ranks')
                 return method(group, *args, **kwargs)
             if self._peers_status or schedule.promised[:1] != [small]:
-                self._vote()
+                self._vote(f'{name} of {small.size} x {small.dtype}')
                 schedule.promise(small, with_following=bool(self._watches_buckets))
             work = method(group, *args, **kwargs)
             schedule.note_made()
@@ -224,10 +248,43 @@ class DDPReplicas(Replicas):
 
         return call
 
+    def _before_collective(self, name: str) -> None:
+        if self._is_open:
+            self._vote(name)
+            self._schedule.note_break()
+
+    def _refused(self, name: str) -> Callable[..., Any]:
+        method = getattr(dist.ProcessGroup, name)
+
+        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._is_open and group is not self.peers.group:
+                raise TrainingStopped(
+                    f"mmoom can't guard a step that calls torch.distributed's {name}: a rank that "
+                    'failed would leave its partner waiting. Use a collective, such as all_gather.'
+                )
+            return method(group, *args, **kwargs)
+
+        return call
+
+    def _other_forward(self) -> Callable[..., Any]:
+        forward = DistributedDataParallel.forward
+
+        def call(other: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+            if self._is_open and other is not self._ddp:
+                if torch.is_grad_enabled():
+                    raise TrainingStopped(
+                        f"mmoom can't guard a second DistributedDataParallel in one step "
+                        f'({type(other.module).__name__}). Wrap both models in one.'
+                    )
+                self._before_collective("another model's forward")
+            return forward(other, *args, **kwargs)
+
+        return call
+
     def _catch_up(self) -> None:
         """Join what the other ranks may have entered. Promised collectives precede any bucket."""
         self._schedule.keep_promise(self._ddp.process_group)
-        if self._made_a_round:
+        if self._others_expect_a_round():
             self._reducer.finish_round()
 
     def _vote_while_catching_up(self, status: int) -> int:
@@ -237,7 +294,7 @@ class DDPReplicas(Replicas):
 
         def cast() -> None:
             try:
-                vote.set_result(self._agree(status, is_last=True))
+                vote.set_result(self._cast_ballot(status, _END))
             except Exception as error:
                 vote.set_exception(error)
 
@@ -253,22 +310,32 @@ class DDPReplicas(Replicas):
             ) from error
         return vote.result()
 
-    def _vote(self) -> None:
-        self._peers_status = self._peers_status or self._agree(0, is_last=False)
+    def _vote(self, place: str) -> None:
+        self._peers_status = self._peers_status or self._agree(0, place)
         if self._peers_status:
             raise PeerFailed
 
-    def _agree(self, status: int, is_last: bool) -> int:
+    def _agree(self, status: int, place: str) -> int:
+        # Ranks that went on as promised are waiting in a collective, where they can't vote.
+        if self._schedule.promised:
+            with patched(self, '_is_open', False):
+                self._schedule.keep_promise(self._ddp.process_group)
+        return self._cast_ballot(status, place)
+
+    def _cast_ballot(self, status: int, place: str) -> int:
         """The worst status among the faults that came first. Later ones may be their effects."""
-        earliness = _MOST_COLLECTIVES - self._schedule.made
-        first, someone_is_done, someone_goes_on = self.peers.highest(
-            status and earliness * _STATUSES + status, is_last, not is_last
+        made = self._schedule.made
+        earliness, where = _MOST_COLLECTIVES - made, zlib.crc32(f'{place} {made}'.encode())
+        first, highest, negated_lowest = self.peers.highest(
+            status and earliness * _STATUSES + status, where, -where
         )
         first_earliness, worst = divmod(first, _STATUSES)
         self.was_misled = first_earliness > earliness
-        if someone_is_done and someone_goes_on and not worst:
+        if highest != -negated_lowest and not worst:
+            places = dict.fromkeys(self.peers.gather(f'{place}, after {made} small collectives'))
             raise self.peers.give_up(
-                'The ranks made different numbers of collective calls in one step, such as a '
-                'reduce_mean inside a branch that only some of them took.'
+                'The ranks made different collective calls in one step, such as a reduce_mean '
+                'inside a branch that only some of them took, or an all_reduce of a loss that only '
+                f'some have. They had come to: {"; ".join(list(places)[:4])}.'
             )
         return worst

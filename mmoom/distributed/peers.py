@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import ContextManager, TypeVar
 
+from torch import Tensor
+
 from mmoom.errors import TrainingStopped
 
 Item = TypeVar('Item')
@@ -47,6 +49,9 @@ class Replicas:
     def alone(self) -> ContextManager[None]:
         """Surrounds a pass whose gradients are not to be averaged."""
         return nullcontext()
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Backward is about to start from this loss."""
 
     def require_whole_backward(self) -> None:
         """Raise if this rank's backward left out something that the others are waiting for."""

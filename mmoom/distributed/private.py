@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import re
-from typing import Callable
+from typing import Any, Callable, ContextManager
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _find_tensors
 
+from mmoom.utils.patching import patched
+
 # Every spelling of a collective in Python ends in one of these methods of ProcessGroup.
 COLLECTIVES = [
     name
     for name in vars(getattr(dist, 'ProcessGroup', object))
-    if re.match(r'_?(all_?(reduce|gather|to_?all)|broadcast|reduce|barrier|gather|scatter)', name)
+    if re.match(
+        r'_?(all_?(reduce|gather|to_?all)|broadcast|reduce|(monitored_)?barrier|gather|scatter)',
+        name,
+    )
 ]
+POINT_TO_POINT = ('send', 'recv', 'recv_anysource')
+_FUNCTIONAL = (
+    'all_reduce',
+    'all_gather_into_tensor',
+    'reduce_scatter_tensor',
+    'all_to_all_single',
+    'broadcast',
+)
 GATHERS_INTO_ONE_TENSOR = ('_allgather_base', 'all_gather_single')
 
 
@@ -43,6 +57,27 @@ def broadcast_buffers(ddp: DistributedDataParallel) -> None:
 
 def communication_hook(ddp: DistributedDataParallel) -> str | None:
     return ddp._get_ddp_logging_data().get('comm_hook') or None
+
+
+def is_joined(ddp: DistributedDataParallel) -> bool:
+    return ddp._join_config.enable
+
+
+def functional_collectives() -> list[Any]:
+    """Those of `torch.distributed._functional_collectives`, which call the group from C++."""
+    found = [getattr(torch.ops._c10d_functional, name, None) for name in _FUNCTIONAL]
+    return [operator for operator in found if operator is not None]
+
+
+def preceded_by(before: Callable[[], None], operator: Any) -> ContextManager[None]:
+    kernel = operator._op
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            before()
+        return kernel(*args, **kwargs)
+
+    return patched(operator, '_op', call)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -109,6 +109,10 @@ class Reducer:
         named = self._ddp.module.named_parameters() if missing else ()
         return [name for name, parameter in named if parameter in missing]
 
+    def is_fed(self) -> bool:
+        """Has backward given DDP all the gradients that its round needs?"""
+        return self._outputs is not None and bool(self._arrived) and not self.left_out()
+
     def finish_round(self) -> None:
         if self._outputs is None or not self._arrived:
             self.run_round()

@@ -2,7 +2,7 @@
 
 At a vote that finds no fault, all ranks promise to make the collectives that came next in the
 last healthy attempt. A rank that then fails keeps its promise with zeros, so the others don't
-have to ask again. Anything else that the ranks do together ends the promise, with a vote.
+have to ask again. A rank that is about to do something else keeps it too, and then votes.
 """
 
 from __future__ import annotations
@@ -96,9 +96,7 @@ class Schedule:
         self._record.collectives.append(self.promised.pop(0))
 
     def note_break(self) -> None:
-        """If there was a promise, the ranks have just voted."""
         self._record.breaks.append(self.made)
-        self.promised.clear()
 
     def keep_promise(self, group: Any) -> None:
         while self.promised:

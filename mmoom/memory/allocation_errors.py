@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import re
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
+
+from mmoom.memory.cuda import release_cached_memory
+
+Result = TypeVar('Result')
 
 _ALLOCATION_FAILED = re.compile(
     r'(CUDA|HIP|NPU|XPU|MLU|MUSA|CPU|MPS backend)( (driver )?error:)? out of memory'
@@ -42,3 +47,12 @@ def if_it_fits(allocate: Callable[[], Any]) -> Any:
         if is_out_of_memory(error):
             return None
         raise
+
+
+def with_second_try(action: Callable[[], Result]) -> Result:
+    """For mmoom's own small jobs, which can be repeated. If memory runs out, free some first."""
+    if (result := if_it_fits(lambda: [action()])) is not None:
+        return result[0]
+    gc.collect()
+    release_cached_memory()
+    return action()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Iterator, NamedTuple
 
 import psutil
 
-from mmoom.memory.process import Footprint
+from mmoom.memory.process import Footprint, footprint
 
 # Version 1 writes about 2**63 for "no limit".
 _UNLIMITED = 2**60
@@ -54,6 +55,12 @@ class HostLimits:
             with suppress(OSError, ValueError):
                 rooms += filter(None, [group.room()])
         return min([*rooms, *_resource_limits(process)])
+
+
+def share_of_free_memory() -> int:
+    """What this process may take, if the machine's other ranks take as much."""
+    ranks = os.environ.get('LOCAL_WORLD_SIZE') or os.environ.get('SLURM_NTASKS_PER_NODE') or ''
+    return HostLimits().tightest(footprint()).free // (int(ranks) if ranks.isdigit() else 1)
 
 
 def shared_memory_room() -> Room | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from mmoom.utils.tensors import is_strided
 from mmoom.utils.torch_private import OperatorMode, storage_id, storage_of
 from mmoom.utils.trees import tensors_in
 from mmoom.utils.units import format_bytes
@@ -65,5 +66,5 @@ class TensorMeter(OperatorMode):
 
 
 def _storages(tensors: Iterable[Tensor]) -> dict[int, Any]:
-    storages = (storage_of(tensor) for tensor in tensors if tensor.layout == torch.strided)
+    storages = (storage_of(tensor) for tensor in tensors if is_strided(tensor))
     return {storage_id(storage): storage for storage in storages}

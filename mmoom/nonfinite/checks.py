@@ -5,20 +5,29 @@ from __future__ import annotations
 import math
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.nonfinite.bce import BCEShield
-from mmoom.nonfinite.exceptions import is_caused_by_non_finite
+from mmoom.nonfinite.exceptions import is_suspect
+from mmoom.nonfinite.messages import TOO_LARGE
 from mmoom.step.context import RunContext
 from mmoom.step.policy import Check, Monitor
 from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.utils.forward_state import autocast_dtype
-from mmoom.utils.tensors import dense, group_by_kind, has_finite_norm, is_finite, total_norm
+from mmoom.utils.tensors import (
+    dense,
+    floats_in,
+    group_by_kind,
+    has_finite_norm,
+    is_finite,
+    is_strided,
+    total_norm,
+)
 from mmoom.utils.torch_private import BatchNorm, buffer_named, vetted_autocast
 from mmoom.utils.trees import tensors_in
 
@@ -31,6 +40,7 @@ class NonFiniteMonitor(Monitor):
     full_precision: bool
     buffers: BufferCheck
     on_autocast: Callable[[], None]
+    on_suspect: Callable[[Exception], None]
     shield: BCEShield = field(default_factory=BCEShield)
 
     @contextmanager
@@ -66,13 +76,15 @@ class NonFiniteMonitor(Monitor):
         def judge(values: list[float]) -> Fault | None:
             buffer_norm, gradient_norm, scale = values
             if not math.isfinite(buffer_norm) and (names := self.buffers.newly_non_finite()):
-                return Fault(Status.NON_FINITE, 'buffers', names)
+                is_huge = is_finite(attrgetter(names[0])(self.context.model))
+                return Fault(Status.NON_FINITE, 'buffers', names, TOO_LARGE if is_huge else '')
             is_small = gradient_norm < _SAFE_NORM * scale
             if is_small or all(has_finite_norm(gradient, scale) for gradient in gradients):
                 return None
             # A GradScaler drops only non-finite gradients, and would apply huge ones.
-            overflowed = is_scaled and not all(map(is_finite, gradients))
-            return Fault(Status.OVERFLOW if overflowed else Status.NON_FINITE, 'gradients')
+            if all(map(is_finite, gradients)):
+                return Fault(Status.NON_FINITE, 'gradients', text=TOO_LARGE)
+            return Fault(Status.OVERFLOW if is_scaled else Status.NON_FINITE, 'gradients')
 
         scalars = [
             total_norm(self.buffers.groups(), device),
@@ -84,7 +96,8 @@ class NonFiniteMonitor(Monitor):
 
     def on_error(self, error: Exception) -> Fault | None:
         with self.context.journal.optional('look for non-finite values behind an error'):
-            if not is_out_of_memory(error) and is_caused_by_non_finite(error):
+            if not is_out_of_memory(error) and with_second_try(lambda: is_suspect(error)):
+                self.on_suspect(error)
                 return Fault(Status.NON_FINITE)
         return None
 
@@ -104,9 +117,7 @@ class BufferCheck:
         if layout is not self._layout or not layout.none_was_rebound():
             places = (place[:2] for group in layout.groups for place in group)
             found = (buffer_named(*place) for place in places if place not in self._masks)
-            self._groups = group_by_kind(
-                b for b in found if b is not None and b.is_floating_point()
-            )
+            self._groups = group_by_kind(b for b in found if b is not None and _is_checked(b))
             # A rollback may bind the old buffers again.
             self._layout = layout if layout.none_was_rebound() else None
         return self._groups
@@ -116,9 +127,9 @@ class BufferCheck:
         names, masks = [], set()
         for (module, name, _, _), before in self._buffers.saved():
             now = buffer_named(module, name)
-            if now is not None and now.is_floating_point() and not has_finite_norm(now):
+            if now is not None and _is_checked(now) and not has_finite_norm(now):
                 # An attention mask that is built on first use has only negative infinities.
-                if has_finite_norm(before) and not has_finite_norm(now.clamp(min=0)):
+                if has_finite_norm(before) and not has_finite_norm(floats_in(now)[0].clamp(min=0)):
                     names.append(f'{prefixes.get(module, "")}.{name}'.lstrip('.'))
                 else:
                     masks.add((module, name))
@@ -137,10 +148,16 @@ def non_finite_weights(model: nn.Module, device: torch.device) -> list[str]:
     for prefix, module in model.named_modules():
         if isinstance(module, BatchNorm):
             named += module.named_buffers(prefix, recurse=False)
-    named = [(name, one) for name, one in named if not is_lazy(one) and one.is_floating_point()]
-    if math.isfinite(total_norm(group_by_kind(dense(one) for _, one in named), device)):
+    named = [(name, one) for name, one in named if _is_checked(one)]
+    if math.isfinite(total_norm(group_by_kind(one for _, one in named), device)):
         return []
     return [name for name, tensor in named if _is_bad_weight(tensor)]
+
+
+def _is_checked(tensor: Tensor) -> bool:
+    """Norms need an ordinary tensor, with floats of two bytes or more."""
+    has_floats = tensor.is_floating_point() or tensor.is_complex()
+    return has_floats and is_strided(tensor) and tensor.element_size() > 1
 
 
 def _is_bad_weight(tensor: Tensor) -> bool:

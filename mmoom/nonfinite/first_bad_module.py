@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mmoom.utils.autograd import SAFE_DEPTH, nodes_behind
 from mmoom.utils.forward_state import eager_modules
+from mmoom.utils.tensors import floats_in
 from mmoom.utils.trees import tensors_in
 
 
@@ -38,6 +39,7 @@ class Probe:
         self._model = model
         self._calls: list[_Call] = []
         self._nodes: set[Any] = set()
+        self._hooks = ExitStack()
         self._forward: Origin | None = None
         self._backward: Origin | None = None
 
@@ -50,7 +52,8 @@ class Probe:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        # DDP keeps the parameters' nodes for the whole run, and would keep our hooks on them.
+        with self._hooks as stack:
             stack.callback(self._nodes.clear)
             for name, module in eager_modules(self._model).items():
                 enter = functools.partial(self._enter, name)
@@ -59,16 +62,15 @@ class Probe:
             yield
 
     def _enter(self, name: str, module: nn.Module, args: Any) -> None:
-        inputs = _floats(args)
         if self._calls:  # so far, the caller's own operators made these
-            self._watch_gradients(inputs, self._calls[-1])
+            self._watch_gradients(tensors_in(args), self._calls[-1])
         label = f'{name or "the model"} ({type(module).__name__})'
-        self._calls.append(_Call(name, label, *_describe(inputs)))
+        self._calls.append(_Call(name, label, *_describe(floats_in(args))))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         call = self._calls.pop()
-        outputs = _floats(output)
-        self._watch_gradients(outputs, call)
+        outputs = floats_in(output)
+        self._watch_gradients(tensors_in(output), call)
         bad = next((tensor for tensor in outputs if not tensor.isfinite().all()), None)
         if bad is None:
             # A mask's infinities, which a softmax absorbs, are not the cause.
@@ -86,19 +88,16 @@ class Probe:
     def _watch_gradients(self, tensors: list[Tensor], call: _Call) -> None:
         for node in nodes_behind(tensors, self._nodes) if len(self._nodes) < SAFE_DEPTH else ():
             self._nodes.add(node)
-            node.register_hook(functools.partial(self._check_gradient, node.name(), call))
+            check = functools.partial(self._check_gradient, node.name(), call)
+            self._hooks.enter_context(node.register_hook(check))
 
     def _check_gradient(self, operator: str, call: _Call, *gradients: Any) -> None:
-        if self._backward is None and not all(g.isfinite().all() for g in _floats(gradients)):
+        if self._backward is None and not all(g.isfinite().all() for g in floats_in(gradients)):
             self._backward = Origin(
                 call.name,
                 f'The first non-finite gradient came from {operator} in {call.label}, '
                 f'{call.input_range}.',
             )
-
-
-def _floats(tree: Any) -> list[Tensor]:
-    return [t for t in tensors_in(tree) if t.is_floating_point() and t.numel() and not t.is_sparse]
 
 
 @torch.no_grad()

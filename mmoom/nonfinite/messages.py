@@ -8,6 +8,8 @@ from mmoom.nonfinite.first_bad_module import Origin
 from mmoom.step.recipe import Fault
 from mmoom.step.samples import Sample, as_event, listed
 
+TOO_LARGE = 'so large that squaring overflows'
+
 
 class RankReport(NamedTuple):
     fault: Fault | None
@@ -34,9 +36,9 @@ class FaultReport:
         if self.fault.where == 'exception':
             what = f'non-finite values raised "{self.fault.text[:200]}"'
         elif self.fault.where == 'buffers':
-            what = f'the buffer {listed(names, most=1)} became non-finite'
+            what = f'the buffer {listed(names, most=1)} became {self.fault.text or "non-finite"}'
         elif self.fault.where == 'gradients':
-            what = 'the loss was finite, but the gradients were not'
+            what = f'the loss was finite, but the gradients were {self.fault.text or "not"}'
         elif names:
             what = f'the loss was non-finite ({listed(names)})'
         else:

@@ -6,7 +6,9 @@ from collections import Counter, deque
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mmoom.memory.allocation_errors import with_second_try
 from mmoom.nonfinite.checks import BufferCheck, NonFiniteMonitor, non_finite_weights
+from mmoom.nonfinite.exceptions import FiniteStandIns
 from mmoom.nonfinite.first_bad_module import Origin, Probe
 from mmoom.nonfinite.grad_scaler import ScalerWatch
 from mmoom.nonfinite.messages import FaultReport, RankReport
@@ -47,6 +49,7 @@ class NonFinitePolicy(Policy):
         self._journal = context.journal
         self._buffers = BufferCheck(context)
         self._used_autocast = False
+        self._suspect: Exception | None = None
         self._files: Counter[str] = Counter()
         self._had_flaws: deque[bool] = deque(maxlen=options.max_consecutive)
         self._probes, self._last_probe = 0, 0
@@ -57,14 +60,16 @@ class NonFinitePolicy(Policy):
         )
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
-        self._used_autocast = False
+        self._used_autocast, self._suspect = False, None
         outcome = inner(recipe)
+        self._raise_unless_proven(step, outcome)
         if outcome.status is Status.OVERFLOW and not outcome.done:
             # Multiplying the loss by 0 removes an overflow. A true NaN stays, at any loss scale.
             trial = step.attempt(replace(outcome.recipe.reweighted(0), until=Until.BACKWARD))
             if trial.status not in _NON_FINITE:
                 self._scaler.before_overflow()
                 outcome = inner(replace(recipe, tolerated=Status.OVERFLOW))
+                self._raise_unless_proven(step, outcome)
         if outcome.done:
             self._skip_limit.add(lost=False)
             self._scaler.after(outcome)
@@ -74,7 +79,11 @@ class NonFinitePolicy(Policy):
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
         return NonFiniteMonitor(
-            step.context, recipe.full_precision, self._buffers, self._note_autocast
+            step.context,
+            recipe.full_precision,
+            self._buffers,
+            self._note_autocast,
+            self._note_suspect,
         )
 
     def counters(self) -> dict[str, int]:
@@ -102,12 +111,31 @@ class NonFinitePolicy(Policy):
     def _note_autocast(self) -> None:
         self._used_autocast = True
 
+    def _note_suspect(self, error: Exception) -> None:
+        self._suspect = error
+
+    def _raise_unless_proven(self, step: Transaction, failed: Outcome) -> None:
+        """An exception is the user's own, unless it goes away with the non-finite values."""
+        raised = [fault for fault in failed.culprits if fault.where == 'exception']
+        if failed.status is not Status.NON_FINITE or not raised:
+            return
+        error, self._suspect = self._suspect, None
+        stand_ins, again = FiniteStandIns(), replace(failed.recipe, until=Until.BACKWARD)
+        is_proven = _runs_through(step, again.within(stand_ins.applied))
+        # An error that comes only once goes away too. It is no proof, unless the NaN went with it.
+        if is_proven and self._context.peers.highest(stand_ins.has_replaced)[0]:
+            is_proven = not _runs_through(step, again)
+        self._suspect = None
+        if not is_proven:
+            message = f'rank {raised[0].rank} failed: {raised[0].text}'
+            raise error or self._journal.stop('error', message)
+
     def _recover(
         self, step: Transaction, recipe: Recipe, inner: Attempter, failed: Outcome
     ) -> Outcome:
         self._stop_if_weights_are_bad(
-            'after an update whose gradients were finite. Resume from an earlier checkpoint with '
-            'a lower learning rate, or with a larger eps in the optimizer.'
+            'although the gradients of each update were finite. Resume from an earlier checkpoint '
+            'with a lower learning rate, or with a larger eps in the optimizer.'
         )
         report = self._investigate(step, failed)
         account, at = f'{report.what()}. {report.why()}'.strip(), self._journal.iteration
@@ -133,7 +161,7 @@ class NonFinitePolicy(Policy):
             raise self._context.stop('non_finite', message, **report.details())
         # If a random number was the cause, restoring the RNG state would repeat it for ever.
         if self._skip_limit.in_a_row > 1 and not report.flawed:
-            step.advance_rng()
+            step.rollback.advance_rng()
         return failed
 
     def _investigate(self, step: Transaction, failed: Outcome) -> FaultReport:
@@ -169,8 +197,15 @@ class NonFinitePolicy(Policy):
 
     def _stop_if_weights_are_bad(self, when: str) -> None:
         context = self._context
-        names = non_finite_weights(context.model, context.device)
+        names = with_second_try(lambda: non_finite_weights(context.model, context.device))
         if context.peers.highest(len(names))[0]:
             names = next(filter(None, context.peers.gather(names)))
             message = f'The weights {listed(names, most=3)} are non-finite {when}'
             raise self._journal.stop('non_finite', message, where='weights')
+
+
+def _runs_through(step: Transaction, recipe: Recipe) -> bool:
+    outcome = step.attempt(recipe)
+    if outcome.status is Status.OUT_OF_MEMORY:
+        outcome = step.attempt(recipe)
+    return all(fault.where != 'exception' for fault in outcome.faults)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from mmoom.journal import Journal
-from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.memory.budget import budget_for
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
@@ -20,7 +20,7 @@ from mmoom.oom.plan_cache import Load, PlanCache
 from mmoom.oom.planner import candidates, level_of
 from mmoom.oom.rescues.run_on_cpu import moved_to
 from mmoom.step.samples import as_event
-from mmoom.step.snapshots import BatchCopy
+from mmoom.step.snapshot import Snapshot
 from mmoom.step.work import Batch, Part
 from mmoom.utils.forward_state import device_of
 
@@ -59,7 +59,7 @@ class Evaluator:
         self._has_used_cpu = self._has_just_run_out = False
 
     def __call__(self, work: Inference) -> Any:
-        copy = BatchCopy(work.batch.data, with_large=False)
+        copy = with_second_try(lambda: Snapshot.of(work.batch.data, with_large=False))
         plans = candidates([], work.batch.size)
         known = first = 0
         if self._cache.entries:
@@ -89,7 +89,7 @@ class Evaluator:
         with self._journal.recording_stops():
             return work.join(outputs, parts) if len(parts) > 1 else outputs[0]
 
-    def _try(self, work: Inference, parts: Sequence[Part], copy: BatchCopy) -> list[Any]:
+    def _try(self, work: Inference, parts: Sequence[Part], copy: Snapshot) -> list[Any]:
         """Return each part's outputs, or an empty list if memory ran out."""
         if self._has_just_run_out:
             release_cached_memory()
@@ -103,11 +103,11 @@ class Evaluator:
             self._error = traceback.format_exc()
         self._has_just_run_out = not outputs
         if not outputs:
-            copy.restore()
+            with_second_try(copy.restore)
         work.forget()
         return outputs
 
-    def _run_alone(self, work: Inference, part: Part, copy: BatchCopy) -> Any:
+    def _run_alone(self, work: Inference, part: Part, copy: Snapshot) -> Any:
         outputs = self._try(work, [part], copy)
         if not outputs and not self._has_used_cpu:
             collect_garbage()

@@ -29,7 +29,7 @@ class Headroom:
 
     def after_step(self, batch: Batch) -> None:
         self._steps += 1
-        if self._steps != _MEASURED_STEP:
+        if self._steps != _MEASURED_STEP or not batch.is_understood:
             return
         with self.journal.optional('measure the headroom'):
             batch_size, peak, capacity = batch.size, self.budget.peak(), self.budget.capacity()

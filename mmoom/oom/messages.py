@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from contextlib import contextmanager
-from typing import Any, Iterator, Sequence
-
-from torch import nn
+from typing import Any, NamedTuple, Sequence
 
 from mmoom.errors import TrainingStopped
 from mmoom.oom.explain import explain_out_of_memory
@@ -20,6 +17,20 @@ from mmoom.utils.torch_private import BatchNorm
 from mmoom.utils.units import format_bytes
 
 
+class Rescue(NamedTuple):
+    """A plan that fitted.
+
+    is_whole: it ran on all the samples, in the usual precision, and the step isn't to be skipped.
+    garbage: it had just failed, and then fitted after so many bytes were collected.
+    growth: as `Measurer.checked_growth`.
+    """
+
+    plan: Plan
+    is_whole: bool
+    garbage: int | None = None
+    growth: int | None = None
+
+
 class OOMMessages:
     """All ranks call each method together, except `over_limit`."""
 
@@ -30,32 +41,34 @@ class OOMMessages:
         self._has_explained = False
         self._has_split = False
 
-    def rescued(self, step: Transaction, plan: Plan, failed: Outcome, garbage: int | None) -> None:
-        """`garbage` is given if the plan that failed then worked, after that much was collected."""
-        samples, message = self._samples(step, failed), self._ran_out(failed)
-        if garbage is None:
+    def rescued(self, step: Transaction, rescue: Rescue, failed: Outcome) -> None:
+        samples, message, plan = self._samples(step, failed), self._ran_out(failed), rescue.plan
+        is_exact = _is_exact(step, rescue)
+        if rescue.garbage is None:
             action = 'split' if plan.parts > 1 else 'recompute'
-            message += f', and was run again {"" if plan.parts > 1 else "with "}{plan.describe()}.'
+            how = f'{"" if plan.parts > 1 else "with "}{plan.describe(is_exact)}'
+            message += f', and was run again {how}.'
         else:
-            action = 'collect'
+            action, garbage = 'collect', rescue.garbage
             after = f', after {format_bytes(garbage)} of garbage was collected' if garbage else ''
-            message += f', and fitted unchanged on a second try{after}.'
-        if plan.parts == 1 and not self._has_explained and self._context.device.type != 'cpu':
+            message += f', and fitted {"unchanged " * is_exact}on a second try{after}.'
+        if is_exact and not self._has_explained and self._context.device.type != 'cpu':
             message += ' On a GPU, rounding can still differ, as it does between two stock runs.'
         if samples:
             heaviest = max(samples, key=lambda sample: (math.prod(sample.size), sample.instances))
             message += f' The heaviest sample was {heaviest.name_and_size}.'
         if plan.parts > 1 and not self._has_split:
             self._has_split = True
-            message += f' {self._what_splitting_changes()} exact_only=True forbids it.'
+            message += f' {self._what_splitting_changes(rescue.growth)} exact_only=True forbids it.'
         if not self._has_explained:
             self._has_explained = True
             message += self._explanation(failed)
-        self._journal.record('oom', action, message, **_about(plan), **_details(failed, samples))
+        details = dict(plan=plan.as_data(), exact=is_exact, **_details(failed, samples))
+        self._journal.record('oom', action, message, **details)
 
     def moved_gradient_copy(self, step: Transaction, failed: Outcome, size: int) -> None:
         message = (
-            f"{self._ran_out(failed)}, and fitted unchanged on a second try, after mmoom's copy "
+            f"{self._ran_out(failed)}, and fitted on a second try, after mmoom's copy "
             f'of the gradients ({format_bytes(size)}) was moved to the host.'
         )
         details = _details(failed, self._samples(step, failed))
@@ -69,18 +82,30 @@ class OOMMessages:
             logging.WARNING,
         )
 
-    def relaxed(self, plan: Plan) -> None:
-        message = f'memory has come back. Batches of this size now run as: {plan.describe()}.'
-        self._journal.record('oom', 'relax', message, logging.INFO, **_about(plan))
+    def relaxed(self, step: Transaction, rescue: Rescue) -> None:
+        is_exact, plan = _is_exact(step, rescue), rescue.plan
+        message = (
+            f'iteration {self._journal.iteration} fitted with a lighter plan, so batches of about '
+            f'its size now run as: {plan.describe(is_exact)}.'
+        )
+        self._journal.record(
+            'oom', 'relax', message, logging.INFO, plan=plan.as_data(), exact=is_exact
+        )
 
-    def skipped(self, step: Transaction, kept: Sequence[int], failed: Outcome) -> int:
+    def skipped(
+        self, step: Transaction, kept: Sequence[int], failed: Outcome, fits_alone: bool
+    ) -> int:
         """Return how many samples were named."""
         samples = [s for index, s in enumerate(self._samples(step, failed)) if index not in kept]
         names = listed([sample.name_and_size for sample in samples])
-        if kept:
-            what = f"trained without {names}, which doesn't fit in memory even alone"
-        else:
+        if not kept:
             what = f'was skipped, since no plan fits in memory{self._place(failed)}: {names}'
+        elif fits_alone:
+            what = (
+                f"trained without {names}, which fits in memory alone, but didn't with the others"
+            )
+        else:
+            what = f"trained without {names}, which doesn't fit in memory even alone"
         message = f'iteration {self._journal.iteration} {what}.'
         self._journal.record('oom', 'skip', message, exact=False, **_details(failed, samples))
         return len(samples)
@@ -104,16 +129,20 @@ class OOMMessages:
         ranks = listed([str(fault.rank) for fault in failed.culprits])
         return f' on rank {ranks}' if self._context.peers.size > 1 else ''
 
-    def _what_splitting_changes(self) -> str:
+    def _what_splitting_changes(self, growth: int | None) -> str:
         modules = self._context.model.modules()
         if any(isinstance(module, BatchNorm) and module.training for module in modules):
-            return (
-                'That is not the same update: its scale is kept, but BatchNorm sees smaller '
+            change = 'That is not the same update: BatchNorm sees smaller batches.'
+        else:
+            change = (
+                'That may not be the same update: random draws differ, and the loss sees smaller '
                 'batches.'
             )
+        if growth is None:
+            return f"{change} The parts' weights are an estimate, so its scale may differ too."
         return (
-            'That may not be the same update: its scale is kept, but random draws differ, and the '
-            'loss sees smaller batches.'
+            f'{change} In a test, the gradients were a {"sum" if growth else "mean"} over the '
+            'samples, and the parts are weighted to match.'
         )
 
     def _explanation(self, failed: Outcome) -> str:
@@ -136,31 +165,9 @@ def stop_in_update(context: RunContext, error: Exception) -> TrainingStopped:
     return context.journal.stop('oom', message, error=str(error))
 
 
-@contextmanager
-def warning_of_counters(context: RunContext) -> Iterator[None]:
-    """Surround a pass that is rolled back, to name the counters and lists that stay changed."""
-    before = _counters(context.model)
-    yield
-    risen = [f'`{name}`' for name, n in _counters(context.model).items() if n > before.get(name, n)]
-    if risen:
-        context.journal.say(
-            f"a forward pass adds to {listed(risen)}, which a retry can't undo. If training "
-            'depends on that, no rescue gives the same weights: keep it in a buffer.',
-            logging.WARNING,
-        )
-
-
-def _counters(model: nn.Module) -> dict[str, int]:
-    return {
-        f'{prefix}.{name}'.lstrip('.'): len(value) if type(value) is list else value
-        for prefix, module in model.named_modules()
-        for name, value in vars(module).items()
-        if type(value) in (int, list)
-    }
-
-
-def _about(plan: Plan) -> dict[str, Any]:
-    return dict(plan=plan.as_data(), exact=plan.parts == 1)
+def _is_exact(step: Transaction, rescue: Rescue) -> bool:
+    has_traces = step.has_failed and step.traces()
+    return rescue.is_whole and rescue.plan.parts == 1 and not has_traces
 
 
 def _details(failed: Outcome, samples: Sequence[Sample]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import compress
-from typing import Callable, ContextManager, Iterator
+from typing import Callable, Collection, ContextManager, Iterator
 
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.budget import Budget
@@ -17,7 +17,7 @@ from mmoom.step.recipe import Fault, Outcome, Status
 
 
 def needs_another_plan(outcome: Outcome) -> bool:
-    return outcome.status in (Status.OUT_OF_MEMORY, Status.UNFIT_BLOCK)
+    return outcome.status in (Status.OUT_OF_MEMORY, Status.INEXACT)
 
 
 @dataclass
@@ -26,6 +26,7 @@ class OOMMonitor(Monitor):
     budget: Budget
     recomputer: Recomputer
     make_room_for_update: Callable[[], ContextManager[None]]
+    forbidden_traces: Collection[str]
     update_has_begun: bool = False
 
     @contextmanager
@@ -39,12 +40,16 @@ class OOMMonitor(Monitor):
             raise
 
     def after_backward(self) -> Check:
-        """A block with a random generator of its own gives another result the second time."""
+        """The second run of a block may give another result, or change the model once more."""
         second_runs = self.recomputer.second_runs
 
         def judge(differed: list[float]) -> Fault | None:
-            for name, _ in compress(second_runs, differed):
-                return self.on_error(UnfitBlock(name, 'gave another result the second time'))
+            if self.forbidden_traces:
+                return Fault(Status.INEXACT, 'traces', list(self.forbidden_traces))
+            if names := [name for name, _ in compress(second_runs, differed)]:
+                return Fault(
+                    Status.INEXACT, 'block', names, f'{names[0]} ran differently the second time'
+                )
             return None
 
         return Check([differs for _, differs in second_runs], judge)
@@ -52,7 +57,7 @@ class OOMMonitor(Monitor):
     def on_error(self, error: Exception) -> Fault | None:
         if isinstance(error, UnfitBlock):
             where = 'chunks' if error.only_chunked else 'block'
-            return Fault(Status.UNFIT_BLOCK, where, [error.name], str(error))
+            return Fault(Status.INEXACT, where, [error.name], str(error))
         return Fault(Status.OUT_OF_MEMORY) if is_out_of_memory(error) else None
 
     def around_update(self) -> ContextManager[None]:

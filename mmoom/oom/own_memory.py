@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import ContextManager
 
-from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.memory.budget import Budget
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.oom.messages import OOMMessages
@@ -29,7 +29,9 @@ class OwnMemoryPolicy(Policy, Monitor):
         context, outcome = self._context, inner(recipe)
         if outcome.status is Status.OUT_OF_MEMORY:
             context.copies_gradients_to_host = True
-            if moved := context.peers.highest(step.gradients.move_to_host())[0]:
+            if moved := context.peers.highest(
+                with_second_try(step.rollback.gradients.move_to_host)
+            )[0]:
                 failed, outcome = outcome, inner(recipe)
                 if not needs_another_plan(outcome):
                     OOMMessages(context).moved_gradient_copy(step, failed, moved)
@@ -40,7 +42,7 @@ class OwnMemoryPolicy(Policy, Monitor):
         return outcome
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
-        self._copy_is_on_device = step.gradients.are_on_device
+        self._copy_is_on_device = step.rollback.gradients.are_on_device
         return self
 
     def around_passes(self) -> ContextManager[None]:

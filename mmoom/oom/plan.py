@@ -53,7 +53,7 @@ class Plan:
         """As events and checkpoints store it."""
         return dict(recompute=self.recompute, parts=self.parts, early=self.early)
 
-    def describe(self) -> str:
+    def describe(self, is_exact: bool) -> str:
         shown = listed(list(self.recompute), most=3)
         if self.parts > 1:
             recomputed = f', with {shown} recomputed' if shown else ''
@@ -61,11 +61,9 @@ class Plan:
         if not shown:
             return 'the stock step'
         if self.is_bit_exact:
-            return f'{shown} recomputed in backward, which gives the same weights'
-        return (
-            f'{shown} recomputed in backward, a few images at a time, which gives the same '
-            'weights up to rounding'
-        )
+            return f'{shown} recomputed in backward{", which gives the same weights" * is_exact}'
+        claim = ', which gives the same weights up to rounding' * is_exact
+        return f'{shown} recomputed in backward, a few images at a time{claim}'
 
 
 def _divide(rows: int, parts: int) -> list[list[int]]:

@@ -13,19 +13,20 @@ from mmoom.memory.budget import Budget
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
 from mmoom.oom.headroom import Headroom
-from mmoom.oom.messages import OOMMessages, warning_of_counters
+from mmoom.oom.messages import OOMMessages, Rescue
 from mmoom.oom.monitor import OOMMonitor, needs_another_plan
 from mmoom.oom.plan import Blocks, Plan
 from mmoom.oom.plan_cache import Load, PlanCache
 from mmoom.oom.planner import candidates, level_of, next_level
 from mmoom.oom.rescues.choose_blocks import Unfit, choose_exact_plans, heaviest_modules
 from mmoom.oom.rescues.recompute import Recomputer
-from mmoom.oom.rescues.sliced_optimizer import has_room, sliced, steps_by_group
+from mmoom.oom.rescues.sliced_optimizer import has_room, sliced
 from mmoom.oom.rescues.split import Measurer
 from mmoom.oom.stored_plans import cache_as_data, cache_from_data, from_version_1
 from mmoom.step.context import RunContext
 from mmoom.step.policy import Attempter, Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status
+from mmoom.step.samples import listed
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
 from mmoom.utils.units import parse_bytes
@@ -72,7 +73,7 @@ class OOMPolicy(Policy):
         self._exact_plans: list[Blocks] | None = None
         self._cache = PlanCache()
         self._unfit = Unfit()
-        self._has_run_out = False
+        self._has_run_out = self._is_retrying = False
         self._optimizer_has_room: bool | None = None
         with context.journal.optional('read memory use'):
             if excess := budget.shrink_to_limit():
@@ -80,6 +81,7 @@ class OOMPolicy(Policy):
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         """The outcome is OUT_OF_MEMORY only if the whole batch is to be skipped."""
+        self._is_retrying = False
         if self._has_run_out:
             outcome = self._search(step, recipe, inner)
         else:
@@ -97,7 +99,11 @@ class OOMPolicy(Policy):
         return outcome
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
-        return OOMMonitor(self._context, self._budget, self._recomputer, self._make_room_for_update)
+        is_strict = self._exact_only and self._is_retrying and not recipe.is_internal
+        forbidden = step.rollback.traces if is_strict else ()
+        return OOMMonitor(
+            self._context, self._budget, self._recomputer, self._make_room_for_update, forbidden
+        )
 
     def counters(self) -> dict[str, int]:
         return dict(self._counters)
@@ -149,9 +155,17 @@ class OOMPolicy(Policy):
             stock_failure = None
             if not needs_another_plan(outcome):
                 break
-            if outcome.status is Status.UNFIT_BLOCK:
+            self._is_retrying = True
+            if names := [
+                name for one in outcome.faults if one.where == 'traces' for name in one.names
+            ]:
+                what = f'the failed attempt may have changed {listed(names, most=5)} for good'
+                raise self._messages.stop(
+                    f'{what} (exact_only forbids going on)', surprise or outcome
+                )
+            if outcome.status is Status.INEXACT:
                 self._forget_plans(outcome)
-                return self._search(step, recipe, inner, kept)
+                return self._search(step, recipe, inner, kept, stock_failure=surprise)
             failed.append(level)
             if level >= known:  # the lighter plans were only tested, and were expected to fail
                 if self._exact_plans is None:
@@ -169,10 +183,15 @@ class OOMPolicy(Policy):
             is_own = surprise and any(one.rank == self._peers.rank for one in surprise.culprits)
             if self._exact_plans is not None:
                 self._cache.record(load, plan if is_own else min(plan, own_need))
+            is_whole = (
+                kept is None and not recipe.full_precision and outcome.status <= Status.OVERFLOW
+            )
+            collected = garbage if level == known else None
+            rescue = Rescue(plan, is_whole, collected, self._measurer.checked_growth)
             if surprise:
-                self._messages.rescued(step, plan, surprise, garbage if level == known else None)
+                self._messages.rescued(step, rescue, surprise)
             elif level < known:
-                self._messages.relaxed(plan)
+                self._messages.relaxed(step, rescue)
         if outcome.done and level:
             self._counters['split_batches' if plan.parts > 1 else 'recomputed_batches'] += 1
         return outcome
@@ -186,15 +205,15 @@ class OOMPolicy(Policy):
         """The recipe that follows the plan, or the outcome of a measuring pass that didn't fit."""
         recipe = replace(recipe, parts=plan.split(step.work.batch.size, kept))
         if plan.recompute:
-            recipe = recipe.within(functools.partial(self._recomputer.applied, plan.recompute))
+            checks = [step.rollback.lasting_state] if step.rollback.is_watching else []
+            applied = functools.partial(self._recomputer.applied, plan.recompute, *checks)
+            recipe = recipe.within(applied)
         if plan.parts > 1 or kept is not None:
             recipe = self._measurer.allowing_single_samples(recipe)
         return self._measurer.weigh(step, recipe) if plan.parts > 1 else recipe
 
     def _find_exact_plans(self, step: Transaction, size: int) -> None:
-        with warning_of_counters(self._context):
-            profiled = self._measurer.profile(step, size)
-        if profiled:
+        if profiled := self._measurer.profile(step, size):
             root, count = profiled
             samples = len(step.work.batch.loads())
             found: list[Blocks] = []
@@ -216,31 +235,32 @@ class OOMPolicy(Policy):
     ) -> Outcome:
         if self._exact_only:
             raise self._messages.stop('no exact plan fits (exact_only forbids the others)', failed)
-        size, kept = step.work.batch.size, []
+        size, kept, all_fit_alone = step.work.batch.size, [], False
         # With several ranks the whole batch is skipped, since all must run the same passes.
         if self._peers.size == 1 and size > 1:
             kept = [i for i in range(size) if self._measurer.fits_alone(step, failed.recipe, i)]
             if not kept and not self._skip_limit.ever_trained:
                 raise self._messages.stop('not even one sample fits', failed)
-            if len(kept) == size:  # the sample fitted only because no gradients were held yet
+            if all_fit_alone := len(kept) == size:  # only because no gradients were held yet
                 kept.remove((failed.recipe.parts[failed.culprits[0].part].samples or kept)[0])
 
         self._skip_limit.add(lost=True)
         # A stop saves the weights from before this iteration, so it must not train first.
         if excess := self._skip_limit.excess():
-            raise self._messages.stop(f"{excess} had a sample that doesn't fit alone", failed)
+            raise self._messages.stop(f"{excess} didn't fit whole with any plan", failed)
         outcome = self._search(step, recipe, inner, kept) if kept else failed
         if outcome.status is Status.OUT_OF_MEMORY:
             kept = []
-        self._counters['skipped_samples'] += self._messages.skipped(step, kept, failed)
+        self._counters['skipped_samples'] += self._messages.skipped(
+            step, kept, failed, all_fit_alone
+        )
         return outcome
 
     def _make_room_for_update(self) -> ContextManager[None]:
-        optimizer = self._context.optimizer
-        can_slice, is_short = steps_by_group(optimizer), self._has_run_out
+        optimizer, is_short = self._context.optimizer, self._has_run_out
         if self._optimizer_has_room is None:  # the first update
-            self._optimizer_has_room = not is_short and (not can_slice or has_room(optimizer))
+            self._optimizer_has_room = not is_short and has_room(optimizer)
             if not self._optimizer_has_room:  # its kernels are about to be loaded
                 release_cached_memory()
         is_short |= not self._optimizer_has_room
-        return sliced(optimizer) if can_slice and is_short else nullcontext()
+        return sliced(optimizer) if is_short else nullcontext()

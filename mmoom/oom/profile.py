@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from mmoom.utils import torch_private
 from mmoom.utils.forward_state import RandomState, device_of, eager_modules
 from mmoom.utils.patching import wrapped_forwards
+from mmoom.utils.tensors import is_strided
 from mmoom.utils.trees import leaves, tensors_in
 
 Storages = Dict[int, int]  # id to bytes
@@ -102,7 +103,7 @@ class Profiler:
     def _storages(self, tensors: list[Tensor]) -> Storages:
         found = {}
         for tensor in tensors:
-            if tensor.layout == torch.strided:
+            if is_strided(tensor):
                 storage = torch_private.storage_of(tensor)
                 key = torch_private.storage_id(storage)
                 if key not in self._weights:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import traceback
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from mmoom.distributed.peers import LostContact, PeerFailed
+from mmoom.errors import TrainingStopped
+from mmoom.memory.allocation_errors import with_second_try
 from mmoom.step.policy import Check, Monitor, run_checks, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
 from mmoom.utils.autograd import flush_failed_backward, locals_of, release_saved_tensors
@@ -35,7 +37,7 @@ class Attempt:
         self._losses: list[Loss] = []
         self._part = 0
         self._fault: Fault | None = None
-        self._has_voted = False
+        self._has_voted = self.is_settled = False
 
     def run(self) -> Outcome:
         reduces = self._step.work.closes_window and self._recipe.until is Until.UPDATE
@@ -52,6 +54,10 @@ class Attempt:
         return self._outcome
 
     @property
+    def has_updated(self) -> bool:
+        return self._outcome.updated
+
+    @property
     def holds_gradients(self) -> bool:
         """Earlier parts have left their gradients, so they must not be zeroed."""
         return self._part > 0 and not self._outcome.updated
@@ -63,40 +69,67 @@ class Attempt:
 
     def before_backward(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
         """Return the loss to run backward on."""
+        self._refuse_after_update('runs backward after its update')
         self.note_loss(loss, terms)
         # Backward on bad values can crash: deformable convolutions use their offsets as addresses.
         if self._fault or self._recipe.until is Until.LOSS:
             raise _PassIsOver
         weight = self._losses[-1].weight
-        return loss if weight == 1 else loss * weight
+        loss = loss if weight == 1 else loss * weight
+        self._context.replicas.before_backward(loss)
+        return loss
 
     @torch.no_grad()
     def note_loss(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
         """Use it instead of `before_backward` if the step may not have run backward."""
         self._losses.append(Loss(loss, terms, self._recipe.parts[self._part].weight))
         monitors = () if self._recipe.until is Until.LOSS else self._monitors
-        if checks := [check for one in monitors if (check := one.after_forward(self._losses))]:
-            self._fault = run_checks([self._loss_reader(), *checks])
+
+        def check() -> Fault | None:
+            checks = [check for one in monitors if (check := one.after_forward(self._losses))]
+            return run_checks([self._loss_reader(), *checks]) if checks else None
+
+        self._fault = with_second_try(check)
 
     @contextmanager
     def update(self) -> Iterator[None]:
         """Surround clipping and the optimizer's step with it."""
-        if self._outcome.updated:
-            raise self._context.journal.stop(
-                'unsupported',
-                f'{type(self._context.model).__name__} steps its optimizer more than once an '
-                "iteration, and a step can't be rolled back. Remove NaNSkipHook and AutoBatchHook.",
-            )
+        self._refuse_after_update('steps its optimizer more than once an iteration')
         if self._is_last_part:
             self._judge()
         if not self._outcome.done:
             raise _PassIsOver
         self._outcome.updated = True
-        self._step.gradients.release()
+        self._step.rollback.release()
         with ExitStack() as stack:
             for monitor in self._monitors:
                 stack.enter_context(monitor.around_update())
             yield
+
+    def update_with_closure(self, step: Callable[[], Any]) -> None:
+        """For an optimizer that runs the passes itself, as LBFGS does. It is judged afterwards."""
+        self._refuse_after_update('steps its optimizer more than once an iteration')
+        if self._context.peers.size > 1 or len(self._recipe.parts) > 1:
+            raise TrainingStopped(
+                f'{type(self._context.optimizer).__name__} is stepped with a closure, so mmoom can '
+                'neither split its batch nor guard it on several processes.'
+            )
+        with_second_try(self._step.rollback.save_optimizer)
+        step()
+        with self.update():
+            pass
+
+    def note_zero_grad(self) -> None:
+        if self._outcome.updated:
+            self._context.note_zero_grad()
+
+    def _refuse_after_update(self, what: str) -> None:
+        if self._outcome.updated:
+            raise self._context.journal.stop(
+                'unsupported',
+                f"{type(self._context.model).__name__} {what}, and a step can't be rolled back. "
+                'Remove NaNSkipHook and AutoBatchHook.',
+            )
 
     @property
     def _is_last_part(self) -> bool:
@@ -137,8 +170,12 @@ class Attempt:
 
     def _run_passes(self) -> None:
         recipe = self._recipe
-        if self._step.batch_copy.is_lost:
-            raise RuntimeError("The step changed its images in place, so it can't be run again.")
+        if self._step.rollback.batch.is_lost:
+            raise TrainingStopped(
+                "The step changed its images in place, so it can't be run again. The first step "
+                "didn't do that, so mmoom kept no copy. Let the model change a copy of them."
+            )
+        with_second_try(self._step.rollback.before_attempt)
         with ExitStack() as stack:
             if not recipe.is_stock and hasattr(getattr(torch, 'compiler', None), 'set_stance'):
                 # Compiled code would miss our wrappers, or be compiled again for each of them.
@@ -167,20 +204,26 @@ class Attempt:
     def _judge(self) -> None:
         fault = self._fault
         if self._recipe.until is Until.LOSS:
-            run_checks([self._loss_reader()])
+            with_second_try(lambda: run_checks([self._loss_reader()]))
         if fault or self._recipe.until is Until.LOSS:  # no backward has freed the graph
             with self._context.journal.optional("free a failed step's graph"):
-                release_saved_tensors(tensors_in(self._losses))
+                release_saved_tensors(tensors_in(self._losses), self._step.rollback.batch.tensors)
+            with_second_try(self._step.rollback.look_for_changes)
         else:
             self._context.replicas.require_whole_backward()
-            with torch.no_grad():
-                fault = run_checks([c for one in self._monitors if (c := one.after_backward())])
+            fault = with_second_try(self._check_after_backward)
         self._vote(fault)
+
+    @torch.no_grad()
+    def _check_after_backward(self) -> Fault | None:
+        self._step.rollback.look_for_changes()
+        return run_checks([check for one in self._monitors if (check := one.after_backward())])
 
     def _vote(self, fault: Fault | None) -> None:
         self._has_voted = True
         outcome, recipe, replicas = self._outcome, self._recipe, self._context.replicas
         outcome.status = Status(replicas.settle(fault.status if fault else Status.HEALTHY))
+        self.is_settled = True
         if outcome.status:
             own = None if replicas.was_misled else fault
             own = own and own._replace(rank=replicas.peers.rank, part=self._part)
@@ -191,5 +234,6 @@ class Attempt:
 
     def _release_graphs(self, error: BaseException) -> None:
         with self._context.journal.optional("free a failed step's graph"):
-            release_saved_tensors(tensors_in([self._losses, *locals_of(error)]))
+            tensors = tensors_in([self._losses, *locals_of(error)])
+            release_saved_tensors(tensors, self._step.rollback.batch.tensors)
         self._losses.clear()

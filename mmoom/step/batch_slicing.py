@@ -6,9 +6,9 @@ import copy
 from typing import Any, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from mmoom.utils.tensors import is_strided
 from mmoom.utils.trees import map_children
 
 _SHARED = (type(None), bool, int, float, str)
@@ -23,7 +23,7 @@ def take(field: Any, rows: Sequence[int], size: int) -> Any:
     if isinstance(field, (Tensor, np.ndarray)):
         if field.ndim == 0:
             return field
-        if len(field) != size or getattr(field, 'layout', torch.strided) != torch.strided:
+        if (isinstance(field, Tensor) and not is_strided(field)) or len(field) != size:
             raise UnknownLayout
         in_order = list(rows) == list(range(rows[0], rows[-1] + 1))
         return field[rows[0] : rows[-1] + 1] if in_order else field[list(rows)]

@@ -8,9 +8,8 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedBuffer
 
-from mmoom.utils.tensors import kind_of
+from mmoom.utils.tensors import is_strided, kind_of
 from mmoom.utils.torch_private import BatchNorm, all_modules, buffers_of, children_of
 
 
@@ -33,14 +32,16 @@ class BufferLayout:
         self._buffers = _Tables(list(map(buffers_of, modules)))
         named = [(module, *item) for module in modules for item in buffers_of(module).items()]
         # Lazy ones too, which get their shape in place.
-        self._present = [buffer for _, _, buffer in named if buffer is not None]
+        self._present = [
+            buffer for _, _, buffer in named if buffer is not None and not buffer.is_nested
+        ]
         self._shapes = list(map(Tensor.size, self._present))
         self.unfilled = [(module, name) for module, name, buffer in named if buffer is None]
-        self.lazy = [module for module, _, one in named if isinstance(one, UninitializedBuffer)]
+        self.parameters: list[Tensor] = list(model.parameters())
         self.may_rebind = [m for m in modules if buffers_of(m) and not isinstance(m, BatchNorm)]
         groups: dict[object, list[Place]] = {}
         for module, name, one in named:
-            if type(one) is Tensor and one.layout == torch.strided and not one.is_quantized:
+            if type(one) is Tensor and is_strided(one):
                 groups.setdefault(kind_of(one), []).append(Place(module, name, one, one.shape))
         self.groups = list(groups.values())
         self.tensors = [[place.buffer for place in group] for group in self.groups]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from mmoom.memory.allocation_errors import if_it_fits
 from mmoom.step.buffer_layout import BufferLayout, Place
+from mmoom.utils.fingerprints import fingerprints
 from mmoom.utils.forward_state import Attributes
-from mmoom.utils.tensors import joined
-from mmoom.utils.torch_private import BatchNorm, buffer_named, buffers_of
+from mmoom.utils.tensors import are_identical, floats_in, group_by_kind, joined, write_into
+from mmoom.utils.torch_private import buffer_named, buffers_of
 
 
 class Buffers:
@@ -26,7 +28,8 @@ class Buffers:
     def save(self) -> None:
         if not self.layout.is_current():
             self.layout = BufferLayout(self._model)
-        self._copies = list(map(joined, self.layout.tensors))
+        self._copies = []  # their room is needed
+        self._copies = list(map(_copy_of, self.layout.tensors))
         self._attributes = {module: Attributes([module]) for module in self.layout.may_rebind}
 
     @torch.no_grad()
@@ -37,20 +40,28 @@ class Buffers:
                 self._attributes[module].restore()
             buffers_of(module)[name] = buffer
             if buffer.shape != shape:
-                buffer.data = before.clone()
-            elif 0 not in buffer.stride():  # an expanded tensor can't have been written to
-                buffer.copy_(before)
+                buffer.data = before.to(buffer.device, copy=True)
+            elif buffer.is_cuda or not are_identical(buffer, before):  # a file may be read-only
+                write_into(buffer, before)
         # The model may remember that it filled a buffer, so only an unusable one is emptied again.
         for module, name in self.layout.unfilled:
             now = buffer_named(module, name)
-            if now is not None and now.layout == torch.strided and now.isnan().any():
+            if any(values.isnan().any() for values in floats_in(now)):
                 buffers_of(module)[name] = None
-        for module in self.layout.lazy:
-            if isinstance(module, BatchNorm):  # a lazy module becomes one when it first runs
-                module.reset_running_stats()
+
+    @torch.no_grad()
+    def checksums(self) -> Any:
+        now = [buffer_named(*place[:2]) for group in self.layout.groups for place in group]
+        return fingerprints({'': map(joined, group_by_kind(b for b in now if b is not None))})
 
     def saved(self) -> Iterator[tuple[Place, Tensor]]:
         """Each buffer's place, and its values from before the step."""
         for group, copy in zip(self.layout.groups, self._copies):
             for place, values in zip(group, copy.split([one.shape.numel() for one in group])):
                 yield place, values.view(place.shape)
+
+
+def _copy_of(group: list[Tensor]) -> Tensor:
+    if (copy := if_it_fits(lambda: joined(group))) is not None:
+        return copy
+    return joined([buffer.cpu() for buffer in group])

@@ -12,6 +12,8 @@ from mmoom.distributed.peers import Replicas
 from mmoom.errors import TrainingStopped
 from mmoom.journal import Journal
 from mmoom.step.buffers import Buffers
+from mmoom.step.gradients import Zeros, zeros_among
+from mmoom.step.model_state import ModelState
 from mmoom.step.recipe import Status
 from mmoom.utils.forward_state import device_of
 from mmoom.utils.trees import tensors_in
@@ -32,14 +34,32 @@ class RunContext:
         self.device = device_of(self.model)
         self.peers = self.replicas.peers
         self.buffers = Buffers(self.model)
+        self.state = ModelState(self.model, self.optimizer)
+        self.zero_gradients: Zeros = {}
         # A window is the batches whose gradients are accumulated for one update.
         self.window_has_gradients = False
         self.window_status = Status.HEALTHY
         self.copies_gradients_to_host = False
-        self.changes_images: bool | None = None
+        self.changes_images = False
+        self.last_step_raised = False
+        self._all_parameters: tuple[object, int, list[Tensor]] = (None, 0, [])
 
     def parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group['params']]
+
+    def all_parameters(self) -> list[Tensor]:
+        """Also those of the model that are frozen, or that another optimizer trains."""
+        layout, count = (
+            self.buffers.layout,
+            sum(len(g['params']) for g in self.optimizer.param_groups),
+        )
+        if self._all_parameters[:2] != (layout, count):
+            found = {id(p): p for p in (*self.parameters(), *layout.parameters)}
+            self._all_parameters = layout, count, list(found.values())
+        return self._all_parameters[2]
+
+    def note_zero_grad(self) -> None:
+        self.zero_gradients = zeros_among(self.parameters())
 
     def resident_tensors(self) -> list[Tensor]:
         return [*self.model.parameters(), *self.model.buffers(), *tensors_in(self.optimizer.state)]

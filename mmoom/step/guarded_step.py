@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any, Sequence
 
+from mmoom.errors import TrainingStopped
+from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.step.context import RunContext
 from mmoom.step.policy import Attempter, Policy
-from mmoom.step.recipe import Recipe
+from mmoom.step.recipe import Outcome, Recipe
+from mmoom.step.samples import listed
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Work
 
@@ -22,17 +25,50 @@ class GuardedStep:
         self._policies = policies
 
     def __call__(self, work: Work) -> Any:
-        step = Transaction(self.context, work, self._policies)
-        attempt: Attempter = step.attempt
-        for policy in reversed(self._policies):
-            attempt = functools.partial(policy.run, step, inner=attempt)
+        step = None
         with self.context.journal.recording_stops():
-            outcome = attempt(Recipe(tolerated=self.context.window_status))
+            try:
+                step = Transaction(self.context, work, self._policies)
+                outcome = self._run(step)
+            except Exception as error:
+                if step is None or not step.has_raised:
+                    self.stop_if_out_of_memory(error)
+                raise
             if not outcome.done:
                 return step.skip()
         if outcome.loss is not None:
             self.context.journal.plot('loss', loss=outcome.loss)
         return outcome.outputs
+
+    def stop_if_out_of_memory(self, error: Exception) -> None:
+        """For an error in mmoom's own work around the user's step, after its second try."""
+        if is_out_of_memory(error) and not isinstance(error, TrainingStopped):
+            message = (
+                f'Training stopped at iteration {self.context.journal.iteration}: memory is too '
+                "full even for mmoom's small copies and checks around the step. Look for a leak, "
+                f'or for another process that takes the memory. ({error})'
+            )
+            raise self.context.journal.stop('oom', message, error=str(error)) from error
+
+    def _run(self, step: Transaction) -> Outcome:
+        attempt: Attempter = step.attempt
+        for policy in reversed(self._policies):
+            attempt = functools.partial(policy.run, step, inner=attempt)
+        outcome = attempt(Recipe(tolerated=self.context.window_status))
+        if step.has_failed and (traces := step.traces()):
+            self._warn_of(traces)
+        return outcome
+
+    def _warn_of(self, traces: list[str]) -> None:
+        names = listed([f'`{name}`' for name in traces], most=5)
+        message = (
+            f'iteration {self.context.journal.iteration} was not rolled back whole. There was '
+            f'no copy of {names}, which the step may have changed. So the weights may differ from '
+            'those of a run without this fault.'
+        )
+        self.context.journal.record(
+            'rollback', 'incomplete', message, names=traces[:100], exact=False
+        )
 
     def counters(self) -> dict[str, int]:
         return {name: n for policy in self._policies for name, n in policy.counters().items()}

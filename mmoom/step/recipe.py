@@ -23,7 +23,7 @@ class Status(enum.IntEnum):
     HEALTHY = 0
     OVERFLOW = 1  # only the gradients are non-finite, and a GradScaler is in use
     NON_FINITE = 2
-    UNFIT_BLOCK = 3
+    INEXACT = 3  # the way in which the step was retried would change its result
     OUT_OF_MEMORY = 4
     ERROR = 5
 
@@ -69,8 +69,8 @@ class Loss(NamedTuple):
 class Fault(NamedTuple):
     """What went wrong on one rank, as plain data. An exception would keep its tensors alive.
 
-    where: 'loss', 'gradients', 'buffers' or 'exception'. For an unfit block, 'block' or 'chunks'.
-    names: the loss terms, the buffers or the block.
+    where: 'loss', 'gradients', 'buffers' or 'exception'. If inexact: 'block', 'chunks' or 'traces'.
+    names: the loss terms, the buffers, the blocks or the traces.
     rank, part: the process, and the index of the pass that failed. The attempt fills them in.
     """
 

@@ -7,6 +7,8 @@ from typing import Any, Sequence
 
 from torch import Tensor
 
+from mmoom.utils.tensors import floats_in
+
 _MOST_NAMED = 32
 # No sensor or normalisation gives such a value, and its square nearly overflows float32.
 _ABSURD = 1e15
@@ -51,8 +53,9 @@ def listed(names: Sequence[str], most: int = _MOST_NAMED) -> str:
 
 
 def value_flaws(tensor: Tensor, noun: str) -> list[str]:
-    if not tensor.is_floating_point() or tensor.is_sparse or not tensor.numel():
+    if not (found := floats_in(tensor)):
         return []
+    tensor = found[0]
     counts = {'NaN': int(tensor.isnan().sum()), 'infinite': int(tensor.isinf().sum())}
     flaws = [f'{count:,} {kind} {noun}' for kind, count in counts.items() if count]
     if not flaws and (largest := float(tensor.abs().max())) > _ABSURD:

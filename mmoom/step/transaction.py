@@ -2,65 +2,61 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Sequence
 
-import torch
-
+from mmoom.memory.allocation_errors import with_second_try
 from mmoom.step.attempt import Attempt
 from mmoom.step.context import RunContext
 from mmoom.step.policy import Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status
+from mmoom.step.rollback import Rollback
 from mmoom.step.samples import Sample
-from mmoom.step.snapshots import BatchCopy, Gradients
 from mmoom.step.work import Work
-from mmoom.utils.forward_state import Attributes, AttributesAndLists, RandomState
+from mmoom.utils.autograd import flush_failed_backward
 
 
 class Transaction:
     def __init__(self, context: RunContext, work: Work, policies: Sequence[Policy]) -> None:
         self.context, self.work, self._policies = context, work, policies
-        context.buffers.save()
-        self.gradients = Gradients(
-            context.parameters(), context.window_has_gradients, context.copies_gradients_to_host
-        )
-        context.copies_gradients_to_host |= self.gradients.are_on_host
-        # The first step shows whether this model writes into its images.
-        self.batch_copy = BatchCopy(work.batch.data, with_large=context.changes_images is not False)
-        self._helpers = AttributesAndLists(work.helpers)
-        self._rng_before = self._rng_state()
-        self._rng_after: list[RandomState | Attributes] = []
+        self.rollback = with_second_try(lambda: Rollback(context, work))
+        self.has_failed = self.has_raised = False
 
     def attempt(self, recipe: Recipe) -> Outcome:
-        """Afterwards the step is either done, or as it was at the start."""
-        context, outcome = self.context, Attempt(self, recipe, self._monitors(recipe)).run()
-        context.changes_images = context.changes_images or self.batch_copy.large_was_changed
+        """Afterwards the step is either done, or as it was at the start, also after an error."""
+        context, attempt = self.context, Attempt(self, recipe, self._monitors(recipe))
+        try:
+            outcome = attempt.run()
+        except BaseException:
+            self._abandon(attempt)
+            raise
         if outcome.done:
+            context.state.is_known, context.last_step_raised = True, False
             context.window_has_gradients = not outcome.updated
             context.window_status = Status.HEALTHY if outcome.updated else outcome.status
         else:
-            self._roll_back()
+            self._roll_back(has_failed=outcome.status is not Status.HEALTHY)
         return outcome
+
+    def traces(self) -> list[str]:
+        """What failed attempts may have changed for good, on any rank. All ranks ask together."""
+        everyones = self.context.peers.gather(list(self.rollback.traces))
+        return list(dict.fromkeys(name for names in everyones for name in names))
 
     def samples(self) -> list[Sample]:
         found = []
         with self.context.journal.optional("describe a batch's samples"):
-            found = self.work.batch.samples()
+            found = with_second_try(self.work.batch.samples)
         for sample in found:
             sample.rank = self.context.peers.rank
         return found
-
-    def advance_rng(self) -> None:
-        """Set the RNG state to that after the failed attempt, so the next batch gets new draws."""
-        for state in self._rng_after:
-            state.restore()
 
     def skip(self) -> Any:
         """Go on without this batch. If an update is due, the window's other batches make it."""
         context = self.context
         # With no gradients, an update would make GradScaler raise, or apply momentum and decay.
         if self.work.closes_window and context.window_has_gradients:
-            self.gradients.release()
+            self.rollback.release()
             context.replicas.reduce_kept_gradients()
             with ExitStack() as stack:
                 for monitor in self._monitors(Recipe()):
@@ -73,16 +69,21 @@ class Transaction:
     def _monitors(self, recipe: Recipe) -> list[Monitor]:
         return [policy.monitor(self, recipe) for policy in self._policies]
 
-    def _rng_state(self) -> list[RandomState | Attributes]:
-        return [RandomState(self.context.device), Attributes(self.work.resizers)]
-
-    def _roll_back(self) -> None:
-        self._rng_after = self._rng_after or self._rng_state()
+    def _roll_back(self, has_failed: bool) -> None:
+        self.has_failed |= has_failed
         self.work.forget()
         with self.context.replicas.rolling_back():
-            self.gradients.restore()
-            self.context.buffers.restore()
-        self.batch_copy.restore()
-        for state in (*self._rng_before, self._helpers):
-            state.restore()
-        torch.clear_autocast_cache()  # its cast weights belong to the abandoned graph
+            with_second_try(lambda: self.rollback.restore(has_failed))
+
+    def _abandon(self, attempt: Attempt) -> None:
+        """An error or Ctrl-C is on its way to the user, whose loop may catch it and go on."""
+        context, self.has_raised = self.context, True
+        if attempt.has_updated:
+            context.window_has_gradients, context.window_status = False, Status.HEALTHY
+        elif attempt.is_settled or context.peers.size == 1:  # or a collective may be pending
+            with suppress(Exception):  # the device may be ruined
+                flush_failed_backward(context.device)
+                self._roll_back(has_failed=True)
+                if context.last_step_raised:  # a random number may be the cause
+                    self.rollback.advance_rng()
+        context.last_step_raised = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, Sequence
 
 from mmoom.step.samples import Sample
 
@@ -38,11 +38,12 @@ class Part:
 class Batch(ABC):
     """A batch as the loader gave it.
 
-    size: how many parts it can be split into, so 1 if its layout isn't understood.
+    size: how many parts it can be split into, so 1 unless its layout `is_understood`.
     """
 
     data: Any
     size: int
+    is_understood: bool
 
     @abstractmethod
     def loads(self) -> list[tuple[int, int]]:
@@ -58,7 +59,7 @@ class Work(ABC):
 
     closes_window: the optimizer steps after this batch, which ends an accumulation window.
     resizers: objects whose attributes hold a random draw for the next batch.
-    helpers: other objects whose attributes a rollback puts back.
+    helpers: objects that are known to change their state, though maybe not in the first step.
     """
 
     batch: Batch
@@ -69,6 +70,10 @@ class Work(ABC):
     @abstractmethod
     def run(self, part: Part, attempt: Attempt) -> Any:
         """Forward, backward and, if the window closes, the update. Return the step's outputs."""
+
+    def variables(self) -> Iterable[tuple[str, Any]]:
+        """What the step uses beside the model, by name."""
+        return ()
 
     @abstractmethod
     def forget(self) -> None:

@@ -29,9 +29,9 @@ def nodes_behind(tensors: Iterable[Tensor], known: Container[Any] = ()) -> list[
     return list(found)
 
 
-def release_saved_tensors(tensors: Iterable[Tensor]) -> None:
-    """Free what the graph saved for backward, even if other code keeps a tensor of it."""
-    for node in nodes_behind(tensors):
+def release_saved_tensors(tensors: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> None:
+    """Free what the graph saved since `inputs`, even if other code keeps a tensor of it."""
+    for node in nodes_behind(tensors, set(nodes_behind(inputs))):
         for slot in saved_slots(node):
             with suppress(RuntimeError):  # empty, already freed, or packed by other hooks
                 slot.register_hooks(lambda tensor: None, _refuse_to_unpack)

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 
+from mmoom.utils.torch_private import own_attributes
+
 
 def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device('cpu'))
@@ -64,44 +66,49 @@ class RandomState:
         return (self._python, self._numpy[2:], *(array.tobytes() for array in arrays))
 
 
+def attributes_of(owner: Any) -> dict[str, Any]:
+    return own_attributes(owner) if isinstance(owner, nn.Module) else dict(vars(owner))
+
+
 class Attributes:
     """A shallow copy of some objects' attributes. `edit(owner, attributes)` may change each."""
 
     def __init__(
         self, owners: Iterable[Any], edit: Callable[[Any, dict[str, Any]], None] | None = None
     ) -> None:
-        self._copies = [(owner, vars(owner).copy()) for owner in owners]
+        self._copies = [(owner, _table_of(owner)) for owner in owners]
         if edit is not None:
             for owner, attributes in self._copies:
                 edit(owner, attributes)
 
     def restore(self) -> None:
         for owner, attributes in self._copies:
-            object.__setattr__(owner, '__dict__', attributes.copy())
+            _set_table(owner, attributes)
 
     @contextmanager
     def revisited(self) -> Iterator[None]:
-        present = [(owner, vars(owner)) for owner, _ in self._copies]
+        present = [(owner, _table_of(owner)) for owner, _ in self._copies]
         self.restore()
         try:
             yield
         finally:
             for owner, attributes in present:
-                object.__setattr__(owner, '__dict__', attributes)
+                _set_table(owner, attributes)
 
 
-class AttributesAndLists(Attributes):
-    """Also restores the items of attributes that are lists."""
+def _table_of(owner: Any) -> dict[str, Any]:
+    """TorchScript keeps all attributes in C++, buffers and parameters among them."""
+    return own_attributes(owner) if isinstance(owner, ScriptModule) else vars(owner).copy()
 
-    def __init__(self, owners: Iterable[Any]) -> None:
-        super().__init__(owners)
-        values = (value for _, attributes in self._copies for value in attributes.values())
-        self._lists = [(value, value.copy()) for value in values if type(value) is list]
 
-    def restore(self) -> None:
-        super().restore()
-        for items, before in self._lists:
-            items[:] = before
+def _set_table(owner: Any, attributes: dict[str, Any]) -> None:
+    if not isinstance(owner, ScriptModule):
+        vars(owner).clear()
+        vars(owner).update(attributes)
+        return
+    for name, value in attributes.items():
+        if getattr(owner, name) is not value:
+            setattr(owner, name, value)
 
 
 def eager_modules(model: nn.Module) -> dict[str, nn.Module]:

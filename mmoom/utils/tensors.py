@@ -1,4 +1,4 @@
-"""Check many tensors at once."""
+"""Read, compare and check tensors of any kind, and many at once."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from typing import Any, Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -14,15 +15,94 @@ from mmoom.utils.torch_private import flatten, norms
 from mmoom.utils.trees import tensors_in
 
 _FEW_VALUES = 2**20
+# Targets and statistics have fewer values than this, and images and most weights more.
+_SMALL = 2**15
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_OWN_DISPATCH = getattr(Tensor, '__torch_dispatch__', None)
+
+
+def is_small(values: Tensor | np.ndarray) -> bool:
+    return (values.size if isinstance(values, np.ndarray) else values.numel()) <= _SMALL
+
+
+def is_strided(tensor: Tensor) -> bool:
+    """Is it an ordinary tensor, whose values lie in its own memory?"""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta or is_lazy(tensor))
+        and not is_wrapper(tensor)
+    )
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """A subclass that implements its own operators, as DTensor does. It may lack any of them."""
+    return getattr(type(tensor), '__torch_dispatch__', None) is not _OWN_DISPATCH
+
+
+def values_of(tensor: Tensor) -> Tensor | None:
+    """The stored values as an ordinary tensor, or None if they can't be read."""
+    if is_strided(tensor):
+        return tensor
+    if tensor.is_meta or is_lazy(tensor) or is_wrapper(tensor):
+        return None
+    if tensor.is_quantized:
+        return tensor.int_repr()
+    if tensor.is_nested:
+        return torch.cat([one.flatten() for one in tensor.detach().unbind()])
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 
 def dense(tensor: Tensor) -> Tensor:
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+    values = None if tensor.layout is torch.strided else values_of(tensor)
+    return tensor if values is None else values
+
+
+def floats_in(tree: Any) -> list[Tensor]:
+    """The values of the tensors that can hold a NaN, as ordinary real tensors."""
+    found = (values_of(tensor) for tensor in tensors_in(tree))
+    real = (_real(values.detach()) for values in found if values is not None and values.numel())
+    # Few operators take floats of one byte.
+    return [
+        one.float() if one.element_size() < 2 else one for one in real if one.is_floating_point()
+    ]
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """An ordinary tensor's values as integers, among which a NaN equals itself."""
+    return _real(tensor.detach()).resolve_neg().view(_WORDS[_real(tensor).element_size()])
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def are_identical(tensor: Tensor, copy: Tensor) -> bool:
+    """Values that can't be read count as identical. `copy` may still be on its way to the host."""
+    if (values := values_of(tensor)) is None:
+        return True
+    values = values.to(copy.device)
+    before = values_of(copy)
+    return before is not None and torch.equal(bits(values), bits(before))
+
+
+def write_into(tensor: Tensor, values: Tensor) -> None:
+    """The version stays as it is, so a graph from outside the step can still use the tensor."""
+    if not is_strided(tensor):
+        tensor.copy_(values)
+        return
+    target = tensor.data
+    for axis, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.shape[axis]:  # an expanded tensor holds each value once
+            target, values = target.narrow(axis, 0, 1), values.narrow(axis, 0, 1)
+    with torch.inference_mode(tensor.is_inference()):
+        target.copy_(values)
 
 
 def bytes_of(tree: Any) -> int:
-    """Sparse tensors count as 0: their size can't be read without allocating."""
-    sized = {id(one): one for one in tensors_in(tree) if not (one.is_sparse or is_lazy(one))}
+    """Only ordinary tensors count: a sparse one's size can't be read without allocating."""
+    sized = {id(one): one for one in tensors_in(tree) if is_strided(one) or one.is_meta}
     return sum(tensor.numel() * tensor.element_size() for tensor in sized.values())
 
 

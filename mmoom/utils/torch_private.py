@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,10 @@ from mmoom.utils.patching import patched
 __all__ = ['BatchNorm']
 
 BUFFERS = '_buffers'
+_TABLES = ('_parameters', BUFFERS, '_modules')
+_HOOK_TABLES = ('_forward_hooks', '_forward_pre_hooks', '_backward_hooks')
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {'training'}
+_VERSION = attrgetter('_version')
 _IS_TORCH_1 = torch.__version__.startswith('1.')
 
 
@@ -64,6 +70,16 @@ def outside_modes() -> Iterator[None]:
         del guard
 
 
+def is_view(operator: Any) -> bool:
+    return any(one.alias_info and not one.alias_info.is_write for one in operator._schema.returns)
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    formal = operator._schema.arguments
+    given = {**dict(zip((one.name for one in formal), args)), **kwargs}
+    return [given.get(one.name) for one in formal if one.alias_info and one.alias_info.is_write]
+
+
 @functools.lru_cache(maxsize=None)
 def never_compile(owner: type, *methods: str) -> None:
     """Keep torch.compile from tracing our code where a compiled train_step calls back into it.
@@ -80,6 +96,13 @@ def never_compile(owner: type, *methods: str) -> None:
 def version(tensor: Tensor) -> int:
     """A count that rises with each in-place change."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:  # an inference tensor has none
+        return list(map(version, tensors))
 
 
 def norms(tensors: Sequence[Tensor], order: int = 2) -> Sequence[Tensor]:
@@ -121,8 +144,41 @@ def buffer_named(module: nn.Module, name: str) -> Tensor | None:
     return table[name] if name in table else None  # noqa: SIM401 (TorchScript's has no `get`)
 
 
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Its parameters, buffers and plain attributes, without torch's tables and hooks."""
+    if isinstance(module, torch.jit.ScriptModule):
+        names = module._concrete_type.get_attributes()
+        return {name: getattr(module, name) for name in names}
+    plain = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
+    return {**plain, **module._parameters, **module._buffers}
+
+
+def module_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts of its parameters, buffers and children. TorchScript has none."""
+    return [table for name in _TABLES if isinstance(table := getattr(module, name), dict)]
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [
+        table
+        for name, table in vars(module).items()
+        if '_hooks' in name and name in _MODULE_INTERNALS and isinstance(table, dict)
+    ]
+
+
 def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    return any(getattr(module, name) for name in _HOOK_TABLES)
+
+
+def count_hooks(modules: Iterable[nn.Module]) -> int:
+    """On these modules, and on their own parameters."""
+    count = 0
+    for module in modules:
+        count += sum(len(getattr(module, name)) for name in _HOOK_TABLES)
+        count += sum(
+            len(p._backward_hooks or ()) for p in module._parameters.values() if p is not None
+        )
+    return count
 
 
 def storage_of(tensor: Any) -> Any:
@@ -165,6 +221,24 @@ def vetted_autocast(allow: Callable[[], bool]) -> ContextManager[None]:
             return enter(self)
 
     return patched(torch.autocast, '__enter__', checked_enter)
+
+
+@contextmanager
+def wrapped_foreach_steps(around: Callable[..., None]) -> Iterator[None]:
+    """Send the foreach form of each of torch's optimizers through `around(step, ...)`."""
+    with ExitStack() as stack:
+        for module, name in _foreach_steps():
+            step = functools.partial(around, getattr(module, name))
+            stack.enter_context(patched(module, name, step))
+        yield
+
+
+@functools.lru_cache(maxsize=None)
+def _foreach_steps() -> list[tuple[Any, str]]:
+    modules = [one for name, one in list(sys.modules.items()) if name.startswith('torch.optim.')]
+    return [
+        (one, name) for one in modules for name in vars(one) if name.startswith('_multi_tensor_')
+    ]
 
 
 def stop_workers(loader: DataLoader[Any]) -> None:

@@ -168,7 +168,7 @@ def test_what_cannot_be_kept_in_step_is_refused(on_ranks, change, words):
 
 def test_uneven_collectives_are_an_error_and_not_a_hang(on_ranks):
     messages = on_ranks(2, jobs.uneven_collectives, expect=2)
-    assert all('different numbers of collective calls' in message for message in messages)
+    assert all('different collective calls' in message for message in messages)
 
 
 def test_a_stuck_rank_ends_the_others(on_ranks):

@@ -43,7 +43,10 @@ def step_at(level, size):
     plans = dict(ladder=LADDER, book=[[0, 0, level, 4, 0]], counters={})
     guard.load_state_dict(dict(version=1, plans=plans))
     guard.step(compute_loss, torch.randn(size, 2))
-    return rows, [index for index, count in enumerate(calls) if count > len(rows)]
+    first = next(
+        i for i in range(len(rows)) if sum(rows[i:]) == size
+    )  # measuring passes come first
+    return rows[first:], [index for index, count in enumerate(calls) if count > len(rows)]
 
 
 @pytest.mark.parametrize('size', SPLITS)

@@ -85,11 +85,11 @@ DROP_BLOCK = {
 def test_a_retry_is_bit_exact_where_forward_counts_or_keeps_a_history(train, changes):
     late = faults.Inject('neck.fpn_convs.0', {1}, faults.fail_allocation, backward=True, times=1)
     run = train('faster_rcnn', [EXACT, late], changes=changes)
-    assert late.fired == 1 and "can't undo" not in run.log
+    assert late.fired == 1 and not run.events('rollback')
     assert_same(run.weights, train('faster_rcnn', changes=changes).weights)
 
 
-def test_a_counter_and_a_list_that_a_retry_cannot_undo_are_named(train):
+def test_a_counter_and_a_list_are_put_back(train):
     def count(head, *_):
         head.calls += 1
         head.seen.append(head.calls)
@@ -100,7 +100,7 @@ def test_a_counter_and_a_list_that_a_retry_cannot_undo_are_named(train):
 
     late = faults.Inject('head', {1, 2}, faults.fail_allocation, backward=True, times=1)
     run = train('toy', [HOOK, Call(before_train=add_counts), late])
-    assert run.log.count("adds to `head.calls`, `head.seen`, which a retry can't undo") == 1
+    assert late.fired == 2 and run.model.head.seen == [1, 2, 3, 4]
 
 
 class Noisy(nn.Module):
@@ -148,16 +148,7 @@ class Awkward(Toy):
 
 @pytest.mark.parametrize('layer', ['noisy', 'centred', 'overwritten'])
 def test_blocks_with_hidden_state_stay_right(train, layer):
-    def forget_failed_calls(runner):
-        for module in runner.model.modules():
-            if isinstance(module, Noisy):
-                module.register_forward_pre_hook(lambda m, _: setattr(m, 'calls', runner.iter))
-
-    hooks = [Call(before_train=forget_failed_calls)]
-    free = faults.Cap()
-    model = dict(type='Awkward', layer=layer)
-    stock = train(model, [*hooks, free], **TOY)
-    capped = train(model, [*hooks, EXACT, faults.Cap(free.meter.peak * 0.6)], **TOY)
+    stock, capped = stock_and_capped(train, dict(type='Awkward', layer=layer), 0.6, **TOY)
     assert capped.events('oom', 'recompute')
     assert_same(capped.weights, stock.weights)
 

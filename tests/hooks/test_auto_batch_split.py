@@ -164,7 +164,7 @@ def test_a_run_that_loses_a_sample_from_every_batch_stops(train, tmp_path):
     train('toy', [free], batch=3, iters=1)
     dataset = dict(sizes=dict.fromkeys(range(2, 30, 3), 256))
     hooks = [HOOK, faults.Cap(free.meter.peak * 2)]
-    with pytest.raises(TrainingStopped, match="5 batches in a row had a sample that doesn't fit"):
+    with pytest.raises(TrainingStopped, match="5 batches in a row didn't fit whole"):
         train('toy', hooks, batch=3, iters=10, dataset=dataset, work_dir=tmp_path / 'stopped')
     saved = torch.load(tmp_path / 'stopped' / 'mmoom_iter_4.pth')
     assert_same(saved['state_dict'], train('toy', hooks, batch=3, dataset=dataset).weights)

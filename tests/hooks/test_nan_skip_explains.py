@@ -148,7 +148,7 @@ def test_a_spoiled_checkpoint_is_named_at_once(train, tmp_path, name):
 
 
 def test_weights_that_an_update_spoiled_are_not_saved_as_good(train, tmp_path):
-    with pytest.raises(TrainingStopped, match='non-finite after an update'):
+    with pytest.raises(TrainingStopped, match='non-finite although the gradients'):
         train('toy', [HOOK], optim=dict(optimizer=dict(type='SGD', lr=math.inf)), work_dir=tmp_path)
     assert not list(tmp_path.glob('*.pth'))
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mmoom.integrations.mmengine.batch_layout import count_samples, select, table_of
 from mmoom.integrations.mmengine.file_names import mixes_images
 from mmoom.integrations.mmengine.sample_flaws import Targets, describe, targets_of
+from mmoom.memory.allocation_errors import with_second_try
 from mmoom.step.batch_slicing import UnknownLayout
 from mmoom.step.samples import Sample
 from mmoom.step.work import Batch, Part
@@ -27,15 +28,20 @@ class MMBatch(Batch):
     _preprocessed: Any = None
 
     @functools.cached_property
-    def size(self) -> int:  # type: ignore[override]
+    def is_understood(self) -> bool:  # type: ignore[override]
         try:
-            select(self.data, [0])
-            return count_samples(self.data)
+            with_second_try(lambda: select(self.data, [0]))
         except (UnknownLayout, IndexError):
-            return 1
+            return False
+        return True
+
+    @functools.cached_property
+    def size(self) -> int:  # type: ignore[override]
+        return count_samples(self.data) if self.is_understood else 1
 
     def loads(self) -> list[tuple[int, int]]:
-        return [(sum(i.numel() for i in images), t.count) for images, t in self._each_sample()]
+        samples = with_second_try(lambda: list(self._each_sample()))
+        return [(sum(i.numel() for i in images), targets.count) for images, targets in samples]
 
     def samples(self) -> list[Sample]:
         mixed = mixes_images(self.dataset)

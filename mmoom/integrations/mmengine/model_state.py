@@ -13,10 +13,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def helpers_of(model: nn.Module) -> list[Any]:
-    """The model's objects that are known to change their own attributes as they run.
-
-    Others are left out, because restoring half of a module's state is worse than restoring none.
-    """
+    """The model's objects that change their own attributes, but only in some iterations."""
     found = _task_modules(model)
     for module in model.modules():
         kinds = {cls.__name__ for cls in type(module).__mro__ if 'mmdet.' in str(cls.__module__)}

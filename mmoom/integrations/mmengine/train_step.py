@@ -45,6 +45,7 @@ class TrainStep(Work):
         self._unwrapped: Any = unwrapped(self.model)
         self._preprocessor = getattr(self._unwrapped, 'data_preprocessor', None)
         self.resizers = [] if self._preprocessor is None else all_modules(self._preprocessor)
+        self.helpers = [*self.helpers, *self.resizers]
         # A custom train_step may call the preprocessor twice, or not at all.
         owner = type(self.model).train_step  # type: ignore[attr-defined]
         self._splits_late = owner is BaseModel.train_step or owner.__module__.startswith('mmengine')
@@ -85,12 +86,16 @@ class TrainStep(Work):
             nonlocal ran_backward
             after_backward()
             ran_backward = self.stepped_wrapper = True
+            if kwargs.get('closure') is not None:
+                attempt.update_with_closure(lambda: step(**kwargs))
+                return
             with attempt.update(), self._logging_norm(attempt.is_healthy):
                 step(**kwargs)
 
         def guarded_zero_grad(**kwargs: Any) -> None:
             if not attempt.holds_gradients:
                 zero_grad(**kwargs)
+                attempt.note_zero_grad()
 
         set_iteration_count(wrapper, self._count)
         self._logged.append((part, terms))

@@ -45,7 +45,7 @@ class Arguments(Batch):
         """Assumes that the largest tensor is the image, and rows of the others are instances."""
         loads = []
         for piece in self._each_sample():
-            tensors = sorted(tensors_in(piece), key=Tensor.numel)
+            tensors = sorted(_with_shapes(piece), key=Tensor.numel)
             rows = max((len(target) for target in tensors[:-1] if target.dim()), default=0)
             loads.append((tensors[-1].numel() if tensors else 0, rows))
         return loads
@@ -54,7 +54,7 @@ class Arguments(Batch):
         samples = []
         for index, piece in enumerate(self._each_sample()):
             names = [os.fspath(leaf) for leaf in leaves(piece) if _looks_like_a_path(leaf)]
-            tensors = tensors_in(piece)
+            tensors = _with_shapes(piece)
             unnamed = f'sample {index + 1} of the batch' if self.is_understood else 'the batch'
             samples.append(
                 Sample(
@@ -69,6 +69,10 @@ class Arguments(Batch):
         return [self.select([row]) for row in range(self.size)] if self.size > 1 else [self.data]
 
 
+def _with_shapes(tree: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(tree) if not tensor.is_nested]
+
+
 def _holds_fields(argument: Any) -> bool:
     """Is it a loader's `[images, labels]`, and not a list with one item per sample?"""
     if not isinstance(argument, (list, tuple)) or not argument:
@@ -80,6 +84,8 @@ def _holds_fields(argument: Any) -> bool:
 
 
 def _count(field: Any) -> int:
+    if any(tensor.is_nested for tensor in tensors_in(field)):
+        raise UnknownLayout
     if _holds_fields(field):
         return len(field[0])
     if isinstance(field, (list, tuple)) and field and all(isinstance(i, Tensor) for i in field):

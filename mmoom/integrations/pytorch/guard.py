@@ -21,6 +21,7 @@ from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.train_step import LossStep, Optimisation
 from mmoom.journal import Journal
 from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
+from mmoom.memory.allocation_errors import with_second_try
 from mmoom.memory.process import trim_forked_workers
 from mmoom.nonfinite.policy import SkipOptions
 from mmoom.oom.policy import OOMOptions
@@ -62,6 +63,11 @@ class Guard:
     ) -> None:
         if not isinstance(model, nn.Module) or not hasattr(optimizer, 'param_groups'):
             raise TypeError('Guard takes a torch.nn.Module, then its optimizer.')
+        closure = inspect.signature(optimizer.step).parameters.get('closure')
+        if closure is not None and closure.default is closure.empty:
+            raise TypeError(
+                f"Guard can't use {type(optimizer).__name__}, whose step needs a closure."
+            )
         if type(accumulate) is not int or accumulate < 1:
             raise ValueError(f'accumulate must be a whole number from 1 up, not {accumulate!r}.')
         if clip_grad_norm is not None and not clip_grad_norm > 0:
@@ -84,6 +90,7 @@ class Guard:
         self._last_loss = torch.zeros((), device=context.device)
         self._may_split = True
         optimizer.zero_grad()
+        context.note_zero_grad()
         trim_forked_workers()
 
     def step(self, compute_loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -107,10 +114,21 @@ class Guard:
         batch = Arguments(args, kwargs, self._may_split)
         # After one batch with an unknown layout, stop splitting: later ones could be misread.
         self._may_split = batch.is_understood
-        loss = self._step(LossStep(self._setup, compute_loss, batch, index))
+        work = LossStep(self._setup, compute_loss, batch, index)
+        try:
+            loss = self._step(work)
+        except BaseException:
+            self._journal.iteration = (
+                index + work.has_updated
+            )  # a step that was undone isn't counted
+            raise
         self.skipped = loss is None
         self._last_loss = self._last_loss if loss is None else loss
-        return self._last_loss.clone()
+        try:
+            return with_second_try(self._last_loss.clone)
+        except Exception as error:
+            self._step.stop_if_out_of_memory(error)
+            raise
 
     def state_dict(self) -> dict[str, Any]:
         """Counters and plans, as plain data to keep in your checkpoint."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.step.attempt import Attempt
 from mmoom.step.work import Part, Work
+from mmoom.utils.objects import variables_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Optimisation:
         (loss if self.scaler is None else self.scaler.scale(loss)).backward()
 
     def update(self) -> None:
+        try:
+            self._clip_and_step()
+        finally:  # after Ctrl-C too, or these gradients would join the next update
+            self.optimizer.zero_grad()
+
+    def _clip_and_step(self) -> None:
         if self.clip_grad_norm is not None:
             if self.scaler is not None:
                 self.scaler.unscale_(self.optimizer)
@@ -40,7 +47,6 @@ class Optimisation:
         else:
             self.scaler.step(self.optimizer)
             self.scaler.update()
-        self.optimizer.zero_grad()
 
 
 class LossStep(Work):
@@ -52,6 +58,7 @@ class LossStep(Work):
         self._setup = setup
         self._compute_loss = compute_loss
         self._losses: list[Tensor] = []
+        self.has_updated = False
 
     def run(self, part: Part, attempt: Attempt) -> Tensor:
         setup, (args, kwargs) = self._setup, self.batch.select(part.samples)
@@ -61,15 +68,27 @@ class LossStep(Work):
             self._losses.append(loss.detach() * part.weight)
             scaled = loss if setup.accumulate == 1 else loss / setup.accumulate
             setup.backward(attempt.before_backward(scaled, {**terms, 'loss': loss}))
+        total = torch.stack(self._losses).sum()
         if self.closes_window:
             with attempt.update():
-                setup.update()
-        return torch.stack(self._losses).sum()
+                self.update(attempt.is_healthy)
+            attempt.note_zero_grad()
+        return total
+
+    def variables(self) -> Iterable[tuple[str, Any]]:
+        args, kwargs = self.batch.data
+        given = [
+            *((f'argument {index + 1}', arg) for index, arg in enumerate(args)),
+            *kwargs.items(),
+        ]
+        modules = [(name, value) for name, value in given if isinstance(value, nn.Module)]
+        return [*modules, *variables_of(self._compute_loss)]
 
     def forget(self) -> None:
         self._losses.clear()
 
     def update(self, is_healthy: bool) -> None:
+        self.has_updated = True
         self._setup.update()
 
     def skip(self) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.memory.host_copies import copy_to_host
 from mmoom.utils.trees import leaves, map_tensors, tensors_in
 
 
@@ -24,27 +25,80 @@ def run_in_chunks(forward: Callable[..., Any], args: Any, kwargs: Any, chunks: i
     return map_tensors(lambda first: torch.cat(columns[id(first)]), outputs[0])
 
 
-@torch.no_grad()
-def is_separable(forward: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """Does one sample's result ignore another sample, and stay the same when it runs alone?"""
-    args, kwargs = map_tensors(lambda tensor: tensor[:2], (args, kwargs))
+def is_separable(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Are two samples' results and gradients the same whether they run together or alone?"""
+    args, kwargs = map_tensors(_first_two, (args, kwargs))
     try:
-        together = list(leaves(forward(*args, **kwargs)))
-        apart = list(leaves(run_in_chunks(forward, args, kwargs, 2)))
-        # The shapes and so the kernels are the same, so even a faint influence shows.
-        other_args, other_kwargs = map_tensors(_with_another_second, (args, kwargs))
-        beside_another = tensors_in(forward(*other_args, **other_kwargs))
+        return _forward_is_separable(forward, args, kwargs) and _backward_is_separable(
+            module, forward, args, kwargs
+        )
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return False
     finally:
-        torch.clear_autocast_cache()  # weights cast under no_grad would get no gradient
+        torch.clear_autocast_cache()  # its cast weights belong to graphs that are gone
+
+
+def _first_two(tensor: Tensor) -> Tensor:
+    return tensor[:2].detach().requires_grad_(tensor.requires_grad)
+
+
+@torch.no_grad()
+def _forward_is_separable(forward: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    together = list(leaves(forward(*args, **kwargs)))
+    apart = list(leaves(run_in_chunks(forward, args, kwargs, 2)))
+    # The shapes and so the kernels are the same, so even a faint influence shows.
+    other_args, other_kwargs = map_tensors(_with_another_second, (args, kwargs))
+    beside_another = tensors_in(forward(*other_args, **other_kwargs))
     return (
         len(together) == len(apart)
         and all(map(_is_close, together, apart))
         and all(map(_first_rows_are_equal, tensors_in(together), beside_another))
     )
+
+
+@torch.enable_grad()
+def _backward_is_separable(
+    module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> bool:
+    """A backward can depend on the batch where its forward doesn't, as in learnt quantisation."""
+    inputs = [
+        one for one in (*tensors_in((args, kwargs)), *module.parameters()) if one.requires_grad
+    ]
+
+    def gradients(start: int, end: int) -> list[Tensor]:
+        torch.clear_autocast_cache()  # weights cast under no_grad would get no gradient
+        some_args, some_kwargs = map_tensors(lambda tensor: tensor[start:end], (args, kwargs))
+        with _saving_on_host():  # two samples' activations may be more than the device has room for
+            outputs = [t for t in tensors_in(forward(*some_args, **some_kwargs)) if t.requires_grad]
+        patterns = [_pattern(output, start) for output in outputs]
+        found = torch.autograd.grad(outputs, inputs, patterns, allow_unused=True) if outputs else ()
+        return [one.to_dense() if one.is_sparse else one for one in found if one is not None]
+
+    if not inputs:
+        return True
+    together = gradients(0, 2)
+    apart = list(map(torch.add, gradients(0, 1), gradients(1, 2)))
+    # Some gradients are 0 but for rounding, such as that of the keys' bias in attention.
+    floor = max((float(one.abs().max()) for one in together if one.numel()), default=0) / 100
+    return len(together) == len(apart) and all(
+        _is_close(*pair, floor) for pair in zip(together, apart)
+    )
+
+
+def _saving_on_host() -> ContextManager[None]:
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: (copy_to_host(tensor.detach()), tensor.device),
+        lambda saved: saved[0].to(saved[1]),
+    )
+
+
+def _pattern(output: Tensor, first_row: int) -> Tensor:
+    """A gradient for these rows. It looks random, but takes nothing from a generator."""
+    start = first_row * output[0].numel()
+    steps = torch.arange(start, start + output.numel(), dtype=torch.float32, device=output.device)
+    return steps.cos_().add_(0.25).view(output.shape).to(output.dtype)
 
 
 def _with_another_second(tensor: Tensor) -> Tensor:
@@ -58,7 +112,7 @@ def _first_rows_are_equal(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one[:1].nan_to_num(), other[:1].nan_to_num())
 
 
-def _is_close(one: Any, other: Any) -> bool:
+def _is_close(one: Any, other: Any, floor: float = 0) -> bool:
     if not isinstance(one, Tensor) or not isinstance(other, Tensor):
         return type(one) is type(other) and one == other
     if one.shape != other.shape or not one.is_floating_point() or not one.numel():
@@ -66,4 +120,4 @@ def _is_close(one: Any, other: Any) -> bool:
     # Accelerators choose kernels by batch size, and may round to ten bits (TF32) or eight.
     tolerance = 1e-4 if one.device.type == 'cpu' and one.element_size() >= 4 else 2e-2
     one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
-    return bool((one - other).abs().max() <= tolerance * one.abs().max())
+    return bool((one - other).abs().max() <= tolerance * max(float(one.abs().max()), floor))

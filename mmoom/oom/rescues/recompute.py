@@ -18,7 +18,8 @@ from mmoom.oom.rescues.chunks import is_separable, run_in_chunks
 from mmoom.oom.rescues.output_check import OutputSummary
 from mmoom.utils.forward_state import Attributes, RandomState, autocast_dtype, device_of
 from mmoom.utils.patching import patched, wrapped_forwards
-from mmoom.utils.torch_private import BUFFERS, all_modules, version
+from mmoom.utils.tensors import is_small
+from mmoom.utils.torch_private import BUFFERS, BatchNorm, all_modules, version
 from mmoom.utils.trees import map_tensors, tensors_in
 
 
@@ -31,6 +32,10 @@ class UnfitBlock(Exception):
         self.only_chunked = only_chunked
 
 
+def _nothing() -> None:
+    return None
+
+
 class Recomputer:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -38,18 +43,22 @@ class Recomputer:
         self._separable: set[str] = set()
         self._frames: weakref.WeakSet[_Frame] = weakref.WeakSet()
         self._blocks: Mapping[str, int] = {}
+        self.read_state: Callable[[], Any] = _nothing
         self.second_runs: list[tuple[str, Tensor]] = []  # each block, and whether it differed
 
     @contextmanager
-    def applied(self, blocks: Mapping[str, int]) -> Iterator[None]:
-        """Keep this entered until backward is over."""
-        self._blocks = blocks
+    def applied(
+        self, blocks: Mapping[str, int], read_state: Callable[[], Any] = _nothing
+    ) -> Iterator[None]:
+        """Keep this entered until backward is over. No second run may change `read_state()`."""
+        self._blocks, self.read_state = blocks, read_state
         modules = {name: self.model.get_submodule(name) for name in blocks}
         try:
             with wrapped_forwards(modules, self._call):
                 yield
         finally:
             self.second_runs.clear()
+            self.read_state = _nothing
             for frame in self._frames:  # those of a graph that failed, or that user code keeps
                 frame.release()
 
@@ -78,9 +87,11 @@ class Recomputer:
         if chunks == 1 or len(rows) != 1 or max(rows) < (2,):
             return run_and_forget(*args, **kwargs)
         random_state = RandomState(self.device).fingerprint()
-        if name not in self._separable and not is_separable(run, args, kwargs):
-            raise UnfitBlock(name, 'mixes the samples of a batch', only_chunked=True)
-        self._separable.add(name)
+        if name not in self._separable:
+            state = self.read_state()
+            if not is_separable(module, run, args, kwargs) or state != self.read_state():
+                raise UnfitBlock(name, 'has state, or depends on the batch', only_chunked=True)
+            self._separable.add(name)
         output = run_in_chunks(run_and_forget, args, kwargs, chunks)
         if random_state != RandomState(self.device).fingerprint():
             raise UnfitBlock(name, 'draws random numbers', only_chunked=True)
@@ -139,13 +150,17 @@ class _Frame:
             torch.as_tensor,  # never called, since that graph is thrown away
         )
         try:
+            state = self._owner.read_state()
             with ExitStack() as stack:
                 for context in (*self._surroundings, hooks):
                     stack.enter_context(context)
                 output = OutputSummary(self._forward(*args, **kwargs), self._owner.device)
             if self.first_output is None:
                 raise RuntimeError('it runs backward inside its own forward')
-            self._owner.second_runs.append((self._name, output.differs_from(self.first_output)))
+            differs = output.differs_from(self.first_output)
+            if state != self._owner.read_state():
+                differs.fill_(True)
+            self._owner.second_runs.append((self._name, differs))
             if [(tensor.shape, tensor.dtype) for tensor in saved] != self._layouts:
                 raise RuntimeError('it saved other tensors')
             for reference, tensor in zip(self._slots, saved):
@@ -166,10 +181,15 @@ def _detached(tensor: Tensor) -> Tensor:
 
 def _copy_buffers(module: nn.Module, attributes: dict[str, Any]) -> None:
     """The second run updates copies, so that running statistics move once."""
-    attributes[BUFFERS] = {
-        name: buffer.clone() if module.training and buffer is not None else buffer
-        for name, buffer in attributes[BUFFERS].items()
-    }
+    if isinstance(module, BatchNorm) and not module.training:
+        return
+    names = [name for name, _ in module.named_buffers(recurse=False)]
+    table = attributes  # TorchScript has no table of its own for them
+    if BUFFERS in attributes:
+        table = attributes[BUFFERS] = dict(attributes[BUFFERS])
+    for name in names:
+        if module.training or is_small(table[name]):  # the others are constants, as a rule
+            table[name] = table[name].clone()
 
 
 def _current_autocast(device: torch.device) -> list[torch.autocast]:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, ContextManager
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from mmoom.memory.allocation_errors import if_it_fits
-from mmoom.utils.patching import patched
+from mmoom.utils.torch_private import wrapped_foreach_steps
 
 _SLICES = 16
 
 
 def has_room(optimizer: Optimizer) -> bool:
     """Try to allocate what a foreach step would: temporaries, and at first as much state."""
+    if 'foreach' not in getattr(optimizer, 'defaults', ()):
+        return True
     copies = 1 if isinstance(optimizer, torch.optim.SGD) else 2
     updated = [p for group in optimizer.param_groups for p in group['params'] if p.grad is not None]
     wanted = [*updated, *(p for p in updated if p not in optimizer.state)] * copies
@@ -22,20 +25,31 @@ def has_room(optimizer: Optimizer) -> bool:
 
 
 def sliced(optimizer: Optimizer) -> ContextManager[None]:
-    """A foreach step allocates temporaries for a whole group, so present smaller groups."""
+    """A foreach step allocates temporaries for a whole group, so give it a part at a time.
+
+    That happens below the optimizer's `step`, so wrappers, subclasses and hooks see no change.
+    """
     most = sum(p.numel() for group in optimizer.param_groups for p in group['params']) / _SLICES
-    groups: list[dict[str, Any]] = []
-    for group in optimizer.param_groups:
-        filled = float('inf')
-        for parameter in group['params']:
-            if filled + parameter.numel() > most:
-                groups.append({**group, 'params': []})
-                filled = 0
-            groups[-1]['params'].append(parameter)
-            filled += parameter.numel()
-    return patched(optimizer, 'param_groups', groups)
+
+    def in_slices(
+        step: Callable[..., None], parameters: list[Tensor], *args: Any, **kw: Any
+    ) -> None:
+        for rows in _slices(parameters, most):
+            # Each list has an item for each parameter, or is empty.
+            parts = [arg[rows] if isinstance(arg, list) else arg for arg in args]
+            step(parameters[rows], *parts, **kw)
+            for whole, part in zip(args, parts):  # SGD returns new momentum buffers in its list
+                if isinstance(whole, list):
+                    whole[rows] = part
+
+    return wrapped_foreach_steps(in_slices)
 
 
-def steps_by_group(optimizer: Optimizer) -> bool:
-    """torch's own optimizers keep their state by parameter, so slices give the same update."""
-    return type(optimizer).__module__.startswith('torch.optim.') and 'foreach' in optimizer.defaults
+def _slices(parameters: list[Tensor], most: float) -> Iterator[slice]:
+    start = filled = 0
+    for index, parameter in enumerate(parameters):
+        if filled and filled + parameter.numel() > most:
+            yield slice(start, index)
+            start, filled = index, 0
+        filled += parameter.numel()
+    yield slice(start, len(parameters))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 import statistics
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Sequence
+from typing import Iterator, Sequence
 
 import torch
 
@@ -22,19 +24,26 @@ from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Part
+from mmoom.utils.tensors import dense, group_by_kind, total_norm
 
 # A loss's growth can change as the model learns, so it is measured again, ever more rarely.
 _LONGEST_WAIT = 64
+# How far a measured power of the batch size may be from 0 or 1: to be used, and to count as proof.
+_CLEAR, _EXACT = 0.15, 0.01
 
 
 class Measurer:
-    """Every rank runs the same passes, since a forward pass may hold collectives."""
+    """Every rank runs the same passes, since a forward pass may hold collectives.
+
+    `checked_growth` is 0 or 1 if the gradients were seen to be a mean or a sum over the samples.
+    """
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._normalisers: Normalisers | None = None
         self._growth, self._parts = 0.0, 0
         self._wait, self._waited = 0, 0
+        self.checked_growth: int | None = None
 
     def profile(self, step: Transaction, size: int) -> tuple[Call, int] | None:
         """A profile of the lightest samples, and how many they were. None if even one won't fit."""
@@ -60,6 +69,7 @@ class Measurer:
                 failed = self._measure_growth(step, recipe, lightest[:1], lightest[1:2])
             if failed:
                 return failed
+            self._check_with_gradients(step, recipe, first[: len(first) // 2])
             self._parts = len(recipe.parts)
         self._waited += 1
         parts = [replace(p, weight=weight_for(p.share, self._growth)) for p in recipe.parts]
@@ -112,6 +122,43 @@ class Measurer:
             self._growth = answer
             self._wait, self._waited = min(2 * self._wait or 1, _LONGEST_WAIT), 0
         return None
+
+    def _check_with_gradients(self, step: Transaction, recipe: Recipe, some: list[int]) -> None:
+        """A loss's value can mislead: it may hold a large constant, or need gradients to run."""
+        self.checked_growth = None
+        if self._context.peers.highest(not some)[0]:  # two samples don't fit with gradients
+            return
+        norms: list[float] = []
+        losses = []
+        for samples in (some, some + some):
+            part = Part(samples, context=functools.partial(self._recording_gradient_norm, norms))
+            outcome = step.attempt(replace(recipe, parts=[part], until=Until.BACKWARD))
+            if outcome.status is not Status.HEALTHY:
+                return
+            losses.append(outcome.loss or 0.0)
+        power = self._agreed(math.log2(norms[1] / norms[0]) if all(norms) else None)
+        by_loss = self._agreed(growth(*losses))
+        if (
+            power is None
+            or (nearest := round(power)) not in (0, 1)
+            or abs(power - nearest) > _CLEAR
+        ):
+            return
+        if by_loss != nearest or not self._wait:
+            self._growth = nearest
+        if self._growth == nearest and abs(power - nearest) < _EXACT:
+            self.checked_growth = nearest
+
+    @contextmanager
+    def _recording_gradient_norm(self, norms: list[float]) -> Iterator[None]:
+        parameters = self._context.parameters()
+        for parameter in parameters:  # the rollback brings those of earlier batches back
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            gradients = [dense(one) for p in parameters if (one := p.grad) is not None]
+            norms.append(float(total_norm(group_by_kind(gradients), self._context.device)))
 
     def _agreed(self, answer: float | None) -> float | None:
         known = [one for one in self._context.peers.gather(answer) if one is not None]

@@ -1,0 +1,25 @@
+"""Copy a tensor to the host."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+from torch import Tensor
+
+from mmoom.utils.tensors import is_strided
+from mmoom.utils.torch_private import outside_modes
+
+
+def copy_to_host(tensor: Tensor) -> Tensor:
+    """From a GPU it goes to pinned memory, and the host doesn't wait. So wait before reading it.
+
+    On a CPU, `memory_limit` stands for a device's size, so it doesn't count this copy.
+    """
+    if tensor.is_meta:
+        return tensor
+    is_ordinary = is_strided(tensor)
+    with outside_modes() if is_ordinary else nullcontext():
+        if tensor.device.type == 'cpu':
+            return tensor.detach().clone()
+        # Not the tensor's own `to`: that of a quantised weight may change the weight.
+        return Tensor.to(tensor.detach(), 'cpu', non_blocking=tensor.is_cuda and is_ordinary)

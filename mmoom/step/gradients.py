@@ -1,0 +1,65 @@
+"""The gradients from before a step."""
+
+from __future__ import annotations
+
+from typing import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from mmoom.memory.allocation_errors import if_it_fits
+from mmoom.memory.host_copies import copy_to_host
+from mmoom.utils.tensors import bytes_of, is_strided
+from mmoom.utils.torch_private import copies, version
+
+Zeros = Mapping[int, int]  # the id and version of each gradient that is known to be zero
+
+
+def zeros_among(parameters: Sequence[Tensor]) -> Zeros:
+    """Call it after `zero_grad`, which on torch 1.13 keeps the tensors."""
+    return {id(grad): version(grad) for p in parameters if (grad := p.grad) is not None}
+
+
+class Gradients:
+    """Those that are neither None nor zero are copied. Most runs have them only in accumulation."""
+
+    @torch.no_grad()
+    def __init__(self, leaves: Sequence[Tensor], zeros: Zeros, on_host: bool) -> None:
+        self._leaves = leaves
+        self._before = [leaf.grad for leaf in leaves]
+        self._zero: list[Tensor] = []
+        self._kept: list[Tensor] = []
+        for gradient in self._before:
+            if gradient is not None:
+                is_zero = zeros.get(id(gradient)) == version(gradient)
+                (self._zero if is_zero else self._kept).append(gradient)
+        values = None if on_host else if_it_fits(lambda: _copies(self._kept))
+        self.are_on_host = values is None and bool(self._kept)
+        self._values = list(map(copy_to_host, self._kept) if values is None else values)
+
+    @property
+    def are_on_device(self) -> bool:
+        return any(value.device.type != 'cpu' for value in self._values)
+
+    def move_to_host(self) -> int:
+        """Return the bytes that this frees on the device."""
+        if not self.are_on_device:
+            return 0
+        self._values = list(map(copy_to_host, self._values))
+        return bytes_of(self._values)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for leaf, gradient in zip(self._leaves, self._before):
+            leaf.grad = gradient
+        for gradient in self._zero:
+            gradient.zero_()
+        for gradient, values in zip(self._kept, self._values):
+            gradient.copy_(values)
+
+    def release(self) -> None:
+        self._before, self._zero, self._kept, self._values = [], [], [], []
+
+
+def _copies(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+    return copies(gradients) if all(map(is_strided, gradients)) else [g.clone() for g in gradients]

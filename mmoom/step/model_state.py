@@ -1,0 +1,231 @@
+"""What a forward pass changes beside buffers: parameters, attributes, queues, own generators.
+
+Copying all of that at every step would be slow. So the first step copies it all, and shows what
+this model changes. Later steps copy only that. After a fault the next attempt is watched again:
+if it changes something that wasn't copied, the failed attempt may have left a trace there.
+"""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any, Collection, Iterator, NamedTuple, Sequence
+
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from mmoom.memory.allocation_errors import if_it_fits
+from mmoom.memory.host_limits import share_of_free_memory
+from mmoom.step.snapshot import Snapshot
+from mmoom.step.work import Work
+from mmoom.utils.fingerprints import fingerprints, holds_an_iterator
+from mmoom.utils.forward_state import Attributes, attributes_of
+from mmoom.utils.objects import ARRAYS, ATOMS, GENERATORS, reachable
+from mmoom.utils.tensors import bytes_of, is_small, is_strided
+from mmoom.utils.torch_private import count_hooks, hook_tables, module_tables, version
+
+
+class Owner:
+    """A module or another object with state.
+
+    `written`: the attributes whose tensors were seen to change in place.
+    `has_own_buffers`: it is outside the model, so `Buffers` doesn't copy them.
+    """
+
+    def __init__(self, item: Any, name: str, has_own_buffers: bool) -> None:
+        self.item, self.name, self.has_own_buffers = item, name, has_own_buffers
+        self.written: set[str] = set()
+
+    def attributes(self) -> dict[str, Any]:
+        found = attributes_of(self.item)
+        if isinstance(self.item, nn.Module) and not self.has_own_buffers:
+            for name, buffer in self.item.named_buffers(recurse=False):
+                if type(buffer) is Tensor and is_strided(buffer):
+                    found.pop(name, None)
+        # mmoom's own wrappers and notes come and go during an attempt.
+        return {
+            name: value
+            for name, value in found.items()
+            if not (name.startswith('mmoom_') or (callable(value) and hasattr(value, '__name__')))
+        }
+
+
+class Place(NamedTuple):
+    owner: Owner
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f'{self.owner.name}.{self.attribute}'.lstrip('.')
+
+
+class Reading:
+    """The fingerprints of some attributes at one moment."""
+
+    def __init__(self, objects: dict[Place, list[Any]]) -> None:
+        self.prints = fingerprints(objects)
+        self._objects = objects
+
+    def changes_until(self, later: Reading) -> dict[Place, bool]:
+        """The places that differ, and whether a tensor or array was written to in place there."""
+        before, now = self.prints, later.prints
+        changed = [place for place in {**before, **now} if before.get(place) != now.get(place)]
+        old_objects = {place: self._objects.get(place, []) for place in changed}
+        return {
+            place: any(
+                isinstance(item, ARRAYS) and first != second
+                for item, first, second in zip(old_objects[place], before.get(place, ()), prints)
+            )
+            for place, prints in fingerprints(old_objects).items()
+        }
+
+
+class ModelState:
+    """It lasts for the run."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self.is_known = False  # no step has been committed yet
+        self.outside_leaves: list[Tensor] = []
+        self._model, self._optimizer = model, optimizer
+        self._owners: dict[int, Owner] = {}
+        self._watched: dict[int, Owner] = {}
+        self._packages: frozenset[str] = frozenset()
+        self._variables = Owner(SimpleNamespace(), '', has_own_buffers=True)
+
+    def find_owners(self, work: Work) -> None:
+        found = {id(m): Owner(m, name, False) for name, m in self._model.named_modules()}
+        variables: dict[str, Any] = {}
+        for name, item in _outside_state(work, {id(self._optimizer), *found}):
+            if not isinstance(item, nn.Module):
+                variables[name if name not in variables else f'{name}#{len(variables)}'] = item
+                continue
+            for inner, module in item.named_modules(prefix=name):
+                if not isinstance(module, DistributedDataParallel):
+                    found.setdefault(id(module), Owner(module, inner, True))
+        vars(self._variables.item).clear()
+        vars(self._variables.item).update(variables)
+        found[id(self._variables.item)] = self._variables
+        outside = [one.attributes() for one in found.values() if one.has_own_buffers]
+        self.outside_leaves = list(filter(is_leaf, reachable(outside)))
+        for helper in work.helpers:
+            owner = found.setdefault(id(helper), Owner(helper, type(helper).__name__, False))
+            self._watched.setdefault(id(helper), owner)
+        self._watched = {key: one for key, one in self._watched.items() if key in found}
+        self._owners = {**found, **self._watched}
+        kinds = {type(owner.item) for owner in found.values()}
+        self._packages = frozenset(str(kind.__module__).partition('.')[0] for kind in kinds)
+
+    def copy(self) -> StateCopy:
+        if self.is_known:
+            return StateCopy(self, list(self._watched.values()), is_whole=False)
+        owners = list(self._owners.values())
+        size = bytes_of([owner.attributes() for owner in owners])
+        has_room = size < share_of_free_memory() / 4
+        whole = if_it_fits(lambda: StateCopy(self, owners, is_whole=True)) if has_room else None
+        return whole or StateCopy(self, owners, is_whole=False)
+
+    def objects_in(self, value: Any) -> list[Any]:
+        return reachable([[value]], self._packages, self._owners)
+
+    def read(self, only_watched: bool = False) -> Reading:
+        return Reading({place: self.objects_in(value) for place, value in self._all(only_watched)})
+
+    def iterators(self) -> list[Place]:
+        return [place for place, value in self._all() if holds_an_iterator(self.objects_in(value))]
+
+    def places_of(self, tensors: Collection[Tensor]) -> list[Place]:
+        wanted = set(map(id, tensors))
+        return [place for place, value in self._all() if id(value) in wanted]
+
+    def watch(self, place: Place, is_written: bool) -> None:
+        owner = self._watched.setdefault(id(place.owner.item), place.owner)
+        if is_written:
+            owner.written.add(place.attribute)
+
+    def _all(self, only_watched: bool = False) -> Iterator[tuple[Place, Any]]:
+        for owner in (self._watched if only_watched else self._owners).values():
+            for name, value in owner.attributes().items():
+                yield Place(owner, name), value
+
+
+class StateCopy:
+    """All attributes of these owners, since restoring half of a module's state could break it.
+
+    Unless it `is_whole`, it has the values only of small tensors that are attributes themselves,
+    and of those known to be written to. Many models just keep their last results for a while.
+    """
+
+    def __init__(self, state: ModelState, owners: Sequence[Owner], is_whole: bool) -> None:
+        items = [owner.item for owner in owners]
+        self._modules = [item for item in items if isinstance(item, nn.Module)]
+        self._hooks = count_hooks(self._modules)
+        self._attributes = Attributes(items)
+        self._owners = set(map(id, items))
+        self._left_out: set[tuple[int, str]] = set()
+        self._versions: list[tuple[Place, Tensor, int]] = []
+        self._lazy: list[tuple[Any, type, Tensor | None]] = []
+        objects: dict[int, Any] = {id(t): t for one in self._modules for t in module_tables(one)}
+        for module in self._modules:
+            if issubclass(type(module), LazyModuleMixin):  # its first call makes it another module
+                self._lazy.append((module, type(module), None))
+                objects.update({id(table): table for table in hook_tables(module)})
+        for owner in owners:
+            for name, value in owner.attributes().items():
+                for item in () if type(value) in ATOMS else state.objects_in(value):
+                    if isinstance(item, Tensor) and is_lazy(item):
+                        self._lazy.append((item, type(item), item.data))
+                    elif (
+                        not isinstance(item, ARRAYS)
+                        or is_whole
+                        or name in owner.written
+                        or (item is value and is_small(item))
+                    ):
+                        objects[id(item)] = item
+                    else:
+                        self._left_out.add((id(owner.item), name))
+                        if isinstance(item, Tensor):
+                            self._versions.append((Place(owner, name), item, version(item)))
+        self._snapshot = Snapshot(objects.values(), with_large=True, on_host=is_whole)
+
+    @property
+    def generators(self) -> list[Any]:
+        return [generator for generator, _ in self._snapshot.generators]
+
+    def covers(self, place: Place, is_written: bool) -> bool:
+        key = id(place.owner.item)
+        return key in self._owners and not (is_written and (key, place.attribute) in self._left_out)
+
+    def written_without_a_copy(self) -> list[Place]:
+        return [place for place, tensor, before in self._versions if version(tensor) != before]
+
+    def restore(self) -> None:
+        # A set-up that adds hooks can't be undone. With its flag put back, it would add them twice.
+        if count_hooks(self._modules) > self._hooks:
+            self._owners.clear()
+        if not self._owners:
+            return
+        self._attributes.restore()
+        for item, kind, empty in self._lazy:
+            if empty is not None:
+                item.data = empty
+            item.__class__ = kind
+        self._snapshot.restore()
+
+
+def is_leaf(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.requires_grad and item.is_leaf
+
+
+def _outside_state(work: Work, known: set[int]) -> Iterator[tuple[str, Any]]:
+    """The user's own lists and numbers are left alone, and so are large tensors, which are data."""
+    for name, value in work.variables():
+        objects = reachable([value], stop_at=known)
+        known.update(id(item) for item in objects if isinstance(item, (nn.Module, Tensor)))
+        for item in objects:
+            is_state = is_leaf(item) or (isinstance(item, Tensor) and is_small(item))
+            if is_state or isinstance(item, (nn.Module, Optimizer, *GENERATORS)):
+                yield name, item
+        if holds_an_iterator([value]):
+            yield name, value

@@ -1,0 +1,124 @@
+"""All that one step saves before it starts, and what putting it back has missed."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Mapping
+
+import torch
+
+from mmoom.step.context import RunContext
+from mmoom.step.gradients import Gradients
+from mmoom.step.model_state import Place, Reading, is_leaf
+from mmoom.step.snapshot import Snapshot
+from mmoom.step.work import Work
+from mmoom.utils.fingerprints import fingerprints, holds_an_iterator
+from mmoom.utils.forward_state import Attributes, RandomState
+from mmoom.utils.torch_private import versions
+
+_BATCH = 'the batch'
+
+
+class Rollback:
+    """`traces` names what a failed attempt has changed, or may have, that wasn't put back."""
+
+    def __init__(self, context: RunContext, work: Work) -> None:
+        self._context, self._work, self._state = context, work, context.state
+        self.traces: dict[str, None] = {}
+        if not self._state.is_known:
+            self._state.find_owners(work)
+        context.buffers.save()
+        self._copies_images = context.changes_images or not self._state.is_known
+        self.batch = Snapshot.of(work.batch.data, self._copies_images)
+        self._copy = self._state.copy()
+        self._parameters = context.all_parameters()
+        self._versions = versions(self._parameters)
+        self.gradients = Gradients(
+            [*self._parameters, *self._state.outside_leaves, *filter(is_leaf, self.batch.tensors)],
+            {} if context.window_has_gradients else context.zero_gradients,
+            context.copies_gradients_to_host,
+        )
+        context.copies_gradients_to_host |= self.gradients.are_on_host
+        self._rng = self._rng_state()
+        self._rng_after: list[Any] = []
+        self._optimizer: Snapshot | None = None
+        self._has_failed = False
+        self._baseline: tuple[Reading, Any] | None = None
+
+    @property
+    def is_watching(self) -> bool:
+        return self._has_failed or not self._state.is_known
+
+    def before_attempt(self) -> None:
+        if self._has_failed and self._baseline is None:
+            if self._state.is_known:
+                self._state.find_owners(self._work)
+            self.traces.update({place.name: None for place in self._state.iterators()})
+            if holds_an_iterator(self.batch.others):
+                self.traces[_BATCH] = None
+        if self.is_watching and self._baseline is None:
+            self._baseline = self._state.read(), self._read_images()
+
+    def look_for_changes(self) -> None:
+        """Call it after an attempt's passes, and before the update changes the weights."""
+        self._note_changes(dict.fromkeys(self._copy.written_without_a_copy(), True))
+        if self._baseline is None:
+            return
+        state, images = self._baseline
+        self._note_changes(state.changes_until(self._state.read()))
+        if images != self._read_images():
+            self._context.changes_images = True
+            if not self._copies_images:
+                self.traces[_BATCH] = None
+
+    def lasting_state(self) -> Any:
+        """A fingerprint of the buffers, and of all else that this model is known to change."""
+        return self._state.read(only_watched=True).prints, self._context.buffers.checksums()
+
+    def save_optimizer(self) -> None:
+        """For an optimizer that runs the model itself, between its changes to the weights."""
+        self._optimizer = self._optimizer or Snapshot.of(self._context.optimizer, with_large=True)
+
+    def restore(self, has_failed: bool) -> None:
+        """`has_failed` is false after a measuring pass, which isn't worth watching the next for."""
+        self._rng_after = self._rng_after or self._rng_state(self._copy.generators)
+        self._has_failed |= has_failed
+        self._context.changes_images |= self.batch.is_lost
+        self._note_written_tensors()
+        for saved in (self._optimizer, self.batch, self._copy, self.gradients, *self._rng):
+            if saved is not None:
+                saved.restore()
+        self._context.buffers.restore()
+        self._versions = versions(self._parameters)
+        self._baseline = None
+        torch.clear_autocast_cache()  # its cast weights belong to the abandoned graph
+
+    def advance_rng(self) -> None:
+        """Set the RNG state to that after the failed attempt, so the next batch gets new draws."""
+        for state in self._rng_after:
+            state.restore()
+
+    def release(self) -> None:
+        """The update is next, and needs the room."""
+        self.gradients.release()
+        del self._copy, self._baseline
+
+    def _rng_state(self, generators: Iterable[Any] = ()) -> list[Any]:
+        own = [Snapshot(generators, with_large=False)] if generators else []
+        return [RandomState(self._context.device), Attributes(self._work.resizers), *own]
+
+    def _read_images(self) -> Any:
+        return fingerprints({_BATCH: self.batch.large})
+
+    def _note_written_tensors(self) -> None:
+        pairs = zip(self._parameters, self._versions, versions(self._parameters))
+        changed = [parameter for parameter, before, now in pairs if before != now]
+        places = self._state.places_of(changed) if changed else []
+        self._note_changes(dict.fromkeys([*places, *self._copy.written_without_a_copy()], True))
+
+    def _note_changes(self, changes: Mapping[Place, bool]) -> None:
+        copied = self._state.places_of(self._optimizer.tensors) if self._optimizer else ()
+        for place, is_written in changes.items():
+            if place not in copied:
+                self._state.watch(place, is_written)
+                if self._has_failed and not self._copy.covers(place, is_written):
+                    self.traces[place.name] = None
