@@ -12,6 +12,7 @@ VERSION = 1
 MAX_FILE_BYTES = 32 * 2**20
 # Kept free for the events that say why a run ended.
 _RESERVE_BYTES = 2**20
+_ENCODER = json.JSONEncoder(default=str)
 
 
 class EventFile:
@@ -35,7 +36,7 @@ class EventFile:
             time=round(time.time(), 3),
             **details,
         )
-        line = json.dumps(_strict(event), default=str).encode() + b'\n'
+        line = _ENCODER.encode(_strict(event)).encode() + b'\n'
         limit = MAX_FILE_BYTES - (0 if action == 'stop' else _RESERVE_BYTES)
         # Opening is slow on a network disk, so the frequent points of curves share a handle.
         # Other events reopen the file: it may have moved, and other hosts see data after a close.

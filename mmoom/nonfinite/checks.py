@@ -20,8 +20,8 @@ from mmoom.step.policy import Check, Monitor
 from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.utils.forward_state import autocast_dtype
 from mmoom.utils.tensors import (
-    dense,
     floats_in,
+    gradients_of,
     group_by_kind,
     has_finite_norm,
     is_finite,
@@ -70,7 +70,7 @@ class NonFiniteMonitor(Monitor):
 
     def after_backward(self) -> Check:
         device, scaler = self.context.device, self.context.scaler
-        gradients = [dense(g) for p in self.context.parameters() if (g := p.grad) is not None]
+        gradients = gradients_of(self.context.parameters())
         is_scaled, one = scaler is not None and scaler.is_enabled(), torch.ones((), device=device)
 
         def judge(values: list[float]) -> Fault | None:

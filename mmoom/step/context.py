@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Callable
 
 from torch import Tensor, nn
@@ -45,7 +46,7 @@ class RunContext:
         self._all_parameters: tuple[object, int, list[Tensor]] = (None, 0, [])
 
     def parameters(self) -> list[Tensor]:
-        return [p for group in self.optimizer.param_groups for p in group['params']]
+        return list(chain.from_iterable(group['params'] for group in self.optimizer.param_groups))
 
     def all_parameters(self) -> list[Tensor]:
         """Also those of the model that are frozen, or that another optimizer trains."""

@@ -173,7 +173,7 @@ class StateCopy:
                 objects.update({id(table): table for table in hook_tables(module)})
         for owner in owners:
             for name, value in owner.attributes().items():
-                for item in () if type(value) in ATOMS else state.objects_in(value):
+                for item in () if type(value) in ATOMS else state.objects_in(value)[1:]:
                     if isinstance(item, Tensor) and is_lazy(item):
                         self._lazy.append((item, type(item), item.data))
                     elif (

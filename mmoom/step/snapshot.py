@@ -42,8 +42,7 @@ class Snapshot:
         self._uncopied: list[tuple[Tensor, int]] = []
         for item in objects:
             if isinstance(item, CONTAINERS):
-                contents = list(item.items() if isinstance(item, dict) else item)
-                self._containers.append((item, contents))
+                self._containers.append((item, dict(item) if isinstance(item, dict) else [*item]))
             elif isinstance(item, ARRAYS):
                 self._add(item, with_large)
             elif isinstance(item, GENERATORS):
@@ -70,7 +69,7 @@ class Snapshot:
         for container, contents in self._containers:
             container.clear()
             if isinstance(container, dict):
-                for key, item in contents:
+                for key, item in contents.items():
                     container[key] = item
             else:
                 (container.update if isinstance(container, set) else container.extend)(contents)

@@ -46,14 +46,19 @@ def reachable(
             continue
         seen.add(id(item))
         found.append(item)
-        if issubclass(kind, (*CONTAINERS, tuple)) and len(item) <= most_items:
-            pending += item.values() if issubclass(kind, dict) else item
-        if _keeps_state(kind, packages) and hasattr(item, '__dict__'):
+        has_items, keeps_state = _ways_in(kind, packages)
+        if has_items and len(item) <= most_items:
+            pending += item.values() if isinstance(item, dict) else item
+        if keeps_state and hasattr(item, '__dict__'):
             pending.append(vars(item))
     return found
 
 
 @functools.lru_cache(maxsize=4096)
+def _ways_in(kind: type, packages: frozenset[str]) -> tuple[bool, bool]:
+    return issubclass(kind, (*CONTAINERS, tuple)), _keeps_state(kind, packages)
+
+
 def _keeps_state(kind: type, packages: frozenset[str]) -> bool:
     if issubclass(kind, (nn.Module, type, *ARRAYS, *GENERATORS)):
         return False

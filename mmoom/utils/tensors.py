@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from mmoom.utils.torch_private import flatten, norms
 from mmoom.utils.trees import tensors_in
@@ -18,6 +21,7 @@ _FEW_VALUES = 2**20
 # Targets and statistics have fewer values than this, and images and most weights more.
 _SMALL = 2**15
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_GRADIENT, _LAYOUT = attrgetter('grad'), attrgetter('layout')
 _OWN_DISPATCH = getattr(Tensor, '__torch_dispatch__', None)
 
 
@@ -28,22 +32,30 @@ def is_small(values: Tensor | np.ndarray) -> bool:
 def is_strided(tensor: Tensor) -> bool:
     """Is it an ordinary tensor, whose values lie in its own memory?"""
     return (
-        tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta or is_lazy(tensor))
-        and not is_wrapper(tensor)
+        _is_ordinary(type(tensor))
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
     )
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """A subclass that implements its own operators, as DTensor does. It may lack any of them."""
-    return getattr(type(tensor), '__torch_dispatch__', None) is not _OWN_DISPATCH
+    """It is lazy, or implements its own operators, as DTensor does. So any of them may fail."""
+    return not _is_ordinary(type(tensor))
+
+
+@functools.lru_cache(maxsize=None)
+def _is_ordinary(kind: type) -> bool:
+    has_own_operators = getattr(kind, '__torch_dispatch__', None) is not _OWN_DISPATCH
+    return not (
+        has_own_operators or issubclass(kind, (UninitializedBuffer, UninitializedParameter))
+    )
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
     """The stored values as an ordinary tensor, or None if they can't be read."""
     if is_strided(tensor):
         return tensor
-    if tensor.is_meta or is_lazy(tensor) or is_wrapper(tensor):
+    if tensor.is_meta or is_wrapper(tensor):
         return None
     if tensor.is_quantized:
         return tensor.int_repr()
@@ -57,6 +69,12 @@ def values_of(tensor: Tensor) -> Tensor | None:
 def dense(tensor: Tensor) -> Tensor:
     values = None if tensor.layout is torch.strided else values_of(tensor)
     return tensor if values is None else values
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Of a sparse one, its stored values."""
+    found = [gradient for gradient in map(_GRADIENT, parameters) if gradient is not None]
+    return found if set(map(_LAYOUT, found)) <= {torch.strided} else list(map(dense, found))
 
 
 def floats_in(tree: Any) -> list[Tensor]:
@@ -120,7 +138,10 @@ def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 def joined(group: list[Tensor]) -> Tensor:
     """One new vector with all the values. Flattening 1-D tensors first would double the time."""
-    return torch.cat(group) if set(map(Tensor.dim, group)) == {1} else flatten(group)
+    if group[0].ndim == 1:
+        with suppress(RuntimeError):  # a buffer may have changed its shape since it was grouped
+            return torch.cat(group)
+    return flatten(group)
 
 
 @torch.no_grad()
@@ -129,13 +150,15 @@ def total_norm(groups: Iterable[list[Tensor]], device: torch.device, order: int 
 
     In half precision it can overflow on good values, so confirm with `has_finite_norm`.
     """
-    total = torch.zeros((), device=device)
+    found: list[Tensor] = []
     for group in groups:
         # Most tensors are biases and scales, and one copy is faster than a norm for each.
         if len(group) > 1 and group[0].ndim == 1 and sum(map(Tensor.numel, group)) < _FEW_VALUES:
-            group = [joined(group)]
-        total += torch.stack(list(norms(group, order))).sum(dtype=torch.float32).to(device)
-    return total
+            norm = norms([joined(group)], order)[0]
+        else:
+            norm = torch.stack(list(norms(group, order))).sum(dtype=torch.float32)
+        found.append(norm.to(device, torch.float32))
+    return functools.reduce(torch.add, found) if found else torch.zeros((), device=device)
 
 
 @torch.no_grad()

@@ -14,6 +14,8 @@ def parse_bytes(text: str) -> int:
     if match is None:
         raise ValueError(f"{text!r} is not an amount of memory. Write it like '6GiB' or '1.5GB'.")
     number, prefix, binary = match.groups()
+    if float(number) > 2**80:
+        raise ValueError(f'{text[:20]!r}... is more memory than any machine has.')
     if prefix is None:
         return int(float(number))
     base = 1000 if not binary and match[0].upper().endswith('B') else 1024

@@ -24,7 +24,7 @@ from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Part
-from mmoom.utils.tensors import dense, group_by_kind, total_norm
+from mmoom.utils.tensors import gradients_of, group_by_kind, total_norm
 
 # A loss's growth can change as the model learns, so it is measured again, ever more rarely.
 _LONGEST_WAIT = 64
@@ -157,7 +157,7 @@ class Measurer:
         try:
             yield
         finally:
-            gradients = [dense(one) for p in parameters if (one := p.grad) is not None]
+            gradients = gradients_of(parameters)
             norms.append(float(total_norm(group_by_kind(gradients), self._context.device)))
 
     def _agreed(self, answer: float | None) -> float | None:
