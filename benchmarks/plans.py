@@ -5,6 +5,7 @@
 Narrowed models run every plan at 8 x 192 px. Full-width ones run their last bit-exact plan and
 their last plan, at 640 px. Models whose toolbox is missing are passed over. Memory is the peak
 of the live tensors that a step allocates, gradients included. Time is CPU time on one thread.
+Each plan's step must end with the stock step's weights and buffers, or the benchmark fails.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import tempfile
 import time
 
 import torch
+from mmengine.runner import set_random_seed
 
 from benchmarks.cost import started, steady_the_cpu
 from mmoom.integrations.mmengine.batch_layout import select
@@ -26,6 +28,7 @@ from mmoom.oom.rescues.choose_blocks import Unfit, choose_exact_plans
 from mmoom.oom.rescues.recompute import Recomputer
 from tests.support import runs, zoo
 
+ROUNDING = 1e-3  # of the step's norm, for plans with chunks
 NARROWED = ('rtmdet', 'oriented_rcnn', 'yolov7', 'detr', 'retinanet')
 FULL_WIDTH_BATCH = dict(
     rtmdet_tiny=8, retinanet_r50=4, detr_r50=4, yolov7_l=2, oriented_rcnn_swin_t=2
@@ -34,7 +37,7 @@ FULL_WIDTH_BATCH = dict(
 
 class Bench:
     def __init__(self, name: str, folder: str, batch: int, size: int) -> None:
-        optim = dict(optimizer=dict(type='SGD', lr=0.0))
+        optim = dict(optimizer=dict(type='SGD', lr=0.1), clip_grad=dict(max_norm=1))
         run = runs.build(
             name, work_dir=folder, batch=batch, size=size, optim=optim, log_level='ERROR'
         )
@@ -42,6 +45,7 @@ class Bench:
         self.batch_size = batch
         self.data = next(self.runner.train_loop.dataloader_iterator)
         self.recomputer = Recomputer(self.runner.model)
+        self.initial = copy.deepcopy(self.runner.model.state_dict())
 
     def plans(self) -> list[Blocks]:
         model = self.runner.model
@@ -54,11 +58,17 @@ class Bench:
     def step(self, blocks: Blocks) -> float:
         data = copy.deepcopy(self.data)
         self.runner.model.zero_grad(set_to_none=True)
-        torch.manual_seed(0)
+        self.runner.model.load_state_dict(self.initial)
+        set_random_seed(0)
         start = time.process_time()
         with self.recomputer.applied(blocks):
             self.runner.model.train_step(data, self.runner.optim_wrapper)
         return time.process_time() - start
+
+    def change(self) -> torch.Tensor:
+        """What the last step did to the weights and buffers."""
+        now = self.runner.model.state_dict()
+        return torch.cat([(now[key].double() - one).flatten() for key, one in self.initial.items()])
 
     def peak(self, blocks: Blocks) -> int:
         """This run also verifies chunks, and warms the kernels up."""
@@ -76,7 +86,12 @@ def row(name: str) -> str:
         if is_full:
             bit_exact = [blocks for blocks in plans if Plan(blocks).is_bit_exact][-1:]
             plans = bit_exact + [blocks for blocks in plans[-1:] if blocks not in bit_exact]
-        peaks = [bench.peak(blocks) for blocks in ({}, *plans)]
+        peaks, stock_change = [bench.peak({})], bench.change()
+        assert stock_change.isfinite().all() and stock_change.any()
+        for blocks in plans:
+            peaks.append(bench.peak(blocks))
+            distance = float((bench.change() - stock_change).norm() / stock_change.norm())
+            assert distance <= (0 if Plan(blocks).is_bit_exact else ROUNDING), (blocks, distance)
         # In turns, so that a busy moment slows every plan alike.
         turns = [[bench.step(blocks) for blocks in ({}, *plans)] for _ in range(repeats)]
     times = [min(column) for column in zip(*turns)]

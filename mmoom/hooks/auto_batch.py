@@ -28,7 +28,7 @@ class AutoBatchHook(GuardHook):
 
     Args:
         memory_limit: A cap on the steps' tensors, such as '6GiB', on a GPU or on the CPU.
-        exact_only: Stop the run rather than split a training batch or leave out a sample.
+        exact_only: Stop the run rather than go on after a rescue that isn't exact, such as a split.
     """
 
     def __init__(self, *, memory_limit: str | int | None = None, exact_only: bool = False) -> None:
