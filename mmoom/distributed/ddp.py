@@ -201,6 +201,9 @@ class DDPReplicas(Replicas):
             return forward(*args, **kwargs)
         if not self._is_alone and self._votes_on_entry:
             self._before_collective("the model's forward")
+        if self._is_learning_graph() and self._graph_was_learnt:  # by this step's first backward
+            self._reducer.note_round()
+            self._made_a_round = True
         if self._is_alone or self._bypasses_ddp:
             if not self._is_alone and ddp.will_sync_module_buffers():
                 private.broadcast_buffers(ddp)

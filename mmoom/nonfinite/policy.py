@@ -123,7 +123,7 @@ class NonFinitePolicy(Policy):
         stand_ins, again = FiniteStandIns(), replace(failed.recipe, until=Until.BACKWARD)
         is_proven = _runs_through(step, again.within(stand_ins.applied))
         # An error that comes only once goes away too. It is no proof, unless the NaN went with it.
-        if is_proven and self._context.peers.highest(stand_ins.has_replaced)[0]:
+        if is_proven and self._context.peers.highest(stand_ins.has_met_any)[0]:
             is_proven = not _runs_through(step, again)
         self._suspect = None
         if not is_proven:

@@ -13,6 +13,7 @@ from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome
 from mmoom.step.samples import Sample, as_event, listed
 from mmoom.step.transaction import Transaction
+from mmoom.step.work import Part
 from mmoom.utils.torch_private import BatchNorm
 from mmoom.utils.units import format_bytes
 
@@ -71,8 +72,11 @@ class OOMMessages:
             f"{self._ran_out(failed)}, and fitted on a second try, after mmoom's copy "
             f'of the gradients ({format_bytes(size)}) was moved to the host.'
         )
-        details = _details(failed, self._samples(step, failed))
-        self._journal.record('oom', 'collect', message, **details)
+        details, recipe = _details(failed, self._samples(step, failed)), failed.recipe
+        is_exact = (
+            not step.traces() and list(recipe.parts) == [Part()] and not recipe.full_precision
+        )
+        self._journal.record('oom', 'collect', message, exact=is_exact, **details)
 
     def over_limit(self, excess: int) -> None:
         self._journal.say(

@@ -172,8 +172,8 @@ class Attempt:
         recipe = self._recipe
         if self._step.rollback.batch.is_lost:
             raise TrainingStopped(
-                "The step changed its images in place, so it can't be run again. The first step "
-                "didn't do that, so mmoom kept no copy. Let the model change a copy of them."
+                "The step changed its images in place, so it can't be run again. No earlier step "
+                'did that, so mmoom kept no copy. Let the model change a copy of them.'
             )
         with_second_try(self._step.rollback.before_attempt)
         with ExitStack() as stack:

@@ -24,7 +24,7 @@ class BufferLayout:
     """Each of `groups` holds the places whose buffers can be joined into one vector."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = all_modules(model)
+        self._model, modules = model, all_modules(model)
         self._children = _Tables(list(map(children_of, modules)))
         # Deleting from these replaces their table, even if it deletes nothing.
         self._lists = [one for one in modules if isinstance(one, (nn.Sequential, nn.ModuleList))]
@@ -45,6 +45,11 @@ class BufferLayout:
                 groups.setdefault(kind_of(one), []).append(Place(module, name, one, one.shape))
         self.groups = list(groups.values())
         self.tensors = [[place.buffer for place in group] for group in self.groups]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BufferLayout, (
+            self._model,
+        )  # a Guard may be deep-copied, and a dict's view can't be
 
     def is_current(self) -> bool:
         return (

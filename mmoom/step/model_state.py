@@ -1,64 +1,30 @@
 """What a forward pass changes beside buffers: parameters, attributes, queues, own generators.
 
-Copying all of that at every step would be slow. So the first step copies it all, and shows what
-this model changes. Later steps copy only that. After a fault the next attempt is watched again:
+Copying all of that at every step would be slow. So the first step and that after the first update
+copy it all, and show what this model changes. Other steps copy only that.
+After a fault the next attempt is watched again:
 if it changes something that wasn't copied, the failed attempt may have left a trace there.
 """
 
 from __future__ import annotations
 
-from types import SimpleNamespace
-from typing import Any, Collection, Iterator, NamedTuple, Sequence
+from typing import Any, Collection, Iterator, Sequence
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from mmoom.memory.allocation_errors import if_it_fits
 from mmoom.memory.host_limits import share_of_free_memory
+from mmoom.step.owners import Owner, Place, Variables, with_outside_modules
 from mmoom.step.snapshot import Snapshot
 from mmoom.step.work import Work
 from mmoom.utils.fingerprints import fingerprints, holds_an_iterator
-from mmoom.utils.forward_state import Attributes, attributes_of
-from mmoom.utils.objects import ARRAYS, ATOMS, GENERATORS, reachable
-from mmoom.utils.tensors import bytes_of, is_small, is_strided
+from mmoom.utils.objects import ARRAYS, ATOMS, can_change, is_a, reachable
+from mmoom.utils.tensors import is_small, size_of
 from mmoom.utils.torch_private import count_hooks, hook_tables, module_tables, version
-
-
-class Owner:
-    """A module or another object with state.
-
-    `written`: the attributes whose tensors were seen to change in place.
-    `has_own_buffers`: it is outside the model, so `Buffers` doesn't copy them.
-    """
-
-    def __init__(self, item: Any, name: str, has_own_buffers: bool) -> None:
-        self.item, self.name, self.has_own_buffers = item, name, has_own_buffers
-        self.written: set[str] = set()
-
-    def attributes(self) -> dict[str, Any]:
-        found = attributes_of(self.item)
-        if isinstance(self.item, nn.Module) and not self.has_own_buffers:
-            for name, buffer in self.item.named_buffers(recurse=False):
-                if type(buffer) is Tensor and is_strided(buffer):
-                    found.pop(name, None)
-        # mmoom's own wrappers and notes come and go during an attempt.
-        return {
-            name: value
-            for name, value in found.items()
-            if not (name.startswith('mmoom_') or (callable(value) and hasattr(value, '__name__')))
-        }
-
-
-class Place(NamedTuple):
-    owner: Owner
-    attribute: str
-
-    @property
-    def name(self) -> str:
-        return f'{self.owner.name}.{self.attribute}'.lstrip('.')
 
 
 class Reading:
@@ -68,6 +34,9 @@ class Reading:
         self.prints = fingerprints(objects)
         self._objects = objects
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Reading) and self.prints == other.prints
+
     def changes_until(self, later: Reading) -> dict[Place, bool]:
         """The places that differ, and whether a tensor or array was written to in place there."""
         before, now = self.prints, later.prints
@@ -75,7 +44,7 @@ class Reading:
         old_objects = {place: self._objects.get(place, []) for place in changed}
         return {
             place: any(
-                isinstance(item, ARRAYS) and first != second
+                is_a(item, ARRAYS) and first != second
                 for item, first, second in zip(old_objects[place], before.get(place, ()), prints)
             )
             for place, prints in fingerprints(old_objects).items()
@@ -86,31 +55,35 @@ class ModelState:
     """It lasts for the run."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self.is_known = False  # no step has been committed yet
         self.outside_leaves: list[Tensor] = []
         self._model, self._optimizer = model, optimizer
+        self._steps = self._steps_before_update = 0
         self._owners: dict[int, Owner] = {}
         self._watched: dict[int, Owner] = {}
         self._packages: frozenset[str] = frozenset()
-        self._variables = Owner(SimpleNamespace(), '', has_own_buffers=True)
+        self._variables = Variables()
+
+    @property
+    def is_learning(self) -> bool:
+        """A teacher starts equal to its student, so it changes only after the first update."""
+        return self._steps in (0, self._steps_before_update)
+
+    def note_commit(self, has_updated: bool) -> None:
+        self._steps += 1
+        if has_updated and not self._steps_before_update:
+            self._steps_before_update = self._steps
+        if id(self._variables) not in self._watched:
+            self._variables.found = {}  # they may hold this step's batch
 
     def find_owners(self, work: Work) -> None:
-        found = {id(m): Owner(m, name, False) for name, m in self._model.named_modules()}
-        variables: dict[str, Any] = {}
-        for name, item in _outside_state(work, {id(self._optimizer), *found}):
-            if not isinstance(item, nn.Module):
-                variables[name if name not in variables else f'{name}#{len(variables)}'] = item
-                continue
-            for inner, module in item.named_modules(prefix=name):
-                if not isinstance(module, DistributedDataParallel):
-                    found.setdefault(id(module), Owner(module, inner, True))
-        vars(self._variables.item).clear()
-        vars(self._variables.item).update(variables)
-        found[id(self._variables.item)] = self._variables
-        outside = [one.attributes() for one in found.values() if one.has_own_buffers]
-        self.outside_leaves = list(filter(is_leaf, reachable(outside)))
+        found = {id(m): Owner(m, name, True) for name, m in self._model.named_modules()}
+        outside = list(self._variables.find(work.variables(), {id(self._optimizer), *found}))
+        found = with_outside_modules(found, outside)
+        found[id(self._variables)] = self._variables
+        others = [one.attributes() for one in found.values() if not one.is_in_model]
+        self.outside_leaves = [x for one in others for x in reachable([one]) if is_leaf(x)]
         for helper in work.helpers:
-            owner = found.setdefault(id(helper), Owner(helper, type(helper).__name__, False))
+            owner = found.setdefault(id(helper), Owner(helper, type(helper).__name__))
             self._watched.setdefault(id(helper), owner)
         self._watched = {key: one for key, one in self._watched.items() if key in found}
         self._owners = {**found, **self._watched}
@@ -118,10 +91,11 @@ class ModelState:
         self._packages = frozenset(str(kind.__module__).partition('.')[0] for kind in kinds)
 
     def copy(self) -> StateCopy:
-        if self.is_known:
+        if not self.is_learning:
             return StateCopy(self, list(self._watched.values()), is_whole=False)
         owners = list(self._owners.values())
-        size = bytes_of([owner.attributes() for owner in owners])
+        objects = (item for _, value in self._all() for item in self.objects_in(value))
+        size = sum({id(item): size_of(item) for item in objects if _is_copied(item)}.values())
         has_room = size < share_of_free_memory() / 4
         whole = if_it_fits(lambda: StateCopy(self, owners, is_whole=True)) if has_room else None
         return whole or StateCopy(self, owners, is_whole=False)
@@ -161,7 +135,7 @@ class StateCopy:
         items = [owner.item for owner in owners]
         self._modules = [item for item in items if isinstance(item, nn.Module)]
         self._hooks = count_hooks(self._modules)
-        self._attributes = Attributes(items)
+        self._bindings = [owner.bindings() for owner in owners]
         self._owners = set(map(id, items))
         self._left_out: set[tuple[int, str]] = set()
         self._versions: list[tuple[Place, Tensor, int]] = []
@@ -174,10 +148,10 @@ class StateCopy:
         for owner in owners:
             for name, value in owner.attributes().items():
                 for item in () if type(value) in ATOMS else state.objects_in(value)[1:]:
-                    if isinstance(item, Tensor) and is_lazy(item):
+                    if is_a(item, Tensor) and is_lazy(item):
                         self._lazy.append((item, type(item), item.data))
                     elif (
-                        not isinstance(item, ARRAYS)
+                        not is_a(item, ARRAYS)
                         or is_whole
                         or name in owner.written
                         or (item is value and is_small(item))
@@ -185,7 +159,7 @@ class StateCopy:
                         objects[id(item)] = item
                     else:
                         self._left_out.add((id(owner.item), name))
-                        if isinstance(item, Tensor):
+                        if is_a(item, Tensor):
                             self._versions.append((Place(owner, name), item, version(item)))
         self._snapshot = Snapshot(objects.values(), with_large=True, on_host=is_whole)
 
@@ -206,7 +180,8 @@ class StateCopy:
             self._owners.clear()
         if not self._owners:
             return
-        self._attributes.restore()
+        for bindings in self._bindings:
+            bindings.restore()
         for item, kind, empty in self._lazy:
             if empty is not None:
                 item.data = empty
@@ -215,17 +190,8 @@ class StateCopy:
 
 
 def is_leaf(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.requires_grad and item.is_leaf
+    return is_a(item, Tensor) and item.requires_grad and item.is_leaf
 
 
-def _outside_state(work: Work, known: set[int]) -> Iterator[tuple[str, Any]]:
-    """The user's own lists and numbers are left alone, and so are large tensors, which are data."""
-    for name, value in work.variables():
-        objects = reachable([value], stop_at=known)
-        known.update(id(item) for item in objects if isinstance(item, (nn.Module, Tensor)))
-        for item in objects:
-            is_state = is_leaf(item) or (isinstance(item, Tensor) and is_small(item))
-            if is_state or isinstance(item, (nn.Module, Optimizer, *GENERATORS)):
-                yield name, item
-        if holds_an_iterator([value]):
-            yield name, value
+def _is_copied(item: Any) -> bool:
+    return is_a(item, Tensor) or (is_a(item, np.ndarray) and can_change(item))

@@ -8,9 +8,11 @@ import torch
 
 from mmoom.step.context import RunContext
 from mmoom.step.gradients import Gradients
-from mmoom.step.model_state import Place, Reading, is_leaf
+from mmoom.step.model_state import Reading
+from mmoom.step.owners import Place
 from mmoom.step.snapshot import Snapshot
 from mmoom.step.work import Work
+from mmoom.utils.autograd import leaves_behind
 from mmoom.utils.fingerprints import fingerprints, holds_an_iterator
 from mmoom.utils.forward_state import Attributes, RandomState
 from mmoom.utils.torch_private import versions
@@ -24,16 +26,16 @@ class Rollback:
     def __init__(self, context: RunContext, work: Work) -> None:
         self._context, self._work, self._state = context, work, context.state
         self.traces: dict[str, None] = {}
-        if not self._state.is_known:
+        if self._state.is_learning:
             self._state.find_owners(work)
         context.buffers.save()
-        self._copies_images = context.changes_images or not self._state.is_known
+        self._copies_images = context.changes_images or self._state.is_learning
         self.batch = Snapshot.of(work.batch.data, self._copies_images)
         self._copy = self._state.copy()
         self._parameters = context.all_parameters()
         self._versions = versions(self._parameters)
         self.gradients = Gradients(
-            [*self._parameters, *self._state.outside_leaves, *filter(is_leaf, self.batch.tensors)],
+            [*self._parameters, *self._state.outside_leaves, *leaves_behind(self.batch.tensors)],
             {} if context.window_has_gradients else context.zero_gradients,
             context.copies_gradients_to_host,
         )
@@ -46,11 +48,11 @@ class Rollback:
 
     @property
     def is_watching(self) -> bool:
-        return self._has_failed or not self._state.is_known
+        return self._has_failed or self._state.is_learning
 
     def before_attempt(self) -> None:
         if self._has_failed and self._baseline is None:
-            if self._state.is_known:
+            if not self._state.is_learning:
                 self._state.find_owners(self._work)
             self.traces.update({place.name: None for place in self._state.iterators()})
             if holds_an_iterator(self.batch.others):
@@ -60,6 +62,7 @@ class Rollback:
 
     def look_for_changes(self) -> None:
         """Call it after an attempt's passes, and before the update changes the weights."""
+        self._context.changes_images |= self.batch.is_lost
         self._note_changes(dict.fromkeys(self._copy.written_without_a_copy(), True))
         if self._baseline is None:
             return
@@ -72,7 +75,7 @@ class Rollback:
 
     def lasting_state(self) -> Any:
         """A fingerprint of the buffers, and of all else that this model is known to change."""
-        return self._state.read(only_watched=True).prints, self._context.buffers.checksums()
+        return self._state.read(only_watched=True), self._context.buffers.checksums()
 
     def save_optimizer(self) -> None:
         """For an optimizer that runs the model itself, between its changes to the weights."""

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import math
+import operator
+from collections import OrderedDict
 from typing import Any, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mmoom.memory.allocation_errors import if_it_fits
+from mmoom.memory.allocation_errors import if_it_fits, is_out_of_memory
 from mmoom.memory.host_copies import copy_to_host
 from mmoom.utils.objects import (
     ARRAYS,
     CONTAINERS,
     GENERATORS,
+    can_change,
     generator_state,
     reachable,
     set_generator_state,
+    slots_of,
 )
 from mmoom.utils.tensors import are_identical, is_small, is_strided, is_wrapper, write_into
 from mmoom.utils.torch_private import version
+
+_MOST_OBJECTS = 2**15
 
 
 class Snapshot:
@@ -40,19 +45,23 @@ class Snapshot:
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._tensors: list[_TensorCopy] = []
         self._uncopied: list[tuple[Tensor, int]] = []
+        self._slots: list[tuple[Any, dict[Any, Any]]] = []
         for item in objects:
-            if isinstance(item, CONTAINERS):
-                self._containers.append((item, dict(item) if isinstance(item, dict) else [*item]))
-            elif isinstance(item, ARRAYS):
+            kind = type(item)
+            if issubclass(kind, CONTAINERS):
+                self._containers.append((item, _contents_of(item)))
+            elif issubclass(kind, ARRAYS):
                 self._add(item, with_large)
-            elif isinstance(item, GENERATORS):
+            elif issubclass(kind, GENERATORS):
                 self.generators.append((item, generator_state(item)))
             else:
                 self.others.append(item)
+                if slots := slots_of(item):
+                    self._slots.append((item, slots))
 
     @classmethod
     def of(cls, root: Any, with_large: bool) -> Snapshot:
-        return cls(reachable([root], most_items=math.inf), with_large)
+        return cls(reachable([root], most=_MOST_OBJECTS), with_large)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -67,14 +76,12 @@ class Snapshot:
     def restore(self) -> None:
         """Values are written only where they differ, since a batch may be in read-only memory."""
         for container, contents in self._containers:
-            container.clear()
-            if isinstance(container, dict):
-                for key, item in contents.items():
-                    container[key] = item
-            else:
-                (container.update if isinstance(container, set) else container.extend)(contents)
+            _refill(container, contents)
+        for item, slots in self._slots:
+            for slot, value in slots.items():
+                slot.__set__(item, value)
         for array, before in self._arrays:
-            if array.flags.writeable and array.tobytes() != before.tobytes():
+            if array.tobytes() != before.tobytes():
                 array[...] = before
         for copy in self._tensors:
             copy.restore()
@@ -82,15 +89,51 @@ class Snapshot:
             set_generator_state(generator, state)
 
     def _add(self, item: Any, with_large: bool) -> None:
+        is_array = isinstance(item, np.ndarray)
+        if is_array and not can_change(item):
+            return
         if not (small := is_small(item)):
             self.large.append(item)
-        if isinstance(item, np.ndarray):
+        if is_array:
             if small or with_large:
                 self._arrays.append((item, item.copy()))
-        elif (small or with_large) and not is_wrapper(item):
-            self._tensors.append(_TensorCopy(item, small and not self._on_host))
-        else:
-            self._uncopied.append((item, version(item)))
+            return
+        if (small or with_large) and not is_wrapper(item):
+            try:
+                return self._tensors.append(_TensorCopy(item, small and not self._on_host))
+            except RuntimeError as error:  # such as a tensor that has escaped from `vmap`
+                if is_out_of_memory(error):
+                    raise
+        self._uncopied.append((item, version(item)))
+
+
+def _base_of(container: Any) -> Any:
+    """A subclass's own methods may refuse a change, or alter what they are given."""
+    return next(base for base in (OrderedDict, *CONTAINERS) if isinstance(container, base))
+
+
+def _contents_of(container: Any) -> Any:
+    if type(container) in (dict, list, set):
+        return container.copy()
+    base = _base_of(container)
+    return dict(base.items(container)) if issubclass(base, dict) else [*base.__iter__(container)]
+
+
+def _refill(container: Any, contents: Any) -> None:
+    base, now = _base_of(container), _contents_of(container)
+    parts = [(now, contents)]
+    if issubclass(base, dict):
+        parts.append((now.values(), contents.values()))
+    if len(now) == len(contents) and all(all(map(operator.is_, *pair)) for pair in parts):
+        return
+    if base is set and set(now) == set(contents):  # filling it again could change its order
+        return
+    base.clear(container)
+    if issubclass(base, dict):
+        for key, item in contents.items():
+            base.__setitem__(container, key, item)
+    else:
+        (base.update if base is set else base.extend)(container, contents)
 
 
 class _TensorCopy:

@@ -31,7 +31,8 @@ class Transaction:
             self._abandon(attempt)
             raise
         if outcome.done:
-            context.state.is_known, context.last_step_raised = True, False
+            context.state.note_commit(outcome.updated)
+            context.last_step_raised = False
             context.window_has_gradients = not outcome.updated
             context.window_status = Status.HEALTHY if outcome.updated else outcome.status
         else:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, Sequence
 
 from mmoom.step.samples import Sample
+from mmoom.utils.variables import Variable
 
 if TYPE_CHECKING:
     from mmoom.step.attempt import Attempt
@@ -71,8 +72,8 @@ class Work(ABC):
     def run(self, part: Part, attempt: Attempt) -> Any:
         """Forward, backward and, if the window closes, the update. Return the step's outputs."""
 
-    def variables(self) -> Iterable[tuple[str, Any]]:
-        """What the step uses beside the model, by name."""
+    def variables(self) -> Iterable[Variable]:
+        """What the step uses beside the model."""
         return ()
 
     @abstractmethod

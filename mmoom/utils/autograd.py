@@ -29,6 +29,13 @@ def nodes_behind(tensors: Iterable[Tensor], known: Container[Any] = ()) -> list[
     return list(found)
 
 
+def leaves_behind(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Those that get a gradient when these tensors do."""
+    tensors = [tensor for tensor in tensors if tensor.requires_grad]
+    behind = [node.variable for node in nodes_behind(tensors) if hasattr(node, 'variable')]
+    return [*(tensor for tensor in tensors if tensor.is_leaf), *behind]
+
+
 def release_saved_tensors(tensors: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> None:
     """Free what the graph saved since `inputs`, even if other code keeps a tensor of it."""
     for node in nodes_behind(tensors, set(nodes_behind(inputs))):

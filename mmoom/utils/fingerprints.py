@@ -4,38 +4,45 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from typing import Any, Hashable, Iterable, Iterator, Mapping, Sequence, TypeVar
+from typing import Any, Dict, Hashable, Iterable, Iterator, List, Mapping, Sequence, Tuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mmoom.utils.objects import ATOMS, CONTAINERS, GENERATORS, generator_state
+from mmoom.utils.objects import (
+    ATOMS,
+    CONTAINERS,
+    GENERATORS,
+    can_change,
+    generator_state,
+    is_a,
+    slots_of,
+)
 from mmoom.utils.tensors import bits, values_of
 from mmoom.utils.torch_private import outside_modes, version
 
 Key = TypeVar('Key', bound=Hashable)
 _SUMMED_AT_ONCE = 2**20
+_Unread = Dict[object, List[Tuple[List[Any], Tensor]]]  # by device: entries, and their checksums
 
 
 @torch.no_grad()
 def fingerprints(groups: Mapping[Key, Iterable[Any]]) -> dict[Key, list[Any]]:
-    """An entry for each object, as `reachable` lists them. It waits once for each device."""
+    """An entry for each object, as `reachable` lists them. It waits once for each device.
+
+    Two can be compared only while the objects of both are alive.
+    """
     prints: dict[Key, list[Any]] = {key: [] for key in groups}
-    unread: dict[object, list[tuple[list[Any], Tensor]]] = defaultdict(list)
+    unread: _Unread = defaultdict(list)
     for key, objects in groups.items():
         for item in objects:
-            if not isinstance(item, Tensor) or (values := values_of(item)) is None:
-                prints[key].append(_describe(item))
-            else:
-                entry = [values.shape, values.dtype, version(item)]
-                prints[key].append(entry)
-                if values.device.type == 'cpu':
-                    with outside_modes():  # which would take longer than the checksum
-                        entry.append(zlib.crc32(bits(values).contiguous().numpy().data))
-                else:  # integers are summed without rounding
-                    parts = bits(values).reshape(-1).split(_SUMMED_AT_ONCE)
-                    unread[values.device] += [(entry, part.sum()) for part in parts]
+            try:
+                prints[key].append(_describe(item, unread))
+            except Exception as error:  # such as a tensor that has escaped from `vmap`
+                if 'out of memory' in str(error):
+                    raise
+                prints[key].append(None)
     for pairs in unread.values():
         for (entry, _), checksum in zip(pairs, torch.stack([sum_ for _, sum_ in pairs]).tolist()):
             entry.append(checksum)
@@ -44,20 +51,37 @@ def fingerprints(groups: Mapping[Key, Iterable[Any]]) -> dict[Key, list[Any]]:
 
 def holds_an_iterator(objects: Sequence[Any]) -> bool:
     """Its place can be neither read nor put back. Files are iterators too, but models only log."""
-    return any(isinstance(item, Iterator) and not hasattr(item, 'write') for item in objects)
+    return any(is_a(item, Iterator) and not hasattr(type(item), 'write') for item in objects)
 
 
-def _describe(item: Any) -> Any:
-    if isinstance(item, (*CONTAINERS, tuple)):
-        items = item.values() if isinstance(item, dict) else item
-        return [one if _is_a_value(one) else None for one in items]
-    if isinstance(item, np.ndarray):
-        return item.shape, zlib.crc32(item.tobytes())
-    if isinstance(item, GENERATORS):
+def _describe(item: Any, unread: _Unread) -> Any:
+    if is_a(item, Tensor):
+        return _describe_tensor(item, unread)
+    if is_a(item, (*CONTAINERS, tuple)):
+        return list(map(_identity, dict.values(item) if is_a(item, dict) else item))
+    if is_a(item, np.ndarray) and can_change(item):
+        return item.shape, zlib.crc32(np.ascontiguousarray(item).view(np.uint8).data)
+    if is_a(item, GENERATORS):
         state = generator_state(item)
         return state.tolist() if isinstance(state, Tensor) else repr(state)
-    return None
+    return list(map(_identity, slots_of(item).values()))
 
 
-def _is_a_value(item: Any) -> bool:
-    return type(item) in ATOMS or isinstance(item, np.generic)
+def _describe_tensor(tensor: Tensor, unread: _Unread) -> Any:
+    if (values := values_of(tensor)) is None:
+        return None
+    entry = [values.shape, values.dtype, version(tensor)]
+    if values.device.type == 'cpu':
+        with outside_modes():  # which would take longer than the checksum
+            entry.append(zlib.crc32(bits(values).contiguous().numpy().data))
+    else:  # integers are summed without rounding
+        parts = bits(values).reshape(-1).split(_SUMMED_AT_ONCE)
+        unread[values.device] += [(entry, part.sum()) for part in parts]
+    return entry
+
+
+def _identity(item: Any) -> Any:
+    if type(item) in ATOMS or is_a(item, (np.generic, torch.dtype, torch.device)):
+        return item
+    # A container has an entry of its own, and TorchScript makes a new one each time it is asked.
+    return None if is_a(item, (*CONTAINERS, tuple)) else id(item)

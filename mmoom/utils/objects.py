@@ -6,15 +6,19 @@ import functools
 import random
 import sys
 import sysconfig
+import weakref
 from collections import UserDict, UserList, deque
+from contextlib import suppress
 from dataclasses import is_dataclass
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
-from typing import Any, Callable, Collection, Iterable, Iterator
+from inspect import ismemberdescriptor
+from types import SimpleNamespace
+from typing import Any, Collection, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
 ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 CONTAINERS = (dict, list, set, deque)
@@ -24,52 +28,82 @@ GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.G
 # Their objects are loggers, runners and the like, whose changes are no part of a step.
 _FRAMEWORKS = ('builtins', 'torch', 'mmengine', 'mmoom')
 _INSTALLED = sysconfig.get_path('stdlib')
-_HOLDERS = (SimpleNamespace, UserDict, UserList, Optimizer)
-# Longer containers are logs or datasets.
-_MOST_ITEMS = 256
+_HOLDERS = (SimpleNamespace, UserDict, UserList, Optimizer, torch.quasirandom.SobolEngine)
+# With more objects than this, an attribute is a log or a dataset, and only its top is looked at.
+_MOST_OBJECTS = 4096
+_SKIPPED = ATOMS | set(weakref.ProxyTypes)
+
+
+def is_a(item: Any, kinds: type | tuple[type, ...]) -> bool:
+    """`isinstance` would ask the object for its class, which a proxy may fail to answer."""
+    return issubclass(type(item), kinds)
 
 
 def reachable(
     roots: Iterable[Any],
     packages: frozenset[str] = frozenset(),
     stop_at: Collection[int] = (),
-    most_items: float = _MOST_ITEMS,
+    most: int = _MOST_OBJECTS,
 ) -> list[Any]:
     """The roots and all that they hold, but for plain values. Modules are listed, and not entered.
 
     An object of an installed library is entered if it holds tensors by design, or is of `packages`.
     """
-    pending, found, seen = list(roots), [], set(stop_at)
+    pending, found, seen = list(roots), [], set()
     for item in pending:
         kind: Any = type(item)
-        if kind in ATOMS or id(item) in seen:
+        if kind in _SKIPPED or id(item) in seen or id(item) in stop_at:
             continue
         seen.add(id(item))
         found.append(item)
-        has_items, keeps_state = _ways_in(kind, packages)
-        if has_items and len(item) <= most_items:
-            pending += item.values() if isinstance(item, dict) else item
-        if keeps_state and hasattr(item, '__dict__'):
-            pending.append(vars(item))
+        base, keeps_state = _ways_in(kind, packages)
+        if base is not None and len(pending) + base.__len__(item) <= most:
+            pending += dict.values(item) if base is dict else base.__iter__(item)
+        if keeps_state:
+            pending += fields_of(item)
+    return found
+
+
+def fields_of(item: Any) -> list[Any]:
+    """Its dict of attributes, or else the values of its slots."""
+    if type(item).__dictoffset__:
+        return [object.__getattribute__(item, '__dict__')]
+    return list(slots_of(item).values())
+
+
+def slots_of(item: Any) -> dict[Any, Any]:
+    """By their descriptors."""
+    found = {}
+    kind: Any = type(item)
+    for slot in _slots(kind):
+        with suppress(AttributeError):  # not assigned yet
+            found[slot] = slot.__get__(item)
     return found
 
 
 @functools.lru_cache(maxsize=4096)
-def _ways_in(kind: type, packages: frozenset[str]) -> tuple[bool, bool]:
-    return issubclass(kind, (*CONTAINERS, tuple)), _keeps_state(kind, packages)
+def _slots(kind: Any) -> list[Any]:
+    owners = [one for one in kind.__mro__ if '__slots__' in vars(one) and is_users(one.__module__)]
+    return [slot for one in owners for slot in vars(one).values() if ismemberdescriptor(slot)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _ways_in(kind: type, packages: frozenset[str]) -> tuple[Any, bool]:
+    base = next((one for one in (*CONTAINERS, tuple) if issubclass(kind, one)), None)
+    return base, _keeps_state(kind, packages)
 
 
 def _keeps_state(kind: type, packages: frozenset[str]) -> bool:
-    if issubclass(kind, (nn.Module, type, *ARRAYS, *GENERATORS)):
+    if issubclass(kind, (nn.Module, type, Dataset, DataLoader, *ARRAYS, *GENERATORS)):
         return False
     if issubclass(kind, _HOLDERS) or hasattr(kind, 'to'):  # as data samples and boxes have
         return True
-    return _is_users(kind.__module__, packages) or (
+    return is_users(kind.__module__, packages) or (
         is_dataclass(kind) and not str(kind.__module__).startswith(_FRAMEWORKS)
     )
 
 
-def _is_users(module: Any, packages: frozenset[str] = frozenset()) -> bool:
+def is_users(module: Any, packages: frozenset[str] = frozenset()) -> bool:
     package = str(module).partition('.')[0]
     if package in _FRAMEWORKS or package in sys.builtin_module_names:
         return False
@@ -77,37 +111,9 @@ def _is_users(module: Any, packages: frozenset[str] = frozenset()) -> bool:
     return package in packages or not (file.startswith(_INSTALLED) or '-packages' in file)
 
 
-def variables_of(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
-    """What a function uses beside its arguments, also through the user's functions it calls."""
-    pending: list[tuple[str, Any]] = [('self', function)]
-    seen = set()
-    for name, value in pending:
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if type(value) is functools.partial:
-            pending += [(name, value.func), ('args', value.args), *value.keywords.items()]
-        elif type(value) is MethodType:
-            pending += [('self', value.__self__), (name, value.__func__)]
-        elif type(value) is not FunctionType:
-            yield name, value
-        else:
-            pending += _used_by(value)
-
-
-def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-    if _is_users(function.__globals__.get('__name__')):
-        yield 'defaults', function.__defaults__
-        codes = [function.__code__]
-        for code in codes:
-            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-            used = [name for name in code.co_names if name in function.__globals__]
-            yield from ((name, function.__globals__[name]) for name in used)
+def can_change(array: np.ndarray) -> bool:
+    """A mapped file may be larger than the memory, and is data rather than state."""
+    return array.flags.writeable and not isinstance(array, np.memmap) and not array.dtype.hasobject
 
 
 def generator_state(generator: Any) -> Any:

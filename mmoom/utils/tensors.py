@@ -29,6 +29,10 @@ def is_small(values: Tensor | np.ndarray) -> bool:
     return (values.size if isinstance(values, np.ndarray) else values.numel()) <= _SMALL
 
 
+def size_of(values: Tensor | np.ndarray) -> int:
+    return values.nbytes if isinstance(values, np.ndarray) else bytes_of(values)
+
+
 def is_strided(tensor: Tensor) -> bool:
     """Is it an ordinary tensor, whose values lie in its own memory?"""
     return (

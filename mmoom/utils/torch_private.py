@@ -147,7 +147,8 @@ def buffer_named(module: nn.Module, name: str) -> Tensor | None:
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """Its parameters, buffers and plain attributes, without torch's tables and hooks."""
     if isinstance(module, torch.jit.ScriptModule):
-        names = module._concrete_type.get_attributes()
+        kind = getattr(module, '_concrete_type', None)  # a frozen module has none
+        names = kind.get_attributes() if kind else ()
         return {name: getattr(module, name) for name in names}
     plain = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
     return {**plain, **module._parameters, **module._buffers}

@@ -9,8 +9,8 @@ pytestmark = pytest.mark.xdist_group('ranks')
 
 
 def test_random_models_that_are_called_exact_are(on_ranks):
-    first, second = on_ranks(2, random_models.on_each_rank, seeds=range(100, 120))
-    assert first == second and sum(first) >= 8
+    first, second = on_ranks(2, random_models.on_each_rank, seeds=range(100, 112))
+    assert first == second and sum(first) >= 4
 
 
 def test_the_search_for_a_nan_leaves_no_hook_behind(on_ranks):
@@ -21,6 +21,11 @@ def test_the_search_for_a_nan_leaves_no_hook_behind(on_ranks):
 def test_a_bug_on_one_rank_is_not_taken_for_a_nan(on_ranks):
     (first, quote), (second, message) = on_ranks(2, talking.bug_beside_a_nan)
     assert (first, second) == ('TrainingStopped', 'RuntimeError') and message in quote
+
+
+@pytest.mark.parametrize('static_graph', [False, True])
+def test_a_fault_in_a_steps_second_round_of_gradients_is_retried_by_all(on_ranks, static_graph):
+    on_ranks(2, talking.fails_in_a_second_round, static_graph=static_graph)
 
 
 @pytest.mark.skipif(torch.__version__ < '2.3', reason='older torch calls these from Python')

@@ -22,8 +22,12 @@ def wrong_count(scores):
     assert len(scores) > 100
 
 
+def forgets_its_filter(scores):
+    return scores[scores.isfinite()].view(8, 3)
+
+
 @pytest.mark.parametrize('value', [-math.inf, math.nan])
-@pytest.mark.parametrize('bug', [wrong_shape, wrong_option, wrong_count])
+@pytest.mark.parametrize('bug', [wrong_shape, wrong_option, wrong_count, forgets_its_filter])
 def test_a_bug_beside_non_finite_values_reaches_the_user(bug, value):
     model, raised = network(), []
 
@@ -38,6 +42,17 @@ def test_a_bug_beside_non_finite_values_reaches_the_user(bug, value):
     with pytest.raises((RuntimeError, ValueError, AssertionError)) as caught:
         guard_for(model).step(compute_loss, torch.randn(8, 16))
     assert caught.value is raised[0]
+
+
+def test_a_check_that_a_mask_always_fails_reaches_the_user():
+    model = network()
+
+    def compute_loss(rows):
+        scores = model(rows) + torch.full((8, 3), -math.inf).triu(1)
+        assert scores.isfinite().all()
+
+    with pytest.raises(AssertionError):
+        guard_for(model).step(compute_loss, torch.randn(8, 16))
 
 
 def test_an_error_that_comes_once_beside_a_mask_reaches_the_user():

@@ -26,10 +26,11 @@ def test_a_healthy_step_waits_for_the_device_twice_more(train, monkeypatch, mode
     if 'loss_scale' in optim:
         amp.enable(monkeypatch)
     stock, guarded = syncs.EachIteration(), syncs.EachIteration()
-    settings = dict(size=64, iters=12 if model == 'toy' else 4)
+    settings = dict(size=64, iters=12 if model == 'toy' else 5)
     train(model, [stock], optim=copy.deepcopy(optim), **settings)
     train(model, [*ALL_HOOKS, guarded], optim=copy.deepcopy(optim), **settings)
-    assert guarded.counts[1:] == [count + 2 for count in stock.counts[1:]]
+    # The first step, and that after the first update, also look at what the model changes.
+    assert guarded.counts[3:] == [count + 2 for count in stock.counts[3:]]
 
 
 def test_a_healthy_step_of_guard_waits_for_the_device_twice():
@@ -38,7 +39,7 @@ def test_a_healthy_step_of_guard_waits_for_the_device_twice():
     for batch in batches(12, size=64):
         with syncs.counted(counts):
             guard.step(lambda images, labels: F.cross_entropy(model(images), labels), *batch)
-    assert counts[1:] == [2] * 11
+    assert counts[3:] == [2] * 9
 
 
 @pytest.mark.parametrize(('window', 'copies'), [(1, 0), (2, 1)])

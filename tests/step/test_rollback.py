@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,7 +61,8 @@ def test_a_batch_that_forward_changes_is_put_back(make, change, at):
 def test_images_that_only_a_later_step_changes_are_named(tmp_path):
     model = network()
     guard = guard_for(model, log_dir=tmp_path)
-    guard.step(lambda x: model(x).square().mean(), torch.tensor(ROWS))
+    for _ in range(2):
+        guard.step(lambda x: model(x).square().mean(), torch.tensor(ROWS))
     Backward(model[0].weight, 1)
     guard.step(lambda x: model(x.data.div_(2)).square().mean(), torch.tensor(ROWS))
     assert [event['exact'] for event in events_in(tmp_path, 'oom')] == [False]
@@ -130,9 +132,10 @@ def test_a_change_that_starts_late_is_named_once_and_then_put_back(tmp_path, how
 
 
 def test_exact_only_stops_at_a_trace_before_the_update():
-    model = nn.Sequential(nn.Linear(8, 8), Momentum('data', start=1))
+    model = nn.Sequential(nn.Linear(8, 8), Momentum('data', start=2))
     guard = guard_for(model, exact_only=True)
-    guard.step(lambda x: model(x).square().mean(), torch.randn(4, 8))
+    for _ in range(2):
+        guard.step(lambda x: model(x).square().mean(), torch.randn(4, 8))
     before = model[0].weight.detach().clone()
     Backward(model[0].weight, 1)
     with pytest.raises(TrainingStopped, match=r'may have changed 1\.key\.weight'):
@@ -234,7 +237,7 @@ def test_an_optimizer_with_a_closure_is_rolled_back_with_its_weights_and_history
 
     calls = itertools.count()
     late = faults.Inject(
-        'net.2', {2}, lambda _: faults.fail_allocation() if next(calls) == 2 else None
+        'net.2', {2}, lambda _: faults.fail_allocation() if next(calls) == 1 else None
     )
     guarded = run([*ALL_HOOKS, late], dataset=dict(faults={2: 'nan'}))
     assert_same(guarded.weights, run([faults.Omit({1})]).weights)
@@ -258,3 +261,93 @@ def test_a_generator_of_the_models_own_does_not_repeat_a_nan_for_ever():
             torch.ones(2, 16),
         )
     assert guard.state_dict()['skips']['total'] == 2
+
+
+def hidden_state():
+    state = None
+
+    def apply(x):
+        nonlocal state
+        state = x.detach().mean() + (0 if state is None else state / 2)
+        return x + state
+
+    return apply
+
+
+class Centre:
+    def __init__(self):
+        self.bank, self.totals = torch.zeros(2**16), dict(seen=np.zeros(1))
+
+    def apply(self, x):
+        self.bank[:3] += x.detach().mean(0)
+        self.totals['seen'] += 1
+        return x + self.bank[:3] / float(self.totals['seen'][0])
+
+
+def hidden_teacher():
+    holder = nn.Identity()
+    holder.teachers = [Observer()]
+    return lambda x: holder.teachers[0](x)
+
+
+@pytest.mark.parametrize('at', [0, 3])
+@pytest.mark.parametrize('make', [hidden_state, lambda: Centre().apply, hidden_teacher])
+def test_tensors_that_the_loop_keeps_are_put_back(make, at):
+    def weights(times):
+        model, apply = network(), make()
+        guard, fault = guard_for(model), Backward(model[0].weight)
+        for step in range(5):
+            fault.times = times * (step == at)
+            guard.step(lambda x: apply(model(x)).square().mean(), torch.tensor(ROWS[:8]))
+        return model.state_dict()
+
+    assert_same(weights(1), weights(0))
+
+
+def test_a_teacher_that_starts_equal_to_its_student_is_put_back():
+    def weights(times):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), Momentum('data'))
+        model[1].key.load_state_dict(model[1].query.state_dict())
+        guard, fault = guard_for(model, accumulate=2), Backward(model[0].weight)
+        for step in range(6):
+            fault.times = times * (step == 4)
+            guard.step(lambda x: model(x).square().mean(), torch.randn(4, 8))
+        return model.state_dict()
+
+    assert_same(weights(1), weights(0))
+
+
+def test_a_skip_leaves_no_nan_in_a_graph_from_outside_the_step():
+    model, encoder = network(), nn.Linear(16, 16)
+    Backward(model[0].weight, 9, lambda gradient: gradient * math.nan)
+    guard_for(model).step(lambda x: model(x).sum(), encoder(torch.ones(2, 16)))
+    assert encoder.weight.grad is None
+
+
+class ReadOnly(dict):
+    def __setitem__(self, *_):
+        raise TypeError('read-only')
+
+    clear = update = __setitem__
+
+
+class Answers:
+    def __call__(self):
+        pass
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+def test_objects_that_refuse_to_be_read_or_written_are_left_alone():
+    def weights(times):
+        model, loop = network(), {}
+        loop['self'] = loop
+        model.odd = [ReadOnly(a=1), Answers(), loop, weakref.proxy(model), np.array([None])]
+        Backward(model[0].weight, times)
+        guard = guard_for(model, exact_only=True)
+        guard.step(lambda batch: model(batch['x']).sum(), ReadOnly(x=torch.ones(2, 16)))
+        return model.state_dict()
+
+    assert_same(weights(1), weights(0))

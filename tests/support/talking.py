@@ -104,3 +104,23 @@ def syncs_after_a_search_for_a_nan(folder):
         with syncs.counted(counts):
             guard.step(lambda x: model(x).square().mean(), rows * factor)
     return counts[3], counts[5]
+
+
+def fails_in_a_second_round(folder, static_graph):
+    """The step runs forward and backward itself, before the pass that Guard sees."""
+
+    def weights(failures):
+        model, guard, rows = _set_up(static_graph=static_graph)
+
+        def compute_loss(x):
+            model(x).mean().backward()
+            outputs = model(x)
+            if failures and failures.pop():
+                faults.fail_allocation()
+            return outputs.square().mean()
+
+        for _ in range(3):
+            guard.step(compute_loss, rows)
+        return model.state_dict()
+
+    assert_same(weights([dist.get_rank()]), weights([]), atol=1e-6)

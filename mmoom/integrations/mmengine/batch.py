@@ -31,7 +31,7 @@ class MMBatch(Batch):
     def is_understood(self) -> bool:  # type: ignore[override]
         try:
             with_second_try(lambda: select(self.data, [0]))
-        except (UnknownLayout, IndexError):
+        except (UnknownLayout, IndexError, TypeError):  # the last from a read-only dict
             return False
         return True
 

@@ -25,7 +25,7 @@ class Arguments(Batch):
                 self.select([0])
                 targets = tensors_in(self.data)[1:]
                 self.is_understood = not any(map(_may_be_an_instance_table, targets))
-            except (UnknownLayout, IndexError):
+            except (UnknownLayout, IndexError, TypeError):  # the last from a read-only dict
                 pass
         self.size = self.size if self.is_understood else 1
 

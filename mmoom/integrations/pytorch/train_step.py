@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.step.attempt import Attempt
 from mmoom.step.work import Part, Work
-from mmoom.utils.objects import variables_of
+from mmoom.utils.objects import is_a, reachable
+from mmoom.utils.variables import Variable, variables_of
 
 
 @dataclass(frozen=True)
@@ -75,13 +76,9 @@ class LossStep(Work):
             attempt.note_zero_grad()
         return total
 
-    def variables(self) -> Iterable[tuple[str, Any]]:
-        args, kwargs = self.batch.data
-        given = [
-            *((f'argument {index + 1}', arg) for index, arg in enumerate(args)),
-            *kwargs.items(),
-        ]
-        modules = [(name, value) for name, value in given if isinstance(value, nn.Module)]
+    def variables(self) -> Iterable[Variable]:
+        given = [item for item in reachable([self.batch.data]) if is_a(item, nn.Module)]
+        modules = [Variable.constant(type(module).__name__, module) for module in given]
         return [*modules, *variables_of(self._compute_loss)]
 
     def forget(self) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.host_copies import copy_to_host
+from mmoom.utils.forward_state import autocast_dtype
+from mmoom.utils.torch_private import outside_modes
 from mmoom.utils.trees import leaves, map_tensors, tensors_in
 
 
@@ -74,17 +76,18 @@ def _backward_is_separable(
             outputs = [t for t in tensors_in(forward(*some_args, **some_kwargs)) if t.requires_grad]
         patterns = [_pattern(output, start) for output in outputs]
         found = torch.autograd.grad(outputs, inputs, patterns, allow_unused=True) if outputs else ()
-        return [one.to_dense() if one.is_sparse else one for one in found if one is not None]
+        with outside_modes():  # the device may have no room for three sets of gradients
+            return [one.to_dense().cpu() for one in found if one is not None]
 
     if not inputs:
         return True
-    together = gradients(0, 2)
-    apart = list(map(torch.add, gradients(0, 1), gradients(1, 2)))
-    # Some gradients are 0 but for rounding, such as that of the keys' bias in attention.
-    floor = max((float(one.abs().max()) for one in together if one.numel()), default=0) / 100
-    return len(together) == len(apart) and all(
-        _is_close(*pair, floor) for pair in zip(together, apart)
-    )
+    together, first, second = gradients(0, 2), gradients(0, 1), gradients(1, 2)
+    with outside_modes():
+        apart = list(map(torch.add, first, second))
+        # Some gradients are 0 but for rounding, such as that of the keys' bias in attention.
+        floor = max((float(one.abs().max()) for one in together if one.numel()), default=0) / 100
+        are_close = [_is_close(*pair, floor, inputs[0].device) for pair in zip(together, apart)]
+    return len(together) == len(apart) and all(are_close)
 
 
 def _saving_on_host() -> ContextManager[None]:
@@ -112,12 +115,14 @@ def _first_rows_are_equal(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one[:1].nan_to_num(), other[:1].nan_to_num())
 
 
-def _is_close(one: Any, other: Any, floor: float = 0) -> bool:
+def _is_close(one: Any, other: Any, floor: float = 0, device: torch.device | None = None) -> bool:
     if not isinstance(one, Tensor) or not isinstance(other, Tensor):
         return type(one) is type(other) and one == other
     if one.shape != other.shape or not one.is_floating_point() or not one.numel():
         return torch.equal(one, other)
     # Accelerators choose kernels by batch size, and may round to ten bits (TF32) or eight.
-    tolerance = 1e-4 if one.device.type == 'cpu' and one.element_size() >= 4 else 2e-2
+    device = device or one.device
+    is_precise = device.type == 'cpu' and one.element_size() >= 4 and not autocast_dtype(device)
+    tolerance = 1e-4 if is_precise else 2e-2
     one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
     return bool((one - other).abs().max() <= tolerance * max(float(one.abs().max()), floor))
