@@ -117,7 +117,7 @@ def test_a_soak_with_random_faults_ends_with_identical_ranks(on_ranks, size, set
 def test_one_vote_covers_the_collectives_that_the_last_step_made(on_ranks, model, collectives):
     first, second = on_ranks(2, jobs.votes_in_each_step, model=model)
     assert first == second and first[0] > collectives
-    assert first[-1] <= 3  # one before each of DDP's two buckets, and one at the end
+    assert first[-1] <= 4  # before each of DDP's two buckets, after backward, and at the end
 
 
 @card.needs_cuda

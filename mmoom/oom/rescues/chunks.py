@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, ContextManager, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from mmoom.memory.host_copies import copy_to_host
 from mmoom.utils.forward_state import autocast_dtype
 from mmoom.utils.torch_private import outside_modes
 from mmoom.utils.trees import leaves, map_tensors, tensors_in
+
+_ROUNDS = 4  # the device may have no room for all of a block's gradients a second time
 
 
 def run_in_chunks(forward: Callable[..., Any], args: Any, kwargs: Any, chunks: int) -> Any:
@@ -75,9 +77,11 @@ def _backward_is_separable(
         with _saving_on_host():  # two samples' activations may be more than the device has room for
             outputs = [t for t in tensors_in(forward(*some_args, **some_kwargs)) if t.requires_grad]
         patterns = [_pattern(output, start) for output in outputs]
-        found = torch.autograd.grad(outputs, inputs, patterns, allow_unused=True) if outputs else ()
-        with outside_modes():  # the device may have no room for three sets of gradients
-            return [one.to_dense().cpu() for one in found if one is not None]
+        found: list[Tensor] = []
+        for first in range(min(_ROUNDS, len(inputs)) if outputs else 0):
+            some = inputs[first::_ROUNDS]
+            found += _on_host(torch.autograd.grad(outputs, some, patterns, True, allow_unused=True))
+        return found
 
     if not inputs:
         return True
@@ -90,9 +94,14 @@ def _backward_is_separable(
     return len(together) == len(apart) and all(are_close)
 
 
+def _on_host(gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    with outside_modes():
+        return [one.to_dense().to('cpu', copy=True) for one in gradients if one is not None]
+
+
 def _saving_on_host() -> ContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: (copy_to_host(tensor.detach()), tensor.device),
+        lambda tensor: (copy_to_host(tensor) if tensor.dim() else tensor, tensor.device),
         lambda saved: saved[0].to(saved[1]),
     )
 
