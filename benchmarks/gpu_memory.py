@@ -19,7 +19,7 @@ import torch
 from mmoom import TrainingStopped
 from tests.support import card, devices, faults, runs
 
-SHARES = (0.6, 0.4)
+SHARES = (0.6, 0.33, 0.2)  # the last needs offloading
 ON_A_GPU = dict(rtmdet_tiny=(8, 640), retinanet_r50=(8, 640))  # batch, side
 SIMULATED = dict(rtmdet=(8, 320))
 
@@ -70,7 +70,8 @@ def described(plans: list[dict[str, Any]]) -> str:
     if not plans:
         return 'none'
     chunks = max(plans[-1]['recompute'].values(), default=1)
-    return 'split' if plans[-1]['parts'] > 1 else 'chunks' if chunks > 1 else 'recompute'
+    kinds = dict(split=plans[-1]['parts'] > 1, chunks=chunks > 1, offload='on_device' in plans[-1])
+    return next((kind for kind, is_used in kinds.items() if is_used), 'recompute')
 
 
 def rows(model: str, batch: int, side: int) -> Iterator[str]:

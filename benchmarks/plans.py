@@ -53,7 +53,9 @@ class Bench:
         data = model.data_preprocessor(select(copy.deepcopy(self.data), [0, 1]), True)
         with profiler.recording():
             model(**data, mode='loss')
-        return choose_exact_plans(profiler.root, self.batch_size, Unfit())
+        return [
+            plan.recompute for plan in choose_exact_plans(profiler.root, self.batch_size, Unfit())
+        ]
 
     def step(self, blocks: Blocks) -> float:
         data = copy.deepcopy(self.data)

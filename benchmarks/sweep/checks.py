@@ -82,8 +82,8 @@ class Subject:
     def healthy(self) -> str:
         weights = self.train(ALL_HOOKS).weights
         # `stock` ran under the meter, where torch differentiates a few operators another way.
-        stock = self.train([]).weights if _distance(weights, self.stock) else self.stock
-        return _compared(weights, stock)
+        self.plain = self.train([]).weights if _distance(weights, self.stock) else self.stock
+        return _compared(weights, self.plain)
 
     def nan(self) -> str:
         run = self.train(ALL_HOOKS, faults={1: 'nan'})
@@ -103,6 +103,11 @@ class Subject:
         if any(chunks > 1 for plan in plans for chunks in plan['recompute'].values()):
             return f'chunked, {_distance(run.weights, self.stock):.0e}'
         return f'recomputed, {_compared(run.weights, self.stock)}'
+
+    def offloaded(self) -> str:
+        forced = faults.Offloading()
+        weights = self.train([forced]).weights
+        return _compared(weights, self.plain) if forced.moved else 'FAILED: nothing was moved'
 
     def split(self) -> str:
         reference = self._gradient([])
@@ -155,7 +160,7 @@ def row(toolbox: str, pattern: str) -> dict[str, Any]:
         except Exception as error:
             traceback.print_exc()
             return dict(config=pattern, healthy=f'FAILED without hooks: {type(error).__name__}')
-        checks = (subject.healthy, subject.nan, subject.capped, subject.split)
+        checks = (subject.healthy, subject.nan, subject.capped, subject.offloaded, subject.split)
         outcomes = {check.__name__: _outcome(check) for check in checks}
     return dict(config=subject.path.stem, width='narrow' if subject.narrow else 'full', **outcomes)
 

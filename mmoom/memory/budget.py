@@ -31,6 +31,9 @@ class Budget:
     def peak(self) -> int:
         return footprint().peak
 
+    def in_use(self) -> int:
+        return footprint().resident
+
     def capacity(self) -> int:
         process = footprint()
         return process.resident + HostLimits().tightest(process).free
@@ -72,6 +75,9 @@ class CudaBudget(Budget):
     def peak(self) -> int:
         return self._memory.counters().peak
 
+    def in_use(self) -> int:
+        return self._memory.counters().allocated
+
     def capacity(self) -> int:
         return min(self._memory.capacity(), self._limit or self._total)
 
@@ -103,6 +109,10 @@ class MeteredBudget(Budget):
 
     def peak(self) -> int:
         return self._meter.peak
+
+    def in_use(self) -> int:
+        self._meter.adopt(self._resident())
+        return self._meter.in_use()
 
     def capacity(self) -> int:
         return int(self._meter.limit)

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 
+import torch
 from torch import Tensor
 
 from mmoom.utils.tensors import is_strided
 from mmoom.utils.torch_private import outside_modes
+
+# These keep their tensors in the host's own memory.
+_HOST_TYPES = ('cpu', 'mps')
+
+
+def is_apart_from_host(device: torch.device) -> bool:
+    """Does moving a tensor to the host free any of this device's memory?"""
+    return device.type not in _HOST_TYPES
 
 
 def copy_to_host(tensor: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Sequence
 from mmoom.errors import TrainingStopped
 from mmoom.oom.explain import explain_out_of_memory
 from mmoom.oom.plan import Plan
+from mmoom.oom.rescues.host_calls import HostRun
 from mmoom.step.context import RunContext
-from mmoom.step.recipe import Outcome
+from mmoom.step.recipe import Outcome, Status
 from mmoom.step.samples import Sample, as_event, listed
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Part
@@ -46,7 +47,7 @@ class OOMMessages:
         samples, message, plan = self._samples(step, failed), self._ran_out(failed), rescue.plan
         is_exact = _is_exact(step, rescue)
         if rescue.garbage is None:
-            action = 'split' if plan.parts > 1 else 'recompute'
+            action = plan.action
             how = f'{"" if plan.parts > 1 else "with "}{plan.describe(is_exact)}'
             message += f', and was run again {how}.'
         else:
@@ -77,6 +78,32 @@ class OOMMessages:
             not step.traces() and list(recipe.parts) == [Part()] and not recipe.full_precision
         )
         self._journal.record('oom', 'collect', message, exact=is_exact, **details)
+
+    def ran_on_host(self, step: Transaction, runs: Sequence[HostRun], is_whole: bool) -> None:
+        """`runs` are this rank's."""
+        peers = self._context.peers
+        everyones = peers.gather((runs, step.samples() if runs else []))
+        runs = [run for ones, _ in everyones for run in ones]
+        if not runs:
+            return
+        samples = [sample for _, ones in everyones for sample in ones]
+        ranks = [rank for rank, (ones, _) in enumerate(everyones) if ones]
+        drew = any(run.drew_random_numbers for run in runs)
+        is_exact = _is_exact(step, Rescue(Plan(), is_whole)) and not drew
+        where = f' on rank {listed(list(map(str, ranks)))}' * (peers.size > 1)
+        message = (
+            f'iteration {self._journal.iteration} ran out of memory in {runs[0].name}{where}, '
+            'which needs no gradient, so that call ran on the CPU.'
+            + ' That gives the same weights, as far as the CPU rounds alike.' * is_exact
+            + ' It drew other random numbers there.' * drew
+        )
+        if samples:
+            crowded = max(samples, key=lambda sample: sample.instances)
+            message += f' The most crowded sample was {crowded.name_and_size}.'
+        details: dict[str, Any] = dict(
+            error=runs[0].error[:1000], samples=as_event(samples), ranks=ranks
+        )
+        self._journal.record('oom', 'cpu', message, exact=is_exact, **details)
 
     def over_limit(self, excess: int) -> None:
         self._journal.say(
@@ -110,14 +137,14 @@ class OOMMessages:
             )
         else:
             what = f"trained without {names}, which doesn't fit in memory even alone"
-        message = f'iteration {self._journal.iteration} {what}.'
+        message = f'iteration {self._journal.iteration} {what}.{_where(failed)}'
         self._journal.record('oom', 'skip', message, exact=False, **_details(failed, samples))
         return len(samples)
 
     def stop(self, reason: str, failed: Outcome) -> TrainingStopped:
         message = (
             f'Training stopped at iteration {self._journal.iteration}: memory ran out'
-            f'{self._place(failed)}, and {reason}.{self._explanation(failed)}'
+            f'{self._place(failed)}, and {reason}.{_where(failed)}{self._explanation(failed)}'
         )
         return self._context.stop('oom', message, **_details(failed, []))
 
@@ -167,6 +194,15 @@ def stop_in_update(context: RunContext, error: Exception) -> TrainingStopped:
     with context.journal.optional('explain the error'):
         message += '\n' + explain_out_of_memory(str(error), context.model, context.optimizer, {})
     return context.journal.stop('oom', message, error=str(error))
+
+
+def _where(failed: Outcome) -> str:
+    fault = failed.culprits[0]
+    if fault.status is not Status.OUT_OF_MEMORY:
+        return ''
+    return (
+        f' Memory ran out in {fault.names[0] if fault.names else "backward, or outside the model"}.'
+    )
 
 
 def _is_exact(step: Transaction, rescue: Rescue) -> bool:

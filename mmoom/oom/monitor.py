@@ -10,6 +10,8 @@ from typing import Callable, Collection, ContextManager, Iterator
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.budget import Budget
 from mmoom.oom.messages import stop_in_update
+from mmoom.oom.place import describe_place
+from mmoom.oom.rescues.host_calls import HostCalls
 from mmoom.oom.rescues.recompute import Recomputer, UnfitBlock
 from mmoom.step.context import RunContext
 from mmoom.step.policy import Check, Monitor
@@ -25,6 +27,7 @@ class OOMMonitor(Monitor):
     context: RunContext
     budget: Budget
     recomputer: Recomputer
+    host_calls: HostCalls
     make_room_for_update: Callable[[], ContextManager[None]]
     forbidden_traces: Collection[str]
     update_has_begun: bool = False
@@ -32,7 +35,7 @@ class OOMMonitor(Monitor):
     @contextmanager
     def around_passes(self) -> Iterator[None]:
         try:
-            with self.budget.enforced():
+            with self.budget.enforced(), self.host_calls.applied():
                 yield
         except Exception as error:
             if self.update_has_begun and is_out_of_memory(error):
@@ -58,7 +61,17 @@ class OOMMonitor(Monitor):
         if isinstance(error, UnfitBlock):
             where = 'chunks' if error.only_chunked else 'block'
             return Fault(Status.INEXACT, where, [error.name], str(error))
-        return Fault(Status.OUT_OF_MEMORY) if is_out_of_memory(error) else None
+        if not is_out_of_memory(error):
+            return None
+        place, can_move = None, False
+        with self.context.journal.optional('find where memory ran out'):
+            place, can_move = (
+                describe_place(error, self.context.model),
+                self.host_calls.learn(error),
+            )
+        return Fault(
+            Status.OUT_OF_MEMORY, 'call' if can_move else 'exception', [place] if place else []
+        )
 
     def around_update(self) -> ContextManager[None]:
         self.update_has_begun = True

@@ -8,6 +8,7 @@ from typing import Any, Dict, Sequence
 
 from mmoom.step.samples import listed
 from mmoom.step.work import Part
+from mmoom.utils.units import format_bytes
 
 Blocks = Dict[str, int]  # the modules to recompute, and how many chunks each runs in
 PART_COUNTS = (1, *sorted(base << power for base in (2, 3) for power in range(30)))
@@ -18,13 +19,15 @@ class Plan:
     """Of two plans, the one that saves less memory is the smaller. The default is the stock step.
 
     early: split before the preprocessor, for when its padding or its copies don't fit.
-    depth: the place of `recompute` among the model's exact plans, from 1. It is not stored.
+    depth: the place of its exact part among the model's exact plans, from 1. It is not stored.
+    on_device: the bytes of saved tensors that stay on the device. If None, none is offloaded.
     """
 
     recompute: Blocks = field(default_factory=dict)
     parts: int = 1
     early: bool = False
     depth: int = 0
+    on_device: int | None = None
 
     def __lt__(self, other: Plan) -> bool:
         return self._order() < other._order()
@@ -36,6 +39,11 @@ class Plan:
     @property
     def is_bit_exact(self) -> bool:
         return self.parts == 1 and all(chunks == 1 for chunks in self.recompute.values())
+
+    @property
+    def action(self) -> str:
+        """As events and counters name it."""
+        return 'split' if self.parts > 1 else 'recompute' if self.on_device is None else 'offload'
 
     def split(self, size: int, kept: Sequence[int] | None = None) -> list[Part]:
         """`kept` leaves out the other samples of the batch."""
@@ -51,19 +59,25 @@ class Plan:
 
     def as_data(self) -> dict[str, Any]:
         """As events and checkpoints store it."""
-        return dict(recompute=self.recompute, parts=self.parts, early=self.early)
+        offload = {} if self.on_device is None else dict(on_device=self.on_device)
+        return dict(recompute=self.recompute, parts=self.parts, early=self.early, **offload)
 
     def describe(self, is_exact: bool) -> str:
-        shown = listed(list(self.recompute), most=3)
+        means = []
+        if self.recompute:
+            chunked = ', a few images at a time' * any(n > 1 for n in self.recompute.values())
+            means.append(f'{listed(list(self.recompute), most=3)} recomputed in backward{chunked}')
+        if self.on_device is not None:
+            kept = f' beyond {format_bytes(self.on_device)}' if self.on_device else ''
+            means.append(f'saved activations{kept} offloaded to the host')
+        how = ', and '.join(means)
         if self.parts > 1:
-            recomputed = f', with {shown} recomputed' if shown else ''
-            return f'split into {self.parts} parts{recomputed}'
-        if not shown:
-            return 'the stock step'
-        if self.is_bit_exact:
-            return f'{shown} recomputed in backward{", which gives the same weights" * is_exact}'
-        claim = ', which gives the same weights up to rounding' * is_exact
-        return f'{shown} recomputed in backward, a few images at a time{claim}'
+            return f'split into {self.parts} parts{f", with {how}" if how else ""}'
+        if not how or not is_exact:
+            return how or 'the stock step'
+        return (
+            f'{how}, which gives the same weights{"" if self.is_bit_exact else " up to rounding"}'
+        )
 
 
 def _divide(rows: int, parts: int) -> list[list[int]]:

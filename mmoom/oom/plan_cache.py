@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Iterable, NamedTuple
+from typing import NamedTuple, Sequence
 
 from mmoom.oom.plan import Plan
 
 # A plan is used this many times before a lighter one is tried. Each failure doubles the wait.
 _FIRST_WAIT = 4
 _LONGEST_WAIT = 256
+
+
+def pixels_of(samples: Sequence[tuple[int, int]]) -> int:
+    """Batches are padded to their largest image."""
+    return max(pixels for pixels, _ in samples) * len(samples)
 
 
 class Load(NamedTuple):
@@ -20,10 +25,10 @@ class Load(NamedTuple):
     instances: int
 
     @classmethod
-    def of(cls, samples: Iterable[tuple[int, int]]) -> Load:
-        """From each sample's pixels and instances. Batches are padded to their largest image."""
-        pixels, instances = zip(*samples)
-        return cls(round(4 * math.log2(1 + max(pixels) * len(pixels))), sum(instances).bit_length())
+    def of(cls, samples: Sequence[tuple[int, int]]) -> Load:
+        """From each sample's pixels and instances."""
+        instances = sum(count for _, count in samples)
+        return cls(round(4 * math.log2(1 + pixels_of(samples))), instances.bit_length())
 
     def within(self, other: Load) -> bool:
         return self.pixels <= other.pixels and self.instances <= other.instances

@@ -6,18 +6,26 @@ A level is an index into `candidates`. The ranks vote on levels, but a level is 
 from __future__ import annotations
 
 from bisect import bisect_left
+from dataclasses import replace
 from typing import Sequence
 
-from mmoom.oom.plan import PART_COUNTS, Blocks, Plan
+from mmoom.oom.plan import PART_COUNTS, Plan
 
 
-def candidates(exact_plans: Sequence[Blocks], size: int) -> list[Plan]:
-    """The plans for a batch of `size` samples, with those that change the least first."""
-    plans = [Plan(blocks, depth=depth) for depth, blocks in enumerate([{}, *exact_plans])]
+def candidates(exact_plans: Sequence[Plan], size: int, splits_exactly: bool = False) -> list[Plan]:
+    """The plans for a batch of `size` samples, with those that change the least first.
+
+    A split that changes the update has as few parts as recomputing allows. If the model
+    `splits_exactly`, more parts are faster than that.
+    """
+    plans = [replace(plan, depth=depth) for depth, plan in enumerate([Plan(), *exact_plans])]
     if size > 1:
-        blocks, depth = plans[-1].recompute, plans[-1].depth
-        plans += [Plan(blocks, parts, depth=depth) for parts in PART_COUNTS if 1 < parts < size]
-        plans += [Plan(blocks, size, early, depth) for early in (False, True)]
+        deepest = plans[-1]
+        usual = plans[0] if splits_exactly else [p for p in plans if p.on_device is None][-1]
+        counts = [*(parts for parts in PART_COUNTS if 1 < parts < size), size]
+        plans += [replace(usual, parts=parts) for parts in counts]
+        plans += [replace(deepest, parts=size)] * (deepest is not usual)
+        plans += [replace(deepest, parts=size, early=True)]
     return plans
 
 
@@ -26,14 +34,29 @@ def level_of(plan: Plan, plans: Sequence[Plan]) -> int:
     return min(bisect_left(plans, plan), len(plans) - 1)
 
 
+def first_fitting(plans: Sequence[Plan], fits: Sequence[bool], start: int = 0) -> int:
+    """The first level from `start` on that is expected to fit.
+
+    An estimate must not cost exactness, so the last plan of each kind is tried in any case.
+    """
+    for level in range(start, len(plans) - 1):
+        if fits[level] or _exactness(plans[level]) != _exactness(plans[level + 1]):
+            return level
+    return len(plans) - 1
+
+
 def next_level(
-    plans: Sequence[Plan], known: int, is_due: bool, failed: Sequence[int], found_garbage: bool
+    plans: Sequence[Plan],
+    opening: Sequence[int],
+    failed: Sequence[int],
+    found_garbage: bool,
+    expected: int = 0,
 ) -> int | None:
     """The level to try after those that have `failed` on this batch, or None if none is left.
 
-    Batches of this size needed level `known`. If it `is_due`, lighter levels are tested first.
+    `opening` ends with the level that batches of this size needed. Lighter ones are tested first.
+    `expected` is the level that is thought to fit after the last failure.
     """
-    opening = sorted({0, max(known - 1, 0), known}) if is_due else [known]
     if len(failed) < len(opening):
         return opening[len(failed)]
     level = failed[-1]
@@ -42,4 +65,15 @@ def next_level(
     is_worth_repeating = found_garbage or is_last or not plans[level + 1].is_bit_exact
     if len(failed) == len(opening) and is_worth_repeating:
         return level
-    return None if is_last else level + 1
+    return None if is_last else max(level + 1, expected)
+
+
+def opening_levels(known: int, lightest: int) -> list[int]:
+    """`lightest` is the first level that may fit by now, or `known` if it isn't time for a test."""
+    return sorted(
+        {level for level in (lightest, known - 1, known) if min(lightest, known) <= level <= known}
+    )
+
+
+def _exactness(plan: Plan) -> tuple[bool, bool]:
+    return plan.is_bit_exact, plan.parts == 1

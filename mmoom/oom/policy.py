@@ -12,26 +12,35 @@ from typing import Any, ContextManager, Sequence
 from mmoom.memory.budget import Budget
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
+from mmoom.oom.exact_plans import ExactPlans
 from mmoom.oom.headroom import Headroom
 from mmoom.oom.messages import OOMMessages, Rescue
 from mmoom.oom.monitor import OOMMonitor, needs_another_plan
-from mmoom.oom.plan import Blocks, Plan
-from mmoom.oom.plan_cache import Load, PlanCache
-from mmoom.oom.planner import candidates, level_of, next_level
-from mmoom.oom.rescues.choose_blocks import Unfit, choose_exact_plans, heaviest_modules
+from mmoom.oom.plan import Plan
+from mmoom.oom.plan_cache import Load, PlanCache, pixels_of
+from mmoom.oom.planner import first_fitting, level_of, next_level, opening_levels
+from mmoom.oom.rescues.host_calls import HostCalls
+from mmoom.oom.rescues.offload import Offloader
 from mmoom.oom.rescues.recompute import Recomputer
 from mmoom.oom.rescues.sliced_optimizer import has_room, sliced
 from mmoom.oom.rescues.split import Measurer
-from mmoom.oom.stored_plans import cache_as_data, cache_from_data, from_version_1
+from mmoom.oom.stored_plans import (
+    cache_as_data,
+    cache_from_data,
+    exact_as_data,
+    exact_from_data,
+    from_version_1,
+)
 from mmoom.step.context import RunContext
 from mmoom.step.policy import Attempter, Monitor, Policy
-from mmoom.step.recipe import Outcome, Recipe, Status
+from mmoom.step.recipe import Fault, Outcome, Recipe, Status
 from mmoom.step.samples import listed
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
 from mmoom.utils.units import parse_bytes
 
 _SMALLEST_LIMIT = 2**16
+_COUNTERS = dict(recompute='recomputed_batches', offload='offloaded_batches', split='split_batches')
 
 
 @dataclass(frozen=True)
@@ -65,15 +74,16 @@ class OOMPolicy(Policy):
         self._budget = budget
         self._exact_only = exact_only
         self._headroom = Headroom(budget, context.journal)
-        self._recomputer = Recomputer(context.model)
+        self._offloader = Offloader(context.model)
+        self._recomputer = Recomputer(context.model, self._offloader.save)
+        self._host_calls = HostCalls(context.device, budget, exact_only)
         self._measurer = Measurer(context)
         self._messages = OOMMessages(context)
         self._skip_limit = SkipLimit(max_consecutive=5, max_share=0.5)
         self._counters: Counter[str] = Counter()
-        self._exact_plans: list[Blocks] | None = None
+        self._exact = ExactPlans(context, budget, self._offloader)
         self._cache = PlanCache()
-        self._unfit = Unfit()
-        self._has_run_out = self._is_retrying = False
+        self._has_run_out = self._is_retrying = self._uses_host_calls = False
         self._optimizer_has_room: bool | None = None
         with context.journal.optional('read memory use'):
             if excess := budget.shrink_to_limit():
@@ -102,7 +112,12 @@ class OOMPolicy(Policy):
         is_strict = self._exact_only and self._is_retrying and not recipe.is_internal
         forbidden = step.rollback.traces if is_strict else ()
         return OOMMonitor(
-            self._context, self._budget, self._recomputer, self._make_room_for_update, forbidden
+            self._context,
+            self._budget,
+            self._recomputer,
+            self._host_calls,
+            self._make_room_for_update,
+            forbidden,
         )
 
     def counters(self) -> dict[str, int]:
@@ -115,16 +130,18 @@ class OOMPolicy(Policy):
             self._context.journal.record('oom', 'summary', message, logging.INFO, **counters)
 
     def state_dict(self) -> dict[str, Any]:
-        cache = cache_as_data(self._cache)
-        return dict(exact=self._exact_plans, cache=cache, counters=self.counters())
+        plans = dict(exact_as_data(self._exact.plans), splits_exactly=self._exact.splits_exactly)
+        return dict(plans, cache=cache_as_data(self._cache), counters=self.counters())
 
     def load_state_dict(self, state: dict[str, Any], version: int) -> None:
         state = from_version_1(state) if version == 1 else state
         self._counters = Counter(state['counters'])
         modules, exact = dict(self._context.model.named_modules()), state['exact']
         if exact is not None and all(name in modules for blocks in exact for name in blocks):
-            self._cache = cache_from_data(state['cache'], exact)
-            self._exact_plans, self._has_run_out = exact, True
+            plans = exact_from_data(state)
+            self._cache = cache_from_data(state['cache'], plans)
+            self._exact.plans, self._has_run_out = plans, True
+            self._exact.splits_exactly = state.get('splits_exactly', False)
 
     def _search(
         self,
@@ -137,55 +154,54 @@ class OOMPolicy(Policy):
         """Try plans until one fits. `kept` leaves out the other samples."""
         loads = step.work.batch.loads()
         loads = loads if kept is None else [loads[sample] for sample in kept]
-        load = Load.of((pixels << recipe.full_precision, count) for pixels, count in loads)
+        loads = [(pixels << recipe.full_precision, count) for pixels, count in loads]
+        load, pixels = Load.of(loads), pixels_of(loads)
         size = step.work.batch.size if kept is None else len(kept)
-        own_need = self._cache.needed(load)
-        known, is_due, negated_size = self._peers.highest(
-            level_of(own_need, self._candidates(size)), self._cache.is_due(load), -size
-        )
-        size = -negated_size  # the smallest batch of any rank
-        plans = self._candidates(size)
-        known = min(known, len(plans) - 1)
+        own_need = self._needed(load, pixels, size)
+        size, opening = self._agree_on_opening(load, pixels, size, own_need)
+        plans, known = self._candidates(size), opening[-1]
         failed: list[int] = []
-        surprise, garbage = None, 0
+        surprise, garbage, expected = None, 0, 0
 
-        while (level := next_level(plans, known, bool(is_due), failed, garbage > 0)) is not None:
+        while (level := next_level(plans, opening, failed, garbage > 0, expected)) is not None:
+            self._host_calls.is_last_resort = bool(failed) and not any(
+                p.is_bit_exact for p in plans[level + 1 :]
+            )
             prepared = stock_failure or self._prepare(plans[level], step, recipe, kept)
             outcome = inner(prepared) if isinstance(prepared, Recipe) else prepared
             stock_failure = None
             if not needs_another_plan(outcome):
                 break
             self._is_retrying = True
-            if names := [
-                name for one in outcome.faults if one.where == 'traces' for name in one.names
-            ]:
-                what = f'the failed attempt may have changed {listed(names, most=5)} for good'
-                raise self._messages.stop(
-                    f'{what} (exact_only forbids going on)', surprise or outcome
-                )
             if outcome.status is Status.INEXACT:
-                self._forget_plans(outcome)
+                self._stop_at_traces(outcome, surprise or outcome)
+                self._exact.leave_out_unfit_blocks(outcome)
+                self._cache = PlanCache()
                 return self._search(step, recipe, inner, kept, stock_failure=surprise)
+            if any(fault.where == 'call' for fault in outcome.culprits):
+                self._uses_host_calls = True
+                collect_garbage()
+                continue
             failed.append(level)
             if level >= known:  # the lighter plans were only tested, and were expected to fail
-                if self._exact_plans is None:
-                    self._find_exact_plans(step, size)
-                    plans = self._candidates(size)
                 if surprise is None:
                     garbage = self._peers.highest(collect_garbage().tensor_bytes)[0]
                 surprise = outcome
+                self._exact.find(step, self._measurer, size, pixels)
+                self._messages.activations = self._exact.activations
+                plans = self._candidates(size)
+                expected = self._expected_after(outcome, plans, level, pixels)
         else:
             return outcome
 
         plan = plans[level]
+        is_whole = kept is None and not recipe.full_precision and outcome.status <= Status.OVERFLOW
         # An attempt that raised an exception didn't reach its peak, so it proves nothing.
         if all(fault.where != 'exception' for fault in outcome.faults):
-            is_own = surprise and any(one.rank == self._peers.rank for one in surprise.culprits)
-            if self._exact_plans is not None:
+            self._exact.note_success(plan, pixels)
+            if self._exact.plans is not None:
+                is_own = surprise and self._own_fault(surprise)
                 self._cache.record(load, plan if is_own else min(plan, own_need))
-            is_whole = (
-                kept is None and not recipe.full_precision and outcome.status <= Status.OVERFLOW
-            )
             collected = garbage if level == known else None
             rescue = Rescue(plan, is_whole, collected, self._measurer.checked_growth)
             if surprise:
@@ -193,17 +209,67 @@ class OOMPolicy(Policy):
             elif level < known:
                 self._messages.relaxed(step, rescue)
         if outcome.done and level:
-            self._counters['split_batches' if plan.parts > 1 else 'recomputed_batches'] += 1
+            self._counters[_COUNTERS[plan.action]] += 1
+        if (
+            outcome.done
+            and self._uses_host_calls
+            and self._peers.highest(len(self._host_calls.runs))[0]
+        ):
+            self._messages.ran_on_host(step, self._host_calls.runs, is_whole and plan.parts == 1)
         return outcome
 
+    def _needed(self, load: Load, pixels: int, size: int) -> Plan:
+        """A new size of batch starts from its estimate, but only a failure can cost exactness."""
+        needed = self._cache.needed(load)
+        if load in self._cache.entries:
+            return needed
+        plans = self._candidates(size)
+        return max(needed, plans[first_fitting(plans, self._exact.fitting(plans, pixels))])
+
+    def _agree_on_opening(
+        self, load: Load, pixels: int, size: int, need: Plan
+    ) -> tuple[int, list[int]]:
+        """The smallest batch of any rank, and the levels to start with."""
+        plans = self._candidates(size)
+        lightest = known = level_of(need, plans)
+        if is_due := self._cache.is_due(load):
+            lightest = first_fitting(
+                plans, self._exact.fitting(plans, pixels, trusts_failures=False)
+            )
+        known, any_is_due, lightest, negated_size = self._peers.highest(
+            known, is_due, lightest * is_due, -size
+        )
+        known = min(known, len(self._candidates(-negated_size)) - 1)
+        return -negated_size, opening_levels(known, lightest if any_is_due else known)
+
+    def _expected_after(
+        self, failed: Outcome, plans: Sequence[Plan], level: int, pixels: int
+    ) -> int:
+        expected = 0
+        if fault := self._own_fault(failed):
+            with self._context.journal.optional('estimate which plan fits'):
+                self._exact.note_failure(plans[level], pixels, fault.text)
+                expected = first_fitting(plans, self._exact.fitting(plans, pixels), level + 1)
+        return self._peers.highest(expected)[0]
+
+    def _own_fault(self, outcome: Outcome) -> Fault | None:
+        return next((one for one in outcome.culprits if one.rank == self._peers.rank), None)
+
+    def _stop_at_traces(self, outcome: Outcome, failed: Outcome) -> None:
+        if names := [name for one in outcome.faults if one.where == 'traces' for name in one.names]:
+            what = f'the failed attempt may have changed {listed(names, most=5)} for good'
+            raise self._messages.stop(f'{what} (exact_only forbids going on)', failed)
+
     def _candidates(self, size: int) -> list[Plan]:
-        return candidates(self._exact_plans or [], 1 if self._exact_only else size)
+        return self._exact.candidates(1 if self._exact_only else size)
 
     def _prepare(
         self, plan: Plan, step: Transaction, recipe: Recipe, kept: Sequence[int] | None
     ) -> Recipe | Outcome:
         """The recipe that follows the plan, or the outcome of a measuring pass that didn't fit."""
         recipe = replace(recipe, parts=plan.split(step.work.batch.size, kept))
+        if plan.on_device is not None:
+            recipe = recipe.within(functools.partial(self._offloader.applied, plan.on_device))
         if plan.recompute:
             checks = [step.rollback.lasting_state] if step.rollback.is_watching else []
             applied = functools.partial(self._recomputer.applied, plan.recompute, *checks)
@@ -211,24 +277,6 @@ class OOMPolicy(Policy):
         if plan.parts > 1 or kept is not None:
             recipe = self._measurer.allowing_single_samples(recipe)
         return self._measurer.weigh(step, recipe) if plan.parts > 1 else recipe
-
-    def _find_exact_plans(self, step: Transaction, size: int) -> None:
-        if profiled := self._measurer.profile(step, size):
-            root, count = profiled
-            samples = len(step.work.batch.loads())
-            found: list[Blocks] = []
-            with self._context.journal.optional('plan which blocks to recompute'):
-                saved = heaviest_modules(root)
-                self._messages.activations = {k: n * samples // count for k, n in saved.items()}
-                found = choose_exact_plans(root, samples, self._unfit)
-            self._exact_plans = self._peers.gather(found)[0]
-
-    def _forget_plans(self, outcome: Outcome) -> None:
-        for fault in outcome.culprits:
-            unfit = self._unfit.to_chunk if fault.where == 'chunks' else self._unfit.to_recompute
-            unfit.update(fault.names)
-            self._context.journal.say(f'{fault.text}, so plans leave it out.', logging.DEBUG)
-        self._exact_plans, self._cache = None, PlanCache()
 
     def _leave_out_samples(
         self, step: Transaction, recipe: Recipe, inner: Attempter, failed: Outcome

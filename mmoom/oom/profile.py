@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from mmoom.utils import torch_private
 from mmoom.utils.forward_state import RandomState, device_of, eager_modules
 from mmoom.utils.patching import wrapped_forwards
-from mmoom.utils.tensors import is_strided
+from mmoom.utils.tensors import bytes_of, is_strided
 from mmoom.utils.trees import leaves, tensors_in
 
 Storages = Dict[int, int]  # id to bytes
@@ -27,6 +27,7 @@ class Call:
     steps: in order, the calls inside it and the storages that its own operators saved.
     saved: everything saved inside it, at any depth.
     working: the largest input plus output of a call inside it, which both passes need for a while.
+    weights: the bytes of the trained parameters that it is the first to use.
     repeatable: it can be run again from its arguments.
     separable: nothing was seen that ties one sample's result to the others.
     batched: all its inputs and outputs have one row a sample.
@@ -38,6 +39,7 @@ class Call:
     steps: list[Call | Storages] = field(default_factory=list)
     saved: Storages = field(default_factory=dict)
     working: int = 0
+    weights: int = 0
     repeatable: bool = False
     separable: bool = True
     batched: bool = False
@@ -60,6 +62,7 @@ class Profiler:
         self._batch_size = batch_size
         self._stack = [self.root]
         self._alive: dict[int, StorageWeakRef] = {}  # so that ids are not used again
+        self._used: set[int] = set()
         self._weights: Storages = {}
         self._weights = self._storages([*model.parameters(), *model.buffers()])
 
@@ -97,6 +100,10 @@ class Profiler:
         call.batched &= all(edge.shape[:1] == (self._batch_size,) for edge in edges)
         # A hook inside a chunked block would see a part of the batch at a time.
         parent.separable &= call.separable and not torch_private.has_hooks(module)
+        own = [one for one in module.parameters(recurse=False) if one.requires_grad]
+        call.weights += bytes_of([one for one in own if id(one) not in self._used])
+        self._used.update(map(id, own))
+        parent.weights += call.weights
         parent.working = max(parent.working, call.working)
         return output
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from itertools import repeat
 from typing import Any, Sequence
 
 from mmoom.oom.plan import Blocks, Plan
@@ -15,10 +17,22 @@ def cache_as_data(cache: PlanCache) -> list[dict[str, Any]]:
     ]
 
 
-def cache_from_data(rows: Sequence[dict[str, Any]], exact_plans: Sequence[Blocks]) -> PlanCache:
-    cache = PlanCache()
+def exact_as_data(plans: Sequence[Plan] | None) -> dict[str, Any]:
+    if plans is None:
+        return dict(exact=None)
+    return dict(exact=[one.recompute for one in plans], on_device=[one.on_device for one in plans])
+
+
+def exact_from_data(state: dict[str, Any]) -> list[Plan]:
+    allowances = state.get('on_device') or repeat(None)
+    return [Plan(blocks, on_device=kept) for blocks, kept in zip(state['exact'], allowances)]
+
+
+def cache_from_data(rows: Sequence[dict[str, Any]], exact_plans: Sequence[Plan]) -> PlanCache:
+    cache, known = PlanCache(), [(one.recompute, one.on_device) for one in (Plan(), *exact_plans)]
     for row in rows:
-        plan = Plan(**row['plan'], depth=[{}, *exact_plans].index(row['plan']['recompute']))
+        plan = Plan(**row['plan'])
+        plan = replace(plan, depth=known.index((plan.recompute, plan.on_device)))
         cache.entries[Load(row['pixels'], row['instances'])] = Entry(plan, row['wait'], row['uses'])
     return cache
 

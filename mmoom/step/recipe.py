@@ -70,7 +70,8 @@ class Fault(NamedTuple):
     """What went wrong on one rank, as plain data. An exception would keep its tensors alive.
 
     where: 'loss', 'gradients', 'buffers' or 'exception'. If inexact: 'block', 'chunks' or 'traces'.
-    names: the loss terms, the buffers, the blocks or the traces.
+        Out of memory in a 'call', that call can be tried on the host.
+    names: the loss terms, the buffers, the blocks, the traces, or the module that ran out.
     rank, part: the process, and the index of the pass that failed. The attempt fills them in.
     """
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import operator
 import random
 import sys
 import sysconfig
@@ -12,13 +14,15 @@ from contextlib import suppress
 from dataclasses import is_dataclass
 from inspect import ismemberdescriptor
 from types import SimpleNamespace
-from typing import Any, Collection, Iterable
+from typing import Any, Callable, Collection, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
+
+from mmoom.utils.trees import leaves, map_children
 
 ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 CONTAINERS = (dict, list, set, deque)
@@ -109,6 +113,39 @@ def is_users(module: Any, packages: frozenset[str] = frozenset()) -> bool:
         return False
     file = str(getattr(sys.modules.get(module), '__file__', ''))
     return package in packages or not (file.startswith(_INSTALLED) or '-packages' in file)
+
+
+def copy_with(change: Callable[[Tensor], Tensor], root: Any) -> Any:
+    """A copy of `root` with each tensor changed. Only the objects that hold one are copied."""
+    done: dict[int, Any] = {}
+
+    def visit(item: Any) -> Any:
+        if id(item) not in done:
+            done[id(item)] = item  # for an object that holds itself
+            done[id(item)] = rebuild(item)
+        return done[id(item)]
+
+    def rebuild(item: Any) -> Any:
+        if is_a(item, Tensor):
+            return change(item)
+        if isinstance(item, (dict, list, tuple)):
+            mapped = map_children(visit, item)
+            return item if all(map(operator.is_, leaves(mapped), leaves(item))) else mapped
+        is_holder = isinstance(item, nn.Module) or _keeps_state(type(item), _packages_of(item))
+        if not is_holder or not hasattr(item, '__dict__') or visit(vars(item)) is vars(item):
+            return item
+        copied = copy.copy(item)
+        vars(copied).update(visit(vars(item)))
+        return copied
+
+    try:
+        return visit(root)
+    finally:
+        done.clear()  # these functions refer to each other, so only a collection would free it
+
+
+def _packages_of(item: Any) -> frozenset[str]:
+    return frozenset([str(type(item).__module__).partition('.')[0]])
 
 
 def can_change(array: np.ndarray) -> bool:

@@ -191,6 +191,12 @@ def storage_id(storage: Any) -> int:
     return storage._cdata
 
 
+def is_shared(storage: Any) -> bool:
+    """Does a tensor still use it? Before torch 2.1 that can't be known, and the answer is no."""
+    count = getattr(torch._C, '_storage_Use_Count', None)
+    return count is not None and count(storage._cdata) > 1
+
+
 def saved_slots(node: Any) -> Iterator[Any]:
     """An autograd node's saved tensors, as objects that have `register_hooks`."""
     kind: Any = type(node)

@@ -1,10 +1,11 @@
+from mmoom.oom.plan import Plan
 from mmoom.oom.plan_cache import Load, PlanCache
 from mmoom.oom.planner import candidates
 from mmoom.oom.stored_plans import cache_as_data, cache_from_data
 
 SMALL, LARGE = Load.of([(100, 1)] * 2), Load.of([(100, 1), (400, 1)])
 CROWDED = Load.of([(100, 1), (100, 600)])
-EXACT = [{'stem': 1}, {'stem': 1, 'neck': 1}]
+EXACT = [Plan({'stem': 1}), Plan({'stem': 1}, on_device=0)]
 PLANS = candidates(EXACT, 2)
 
 

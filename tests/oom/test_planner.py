@@ -1,15 +1,16 @@
 import pytest
 
-from mmoom.oom.planner import candidates, level_of, next_level
+from mmoom.oom.plan import Plan
+from mmoom.oom.planner import candidates, first_fitting, level_of, next_level, opening_levels
 
 # Levels 1 and 2 are bit-exact, 3 runs in chunks, and 4 to 7 split.
-EXACT = [{'stem': 1}, {'stem': 1, 'neck': 1}, {'stem': 2, 'neck': 1}]
+EXACT = list(map(Plan, [{'stem': 1}, {'stem': 1, 'neck': 1}, {'stem': 2, 'neck': 1}]))
 PLANS = candidates(EXACT, 4)
 
 
 def levels_tried(known, is_due=False, found_garbage=False):
-    failed = []
-    while (level := next_level(PLANS, known, is_due, failed, found_garbage)) is not None:
+    failed, opening = [], opening_levels(known, 0 if is_due else known)
+    while (level := next_level(PLANS, opening, failed, found_garbage)) is not None:
         failed.append(level)
     return failed
 
@@ -36,6 +37,31 @@ def test_when_it_is_due_the_stock_step_and_the_next_lighter_plan_go_first():
 
 
 def test_a_plan_keeps_its_meaning_among_other_candidates():
-    with_one_more = candidates([{'head': 1}, *EXACT], 8)
+    with_one_more = candidates([Plan({'head': 1}), *EXACT], 8)
     assert with_one_more[level_of(PLANS[5], with_one_more)].parts == 3
     assert level_of(candidates(EXACT, 16)[-2], PLANS) == len(PLANS) - 1
+
+
+@pytest.mark.parametrize(
+    ('start', 'first_that_fits', 'level'), [(0, 1, 1), (0, 6, 2), (3, 6, 3), (4, 6, 6)]
+)
+def test_an_estimate_passes_over_plans_but_never_over_the_last_of_a_kind(
+    start, first_that_fits, level
+):
+    fits = [index >= first_that_fits for index in range(len(PLANS))]
+    assert first_fitting(PLANS, fits, start) == level
+
+
+def test_no_lighter_plan_is_tested_while_none_is_expected_to_fit():
+    assert opening_levels(2, lightest=2) == opening_levels(2, lightest=3) == [2]
+
+
+def test_a_split_that_is_exact_recomputes_nothing_until_one_sample_is_too_much():
+    splits = [plan for plan in candidates(EXACT, 4, splits_exactly=True) if plan.parts > 1]
+    assert [(plan.parts, bool(plan.recompute)) for plan in splits] == [
+        (2, False),
+        (3, False),
+        (4, False),
+        (4, True),
+        (4, True),
+    ]

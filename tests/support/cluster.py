@@ -45,7 +45,8 @@ def _serve(rank, size, store, jobs, results):
 
 
 class Cluster:
-    def __init__(self, size, folder):
+    def __init__(self, size, folder, patience=_PATIENCE):
+        self._patience = patience
         context = multiprocessing.get_context('spawn')
         self.size, self.is_broken = size, False
         self._results = context.Queue()
@@ -65,7 +66,7 @@ class Cluster:
         self.is_broken, results = True, {}
         while len(results) < (expect or self.size):
             try:
-                rank, succeeded, result = self._results.get(timeout=_PATIENCE)
+                rank, succeeded, result = self._results.get(timeout=self._patience)
             except queue.Empty:
                 raise AssertionError(f'only ranks {list(results)} finished') from None
             assert succeeded, f'rank {rank}: {result}'

@@ -6,6 +6,7 @@ import torch
 from mmengine.hooks import Hook
 
 from mmoom.memory.tensor_meter import TensorMeter
+from mmoom.oom.rescues.offload import Offloader
 from mmoom.utils.patching import patched
 from tests.support import devices
 
@@ -98,6 +99,19 @@ class Cap(AroundStep):
     def around(self, runner, step, *args, **kwargs):
         with self.meter:
             return step(*args, **kwargs)
+
+
+class Offloading(AroundStep):
+    """Every step offloads all that it can, also on the CPU, where that frees nothing."""
+
+    moved = 0
+
+    def around(self, runner, step, *args, **kwargs):
+        offloader = Offloader(inner(runner))
+        with offloader.applied(0):
+            outputs = step(*args, **kwargs)
+        self.moved += offloader.moved
+        return outputs
 
 
 class AtMost(Hook):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Callable
 
@@ -12,9 +13,10 @@ from mmengine.runner import Runner
 
 from mmoom.commands.fit.batch_and_lr import BatchAndLR
 from mmoom.commands.fit.build_runner import dicts_in
+from mmoom.commands.fit.exact_batch import ExactBatch, largest_exact
 from mmoom.commands.fit.heaviest_samples import Survey
 from mmoom.commands.fit.search import largest_fitting
-from mmoom.commands.fit.trial import Trials
+from mmoom.commands.fit.trial import Context, Trials
 from mmoom.memory.budget import CudaBudget
 from mmoom.memory.host_limits import HostLimits
 from mmoom.memory.process import footprint
@@ -43,6 +45,8 @@ class Measurement:
     dataset_size: int
     loss_is_summed: bool
     has_live_batch_norm: bool
+    exact: ExactBatch | None
+    exact_is_capped: bool
 
 
 def measure(
@@ -63,13 +67,17 @@ def measure(
     trials = Trials(runner, usable, setup.gpus > 1)
     peaks: dict[int, int | None] = {}
 
-    def peak_of(size: int) -> int | None:
-        peak = peaks[size] = trials.peak(survey.batches(size), accumulates=size < setup.per_update)
-        say(f'Batch {size}: {"out of memory" if peak is None else format_bytes(peak)}.')
-        return peak
-
     most = max(min(dataset_size // setup.gpus, _LARGEST_BATCH), setup.per_update)
-    largest = largest_fitting(peak_of, usable, most)
+
+    def search(rescue: Context = nullcontext) -> int:
+        def peak_of(size: int) -> int | None:
+            peak = peaks[size] = trials.peak(survey.batches(size), size < setup.per_update, rescue)
+            say(f'Batch {size}: {"out of memory" if peak is None else format_bytes(peak)}.')
+            return peak
+
+        return largest_fitting(peak_of, usable, most)
+
+    largest = search()
     if not largest:
         raise ValueError(
             f'not even one sample fits in {format_bytes(limit)} ({limit_name}). Use smaller '
@@ -77,16 +85,22 @@ def measure(
             f'error was: {trials.last_error}'
         )
     crowded = max(survey.extremes(), key=lambda draw: draw.weight.instances)
+    peak, exact = peaks[largest] or 0, None
+    if largest < most:
+        say('Now with the rescue that saves the most and keeps the weights.')
+        exact = largest_exact(runner.model, trials, next(iter(survey.batches(2))), search, largest)
     return Measurement(
         largest,
         largest == most,
-        peaks[largest] or 0,
+        peak,
         limit,
         limit_name,
         survey,
         dataset_size,
         setup.follows_gradient_scale and trials.loss_is_summed(crowded.sample),
         any(isinstance(m, BatchNorm) and m.training for m in runner.model.modules()),
+        exact,
+        exact is not None and exact.largest == most,
     )
 
 

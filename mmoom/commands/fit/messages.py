@@ -48,10 +48,19 @@ def _samples(found: Measurement) -> str:
 
 
 def _notes(found: Measurement, setup: BatchAndLR, divisor: int) -> Iterator[str]:
+    if exact := found.exact:
+        means = (
+            'recomputing' if exact.plan.on_device is None else 'offloading activations to the host'
+        )
+        yield (
+            f'With AutoBatchHook, a batch of {exact.largest}{" or more" * found.exact_is_capped} '
+            f'trains with the same weights as on a larger device, by {means}. A sample then took '
+            f'{exact.slowdown:.1f} times as long. A smaller batch gets a faster plan.'
+        )
     if found.has_live_batch_norm and divisor < setup.batch:
         yield (
             f'BatchNorm will see fewer than {setup.batch} samples, which accumulation '
-            "doesn't make up for. AutoBatchHook may fit the whole batch, by recomputing."
+            "doesn't make up for."
         )
     if found.loss_is_summed:
         yield 'The loss grows with the batch. The printed options allow for that.'

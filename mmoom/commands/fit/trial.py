@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import gc
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, nullcontext
 from itertools import chain
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, ContextManager, Iterable, Iterator
 
 import torch
 from mmengine.runner import Runner
@@ -21,12 +22,15 @@ from mmoom.utils.forward_state import device_of
 from mmoom.utils.patching import patched
 from mmoom.utils.trees import tensors_in
 
+Context = Callable[[], ContextManager[Any]]
+
 
 class Trials:
     """`distributed` reserves the memory of DDP's buckets: one more copy of the gradients."""
 
     def __init__(self, runner: Runner, limit: int, distributed: bool) -> None:
         self.last_error = ''
+        self.seconds: dict[int, float] = {}  # of the last step at each batch size
         self._model = runner.model.train()
         self._wrapper = runner.optim_wrapper
         self._optimizer = runner.optim_wrapper.optimizer
@@ -38,13 +42,15 @@ class Trials:
         for group in self._optimizer.param_groups:
             group['lr'] = 0.0  # with no warm-up, the weights could diverge
 
-    def peak(self, batches: Iterable[list[Any]], accumulates: bool) -> int | None:
-        """The most bytes in use at once, or None if memory ran out."""
+    def peak(
+        self, batches: Iterable[list[Any]], accumulates: bool, rescue: Context = nullcontext
+    ) -> int | None:
+        """The most bytes in use at once, or None if memory ran out. `rescue` surrounds each step."""
         self._clear()
         budget = budget_for(self._device, self._limit, self._persistent_tensors)
         try:
             budget.begin_measuring()
-            self._run(iter(batches), budget, accumulates)
+            self._run(iter(batches), budget, accumulates, rescue)
             return budget.peak()
         except Exception as error:
             if not is_out_of_memory(error):
@@ -54,30 +60,43 @@ class Trials:
 
     def loss_is_summed(self, sample: Any) -> bool:
         """Does the loss grow with the batch, as YOLOv5's does?"""
+        losses = [self.forward([sample] * times, torch.no_grad) for times in (1, 2)]
+        return all(len(one) == 1 for one in losses) and bool(growth(*(one[0] for one in losses)))
+
+    def forward(self, samples: list[Any], context: Context) -> list[float]:
+        """Run the model's step up to its backward, and return the losses that it gave."""
         self._clear()
         losses: list[Tensor] = []
         with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
+            stack.enter_context(self._fresh_preprocessor())
             stack.enter_context(lone_values_allowed(self._model))
             stack.enter_context(patched(self._wrapper, 'backward', losses.append))
             stack.enter_context(patched(self._wrapper, 'step', lambda **_: None))
-            for times in (1, 2):
-                with self._fresh_preprocessor():
-                    self._step(self._collate([copy.deepcopy(sample) for _ in range(times)]))
-        return len(losses) == 2 and bool(growth(*(float(x.sum()) for x in losses)))
+            stack.enter_context(context())
+            self._step(self._collate(list(map(copy.deepcopy, samples))))
+        return [float(loss.detach().sum()) for loss in losses]
 
-    def _run(self, batches: Iterator[list[Any]], budget: Budget, accumulates: bool) -> None:
+    def _run(
+        self, batches: Iterator[list[Any]], budget: Budget, accumulates: bool, rescue: Context
+    ) -> None:
         with budget.enforced():
             buckets = self._dummy_gradients() if self._distributed else []
         first = next(batches)
         # Only the second step has the optimizer's state, and the size that a batch resize chose.
         with self._fresh_preprocessor():
             for batch in map(self._collate, chain([copy.deepcopy(first), first], batches)):
-                with budget.enforced():
+                with budget.enforced(), rescue():
+                    start = self._clock()
                     (self._accumulating_step if accumulates else self._step)(batch)
+                    self.seconds[len(first)] = self._clock() - start
                     if self._initial_scaler is not None:
                         self._force_update()
         del buckets
+
+    def _clock(self) -> float:
+        if self._device.type == 'cuda':
+            torch.cuda.synchronize(self._device)
+        return time.perf_counter()
 
     def _step(self, batch: Any) -> None:
         self._model.train_step(batch, optim_wrapper=self._wrapper)

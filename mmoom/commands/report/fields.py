@@ -66,7 +66,7 @@ _COMMON: dict[str, Any] = dict(
 )
 _BY_KIND: dict[str, dict[str, Any]] = dict(
     non_finite=dict(samples=[_SAMPLE]),
-    oom=dict(samples=[_SAMPLE], plan=dict(recompute=_blocks, parts=_count)),
+    oom=dict(samples=[_SAMPLE], plan=dict(recompute=_blocks, parts=_count, on_device=_figure)),
     leak=dict(
         cause=_text, gauge=_text, holder=_text, rate=_figure, runs_out_at=_count, ranks=[_count]
     ),

@@ -18,6 +18,7 @@ _LABELS = {
     ('non_finite', 'overflow'): 'fp16 overflow: left to GradScaler',
     ('oom', 'collect'): 'out of memory: retried',
     ('oom', 'recompute'): 'out of memory: recomputed',
+    ('oom', 'offload'): 'out of memory: offloaded',
     ('oom', 'split'): 'out of memory: split the batch',
     ('oom', 'skip'): 'out of memory: skipped',
     ('oom', 'cpu'): 'out of memory: ran on the CPU',
@@ -92,6 +93,7 @@ class Plan(NamedTuple):
     recompute: tuple[tuple[str, int], ...]
     parts: int
     exact: bool | None
+    offloads: bool = False
 
 
 class Leak(NamedTuple):
@@ -199,9 +201,14 @@ class Run:
             # If some samples have flaws, the others in the batch are not at fault.
             for sample in [sample for sample in batch if sample.get('flaws')] or batch:
                 self._add_sample(sample, kind, step)
-        if kind == 'oom' and action in ('recompute', 'split', 'relax') and event.get('plan'):
+        if (
+            kind == 'oom'
+            and action in ('recompute', 'offload', 'split', 'relax')
+            and event.get('plan')
+        ):
             recompute, parts = event['plan'].get('recompute', ()), event['plan'].get('parts', 1)
-            self.plan_uses.append((Plan(recompute, parts, event.get('exact')), step))
+            offloads = 'on_device' in event['plan']
+            self.plan_uses.append((Plan(recompute, parts, event.get('exact'), offloads), step))
         if kind == 'leak' and event.get('gauge') and cause not in _OTHER_GROWTH:
             self._add_leak(event, step, rank)
 

@@ -54,6 +54,7 @@ def describe_growth(leak: Leak) -> str:
 
 def describe_plan(plan: Plan) -> str:
     steps = [f'recompute {counted(len(plan.recompute), "block")}'] if plan.recompute else []
+    steps += ['offload activations'] * plan.offloads
     steps += [f'split the batch in {plan.parts}'] if plan.parts > 1 else []
     return ' and '.join(steps) or 'the plain step'
 

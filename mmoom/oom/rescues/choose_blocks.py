@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass, field
-from typing import Iterator, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Iterator, NamedTuple, Sequence
 
-from mmoom.oom.plan import Blocks
-from mmoom.oom.profile import Call, Storages
+from mmoom.oom.estimate import estimate
+from mmoom.oom.plan import Blocks, Plan
+from mmoom.oom.profile import Call
 
 # Each plan is estimated to need at most this share of the one before.
 _STEP = 0.88
@@ -16,6 +17,9 @@ _BLOCK_SIZES = [0.7**power for power in range(1, 15)]  # as shares of the stock 
 _PREFIXES = 8
 # Time is estimated by the bytes recomputed. Each run of a block also takes Python a while.
 _COST_OF_A_RUN = 0.004  # as a share of the stock peak
+# Over PCIe and back, a byte takes several times as long as recomputing it. This is not measured.
+_COST_OF_MOVING = 8
+_KEPT_SHARES = (0.75, 0.5, 0.3, 0.2, 0.12, 0.06, 0)
 
 
 @dataclass
@@ -27,58 +31,54 @@ class Unfit:
 
 
 class _Option(NamedTuple):
-    blocks: Blocks
+    plan: Plan
     peak: float
     cost: float
 
-    @property
-    def chunked(self) -> bool:
-        return any(chunks > 1 for chunks in self.blocks.values())
 
+def choose_exact_plans(
+    root: Call, batch_size: int, unfit: Unfit, offload_scale: float | None = None
+) -> list[Plan]:
+    """Each is the fastest that saves its share. Chunks are exact only to rounding, and come last.
 
-def choose_exact_plans(root: Call, batch_size: int, unfit: Unfit) -> list[Blocks]:
-    """Unchunked plans come first: they are exact to the bit, and the others to rounding."""
-    stock = estimate_peak(root, {})
+    `offload_scale` is the batch's size over that of the profile, or None if offloading is no use.
+    """
+    stock = estimate(root, {}).peak
     options = list(_options(root, stock, batch_size, unfit))
-    plans: list[Blocks] = []
-    reached = stock
-    for pool in ([option for option in options if not option.chunked], options):
-        floor = min((option.peak for option in pool), default=reached)
-        while floor < reached * 0.97:
-            target = max(reached * _STEP, floor)
-            best = min((o for o in pool if o.peak <= target), key=lambda o: (o.cost, o.peak))
-            plans.append(best.blocks)
-            reached = best.peak
+    plans: list[Plan] = []
+    unchunked = [option for option in options if option.plan.is_bit_exact]
+    reached = _descend(plans, unchunked, stock)
+    if offload_scale is not None:
+        bases = [option for option in unchunked if option.plan in plans]
+        offloading = _with_offloading(root, [_Option(Plan(), stock, 0), *bases], offload_scale)
+        _descend(plans, list(offloading), reached)
+        # Estimates are least sure down here, and this plan needs the least if any does.
+        if Plan(on_device=0) not in plans:
+            plans.append(Plan(on_device=0))
+    reached = _descend(plans, options, reached)
+    if offload_scale is not None and not plans[-1].is_bit_exact:
+        plans.append(replace(plans[-1], on_device=0))
     return plans
 
 
-def estimate_peak(root: Call, blocks: Blocks) -> float:
-    """When backward reaches a call, it still holds all that forward saved up to that call's end."""
-    # The batch outlives every plan.
-    held = {key: size for call in root.children for key, size in call.inputs.items()}
-    batch, total, peak = set(held), sum(held.values()), 0.0
-    pending: list[Call | Storages] = [root]
-    while pending:
-        step = pending.pop()
-        if isinstance(step, Call) and step.name not in blocks and step.children:
-            pending.extend(reversed(step.steps))
-            continue
-        transient = 0.0
-        if not isinstance(step, Call):
-            kept = step
-        elif step.name in blocks:
-            kept = step.inputs
-            chunks = blocks[step.name]
-            # Chunks' results, and their inputs' gradients, exist twice while they are joined.
-            inputs = sum(size for key, size in kept.items() if key not in batch)
-            edges = 2 * max(sum(step.outputs.values()), inputs) if chunks > 1 else 0
-            transient = (step.interior + step.working) / chunks + edges
-        else:
-            kept, transient = step.saved, step.working
-        total += sum(size for key, size in kept.items() if key not in held)
-        held.update(kept)
-        peak = max(peak, total + transient)
-    return peak
+def _descend(plans: list[Plan], pool: Sequence[_Option], reached: float) -> float:
+    """Add plans from the pool, each a step below the last. Return the peak that they reach."""
+    floor = min((option.peak for option in pool), default=reached)
+    while floor < reached * 0.97:
+        target = max(reached * _STEP, floor)
+        best = min((o for o in pool if o.peak <= target), key=lambda o: (o.cost, o.peak))
+        plans.append(best.plan)
+        reached = best.peak
+    return reached
+
+
+def _with_offloading(root: Call, bases: Sequence[_Option], scale: float) -> Iterator[_Option]:
+    for base in bases:
+        saved = estimate(root, base.plan.recompute).saved
+        for share in _KEPT_SHARES:
+            peak = estimate(root, base.plan.recompute, share * saved).peak
+            plan = replace(base.plan, on_device=int(share * saved * scale))
+            yield _Option(plan, peak, base.cost + _COST_OF_MOVING * (1 - share) * saved)
 
 
 def heaviest_modules(root: Call) -> dict[str, int]:
@@ -108,7 +108,7 @@ def _options(root: Call, stock: float, batch_size: int, unfit: Unfit) -> Iterato
                 chosen = [call for call, _ in found if call.name in blocks]
                 runs = sum(blocks[call.name] for call in chosen)
                 cost = sum(call.interior for call in chosen) + runs * _COST_OF_A_RUN * stock
-                yield _Option(blocks, estimate_peak(root, blocks), cost)
+                yield _Option(Plan(blocks), estimate(root, blocks).peak, cost)
 
 
 def _blocks_within(

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.oom.rescues.chunks import is_separable, run_in_chunks
+from mmoom.oom.rescues.offload import Saved
 from mmoom.oom.rescues.output_check import OutputSummary
 from mmoom.utils.forward_state import Attributes, RandomState, autocast_dtype, device_of
 from mmoom.utils.patching import patched, wrapped_forwards
 from mmoom.utils.tensors import is_small
-from mmoom.utils.torch_private import BUFFERS, BatchNorm, all_modules, version
+from mmoom.utils.torch_private import BUFFERS, BatchNorm, all_modules
 from mmoom.utils.trees import map_tensors, tensors_in
 
 
@@ -37,8 +38,9 @@ def _nothing() -> None:
 
 
 class Recomputer:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, save: Callable[[Tensor], Saved] = Saved) -> None:
+        """`save` keeps a block's inputs, which may be offloaded."""
+        self.model, self.save = model, save
         self.device = device_of(model)
         self._separable: set[str] = set()
         self._frames: weakref.WeakSet[_Frame] = weakref.WeakSet()
@@ -110,8 +112,8 @@ class _Frame:
     def __init__(self, owner: Recomputer, name: str, forward: Any, arguments: Any) -> None:
         self.first_output: OutputSummary | None = None
         self._owner, self._name, self._forward = owner, name, forward
-        self._arguments = map_tensors(_detached, arguments)
-        self._versions = [version(tensor) for tensor in tensors_in(self._arguments)]
+        self._inputs: dict[int, tuple[Saved, bool]] = {}
+        self._arguments = map_tensors(self._keep, arguments)
         self._surroundings: list[Any] = [
             Attributes(all_modules(owner.model.get_submodule(name)), _copy_buffers).revisited(),
             RandomState(owner.device).revisited(),
@@ -134,16 +136,25 @@ class _Frame:
         return slot.tensor
 
     def release(self) -> None:
-        self._arguments, self._surroundings = None, []
+        self._arguments, self._surroundings, self._inputs = None, [], {}
         for slot in filter(None, (reference() for reference in self._slots)):
             slot.tensor = None
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        saved = self._owner.save(tensor)
+        self._inputs[id(saved.alias)] = saved, tensor.requires_grad
+        return saved.alias
+
+    def _load(self, alias: Tensor) -> Tensor:
+        saved, requires_grad = self._inputs.pop(id(alias))
+        return saved.load().requires_grad_() if requires_grad else saved.load()
 
     def _run_again(self) -> None:
         if self._arguments is None:
             raise RuntimeError(f'The step that ran {self._name} is over, and its graph freed.')
-        if self._versions != [version(tensor) for tensor in tensors_in(self._arguments)]:
+        if any(saved.was_changed for saved, _ in self._inputs.values()):
             raise UnfitBlock(self._name, 'has an input that is changed in place')
-        (args, kwargs), self._arguments = self._arguments, None
+        (args, kwargs), self._arguments = map_tensors(self._load, self._arguments), None
         saved: list[Tensor] = []
         hooks = torch.autograd.graph.saved_tensors_hooks(
             lambda tensor: saved.append(tensor.detach() if tensor.requires_grad else tensor),
@@ -173,10 +184,6 @@ class _Frame:
         finally:
             saved.clear()  # a forward hook may keep the second graph, and with it this list
             self._surroundings, self.first_output = [], None
-
-
-def _detached(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
 
 
 def _copy_buffers(module: nn.Module, attributes: dict[str, Any]) -> None:

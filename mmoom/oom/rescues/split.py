@@ -12,6 +12,7 @@ from typing import Iterator, Sequence
 import torch
 
 from mmoom.oom.monitor import needs_another_plan
+from mmoom.oom.plan_cache import pixels_of
 from mmoom.oom.profile import Call, Profiler
 from mmoom.oom.rescues.loss_weights import (
     Factors,
@@ -45,8 +46,8 @@ class Measurer:
         self._wait, self._waited = 0, 0
         self.checked_growth: int | None = None
 
-    def profile(self, step: Transaction, size: int) -> tuple[Call, int] | None:
-        """A profile of the lightest samples, and how many they were. None if even one won't fit."""
+    def profile(self, step: Transaction, size: int) -> tuple[Call, int, int] | None:
+        """A profile of the lightest samples, their number and their pixels, if even one fits."""
         for count in (2, 1) if size > 1 else (len(step.work.batch.loads()),):
             profiler = Profiler(self._context.model, count)
             # In reverse order, so that they are copied: a view would count as the whole batch.
@@ -54,7 +55,8 @@ class Measurer:
             forward = Recipe([Part(samples, context=profiler.recording)], Until.LOSS)
             outcome = step.attempt(self.allowing_single_samples(forward))
             if outcome.status is not Status.OUT_OF_MEMORY:
-                return profiler.root, count
+                loads = step.work.batch.loads()
+                return profiler.root, count, pixels_of([loads[i] for i in samples or range(count)])
         return None
 
     def weigh(self, step: Transaction, recipe: Recipe) -> Recipe | Outcome:

@@ -1,6 +1,7 @@
 """`mmoom fit`, checked by training with its answer."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from mmengine.registry import HOOKS, MODELS
 from mmoom.cli import main
 from mmoom.memory.host_limits import HostLimits, Room
 from tests.commands.fit.configs import choices_in, largest_in, train_with, write_config
-from tests.support import amp, card
+from tests.support import amp, card, devices
 from tests.support.runs import assert_same
 from tests.support.toy import Toy
 
@@ -200,3 +201,17 @@ def test_a_config_that_cannot_be_loaded_is_named(tmp_path, fit, text, error):
 
 def test_a_folder_is_not_taken_for_a_missing_config(tmp_path, fit):
     assert 'is a folder' in fit(tmp_path, status=2)
+
+
+def test_the_batch_that_is_said_to_train_exactly_does(tmp_path, fit):
+    size, limit = (
+        (32, '6MiB')
+        if devices.name() == 'cpu'
+        else (card.side(512), '60MiB' if devices.name() == 'simulated' else '1GiB')
+    )
+    path = write_config(tmp_path, batch=2, dataset=dict(length=48, size=size))
+    answer = fit(path, '--memory-limit', limit)
+    exact = int(re.search(r'With AutoBatchHook, a batch of (\d+)', answer)[1])
+    assert exact > largest_in(answer) and 'times as long' in answer
+    run = train_with(path, {BATCH: exact, 'train_cfg.max_epochs': 2}, limit)
+    assert {event['exact'] for event in run.events('oom') if 'exact' in event} == {True}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 
@@ -42,7 +43,26 @@ def _properties(device: Any = None) -> SimpleNamespace:
     )
 
 
+class _Stream:
+    """Kernels run at once here, so a stream only notes what is asked of it."""
+
+    def __init__(self, device: Any = None, name: str = 'side') -> None:
+        self.name = name
+
+    def wait_stream(self, other: _Stream) -> None:
+        state.note_stream(f'{self.name} waits for {other.name}')
+
+
+@contextmanager
+def _on_stream(stream: _Stream) -> Iterator[None]:
+    state.note_stream(f'work on {stream.name}')
+    yield
+
+
 _FUNCTIONS = dict(
+    Stream=_Stream,
+    stream=_on_stream,
+    current_stream=lambda device=None: _Stream(name='main'),
     is_available=lambda: True,
     is_initialized=lambda: True,
     is_bf16_supported=lambda *_, **__: True,
@@ -77,3 +97,4 @@ def install() -> None:
     for name, function in _FUNCTIONS.items():
         setattr(torch.cuda, name, function)
     torch.cuda.memory.memory_stats_as_nested_dict = _memory_stats
+    torch.Tensor.record_stream = lambda _, stream: state.note_stream(f'in use on {stream.name}')
