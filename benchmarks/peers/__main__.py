@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from benchmarks.cost import steady_the_cpu
 from benchmarks.peers import in_mmengine, other_trainers
-from benchmarks.peers.task import Task
+from benchmarks.peers.task import BATCHES, Task
 from mmoom.memory.allocation_errors import is_out_of_memory
 
 Method = Callable[[Task], in_mmengine.Trained]
@@ -46,7 +46,7 @@ class Reference:
     """An uncapped run, which the others are measured against."""
 
     def __init__(self, task: Task, method: Method) -> None:
-        self.task = task
+        self.task, self._method = task, method
         method(task)  # the first run also pays for kernels' set-up
         self._weights = weights(method(task)[0])
         self._update = (self._weights - weights(task.model())).norm()
@@ -64,7 +64,9 @@ class Reference:
             return 'NaN weights'
         if not all(buffer.isfinite().all() for buffer in model.buffers()):
             return 'NaN buffers'
-        costs = f'{task.peak / self.task.peak:.0%}, {task.seconds / self.task.seconds:.1f}x'
+        self._method(stock := replace(self.task))  # timed next to it, since a CPU's speed drifts
+        once = max(0.0, task.seconds - BATCHES * task.steady) / stock.steady
+        costs = f'{task.peak / stock.peak:.0%}, {task.steady / stock.steady:.2f}x + {once:.0f}'
         return f'**{distance:.3g}**, {costs}' + f' ({how})' * bool(how)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from mmdet.utils import AvoidCUDAOOM
 from mmengine.runner import Runner, turn_on_activation_checkpointing
@@ -28,11 +29,14 @@ def without_the_poisoned_batch(task: Task) -> Trained:
 
 def with_mmoom(task: Task) -> Trained:
     runner = task.runner(runs.ALL_HOOKS)
-    model = _train(task, runner)
+    # The cap stands for a GPU's size, so copies on the host don't count.
+    with mock.patch('mmoom.oom.exact_plans.is_apart_from_host', return_value=True):
+        model = _train(task, runner)
     events = read_events(Path(runner.log_dir) / 'mmoom' / 'events_rank0.jsonl')
     plans = [event['plan'] for event in events if 'plan' in event]
     parts = max((plan['parts'] for plan in plans), default=0)
-    return model, f'{parts} parts' if parts > 1 else 'recomputed' * parts
+    how = 'offloaded' if any('on_device' in plan for plan in plans) else 'recomputed'
+    return model, f'{parts} parts' if parts > 1 else how * parts
 
 
 def check_invalid_loss(task: Task) -> Trained:

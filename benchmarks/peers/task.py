@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,13 +12,15 @@ import torch
 from mmengine.dataset import pseudo_collate
 from mmengine.runner import Runner
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from benchmarks.cost import started
 from mmoom.memory.tensor_meter import TensorMeter
 from tests.support import data, runs
 
-BATCH, BATCHES, SIZE = 8, 6, 192
+BATCH, BATCHES, SIZE = 8, 10, 192
+_STEADY_BATCHES = 6
 POISONED_BATCH = 2
 SGD = dict(lr=1e-4, momentum=0.9)
 
@@ -34,7 +37,7 @@ class CudaLikeMeter(TensorMeter):
 
 @dataclass
 class Task:
-    """Train one epoch, from the same weights each time."""
+    """Train one epoch, from the same weights each time. `steady` is a late batch's seconds."""
 
     model_name: str
     work_dir: str
@@ -42,6 +45,8 @@ class Task:
     poisoned: bool = False
     peak: int = 0
     seconds: float = 0.0
+    steady: float = 0.0
+    batch_size: int = BATCH
 
     def runner(
         self, hooks: Sequence[Any] = (), parts: int = 1, changes: dict[str, Any] | None = None
@@ -66,15 +71,21 @@ class Task:
         return self.runner().model
 
     def loader(self, batch_size: int) -> DataLoader:
+        self.batch_size = batch_size
         dataset = data.Rectangles(BATCH * BATCHES, SIZE, 'mmdet', self._faults)
         return DataLoader(dataset, batch_size, collate_fn=pseudo_collate)
 
     @contextmanager
     def measured(self) -> Iterator[None]:
         meter, start = CudaLikeMeter(self.limit), time.process_time()
-        with meter:
-            yield
+        updates: list[float] = []
+        with register_optimizer_step_post_hook(lambda *_: updates.append(time.process_time())):
+            with meter:
+                yield
         self.peak, self.seconds = meter.peak, time.process_time() - start
+        late = updates[-1 - _STEADY_BATCHES * BATCH // self.batch_size :]
+        one_update = statistics.median(b - a for a, b in zip(late, late[1:]))
+        self.steady = one_update * BATCH / self.batch_size
 
     @property
     def _faults(self) -> dict[int, str]:

@@ -37,7 +37,7 @@ def table(toolbox: str, patterns: list[str]) -> Iterator[str]:
                 left.pop(0)
                 yield f'| {" | ".join(row.get(key, "") for key in COLUMNS)} |'
         if left:
-            yield f'| {left.pop(0)} | | FAILED: the process ended with {process.returncode} | | | | |'
+            yield f'| {left.pop(0)} | | FAILED: it ended with {process.returncode} | | | | |'
 
 
 def main(words: list[str]) -> int:

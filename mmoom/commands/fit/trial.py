@@ -45,7 +45,7 @@ class Trials:
     def peak(
         self, batches: Iterable[list[Any]], accumulates: bool, rescue: Context = nullcontext
     ) -> int | None:
-        """The most bytes in use at once, or None if memory ran out. `rescue` surrounds each step."""
+        """The most bytes in use at once, or None if memory ran out. Steps run in `rescue`."""
         self._clear()
         budget = budget_for(self._device, self._limit, self._persistent_tensors)
         try:
