@@ -17,6 +17,7 @@ BENCHMARKS = {
     'gpu_memory': (stacks.SIMULATED, "limits under CUDA's allocator, and the update's distance"),
     'peers': (stacks.BENCH, 'other trainers, under the same caps and faults'),
     'bccd': (stacks.BENCH, 'mAP after real training; it takes the folder of the BCCD set'),
+    'divergence': (stacks.STABLE, 'runs that diverge, and false alarms; it takes that folder too'),
     'sweep': (stacks.STABLE, "the toolboxes' shipped configs"),
     'leak_detection': (stacks.STABLE, 'how soon leaks are named, and false alarms'),
     'explain_stream': (stacks.STABLE, '`mmoom explain` on long logs'),

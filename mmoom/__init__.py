@@ -1,7 +1,8 @@
-"""MMEngine hooks that carry training through NaN batches, out-of-memory errors and leaks."""
+"""MMEngine hooks that carry training through NaNs, spikes, out-of-memory errors and leaks."""
 
 from mmoom.errors import TrainingStopped
 from mmoom.hooks.auto_batch import AutoBatchHook
+from mmoom.hooks.divergence import DivergenceHook
 from mmoom.hooks.memory_leak import MemoryLeakHook
 from mmoom.hooks.nan_skip import NaNSkipHook
 from mmoom.integrations.pytorch.guard import Guard
@@ -10,6 +11,7 @@ from mmoom.version import __version__
 
 __all__ = [
     'AutoBatchHook',
+    'DivergenceHook',
     'Guard',
     'MemoryLeakHook',
     'NaNSkipHook',

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 import os
@@ -51,8 +52,7 @@ def _report(args: Namespace) -> str:
     return write_report(args.work_dir, args.output)
 
 
-def _declare_fit(parser: ArgumentParser) -> None:
-    parser.add_argument('config', metavar='CONFIG', help='the config that you train with')
+def _declare_cfg_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--cfg-options',
         metavar='KEY=VALUE',
@@ -61,6 +61,11 @@ def _declare_fit(parser: ArgumentParser) -> None:
         default=[],
         help='changes to the config, as for train.py',
     )
+
+
+def _declare_fit(parser: ArgumentParser) -> None:
+    parser.add_argument('config', metavar='CONFIG', help='the config that you train with')
+    _declare_cfg_options(parser)
     parser.add_argument(
         '--memory-limit',
         metavar='SIZE',
@@ -77,10 +82,25 @@ def _fit(args: Namespace) -> str:
     return fit(args.config, args.cfg_options, args.memory_limit, args.gpus)
 
 
+def _declare_replay(parser: ArgumentParser) -> None:
+    parser.add_argument('file', metavar='FILE', type=Path, help='a .step file that the log names')
+    parser.add_argument('--config', metavar='CONFIG', help='default: the config.py beside FILE')
+    _declare_cfg_options(parser)
+    parser.add_argument('--debug', action='store_true', help='open a debugger at the fault')
+
+
+def _replay(args: Namespace) -> None:
+    from mmoom.commands.replay.command import replay
+
+    say = functools.partial(_print, stream=sys.stdout)
+    replay(args.file, args.config, args.cfg_options, args.debug, say)
+
+
 # name: (what it does, declares its arguments, runs it and returns what to print)
 _COMMANDS = {
     'explain': ('say what caused an error, and what to do', _declare_explain, _explain),
     'fit': ('measure the largest batch that fits in memory', _declare_fit, _fit),
+    'replay': ('run a saved step again, and find its fault', _declare_replay, _replay),
     'report': ("summarize a run's events, and write an HTML page", _declare_report, _report),
 }
 
@@ -96,7 +116,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=run)
     args = parser.parse_args(argv)
     try:
-        _print(args.run(args), sys.stdout)
+        if (answer := args.run(args)) is not None:
+            _print(answer, sys.stdout)
         return 0
     except BrokenPipeError:  # as with `| head`, which is no failure to complain of
         return _READER_LEFT

@@ -79,9 +79,9 @@ class Task:
     def measured(self) -> Iterator[None]:
         meter, start = CudaLikeMeter(self.limit), time.process_time()
         updates: list[float] = []
-        with register_optimizer_step_post_hook(lambda *_: updates.append(time.process_time())):
-            with meter:
-                yield
+        hook = register_optimizer_step_post_hook(lambda *_: updates.append(time.process_time()))
+        with hook, meter:
+            yield
         self.peak, self.seconds = meter.peak, time.process_time() - start
         late = updates[-1 - _STEADY_BATCHES * BATCH // self.batch_size :]
         one_update = statistics.median(b - a for a, b in zip(late, late[1:]))

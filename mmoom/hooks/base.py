@@ -1,4 +1,4 @@
-"""What NaNSkipHook and AutoBatchHook have in common."""
+"""What the hooks that guard a step have in common."""
 
 from __future__ import annotations
 
@@ -12,19 +12,17 @@ from mmoom.integrations.mmengine.checkpoint import remember_epoch_start
 from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.integrations.mmengine.session import Session
 from mmoom.integrations.mmengine.unsupported import refuse_other_runners
-from mmoom.nonfinite.policy import SkipOptions
-from mmoom.oom.policy import OOMOptions
 
 _CHECKPOINT_KEY = 'mmoom'
 
 
 class GuardHook(Hook):
-    """A runner's first GuardHook runs the guarded step, with the options of both hooks."""
+    """A runner's first GuardHook runs the guarded step, with the options of them all."""
 
     # Runs last, so that its wrapper of `train_step` goes around the wrappers of other hooks.
     priority = 'LOWEST'
 
-    def __init__(self, options: SkipOptions | OOMOptions) -> None:
+    def __init__(self, *options: Any) -> None:
         self._options = options
         self._session: Session | None = None
         self._loaded: tuple[int, dict[str, Any]] | None = None
@@ -38,12 +36,12 @@ class GuardHook(Hook):
             return
         options: dict[type, Any] = {}
         for hook in hooks:
-            if options.setdefault(type(hook._options), hook._options) != hook._options:
+            if any(options.setdefault(type(one), one) != one for one in hook._options):
                 raise TrainingStopped(
                     f'{type(hook).__name__} is in the config twice, with different arguments. '
                     'Keep one.'
                 )
-        self._session = Session(runner, options.get(SkipOptions), options.get(OOMOptions))
+        self._session = Session(runner, list(options.values()))
         # `load_from` starts at iteration 0, and its counters belong to another run.
         if self._loaded is not None and self._loaded[0] == runner.iter:
             self._session.step.load_state_dict(self._loaded[1])

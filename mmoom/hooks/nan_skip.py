@@ -5,6 +5,7 @@ from __future__ import annotations
 from mmoom.hooks.base import GuardHook
 from mmoom.nonfinite.policy import SkipOptions
 from mmoom.registry import register
+from mmoom.replay.policy import ReplayOptions
 
 
 @register
@@ -14,6 +15,7 @@ class NaNSkipHook(GuardHook):
     Args:
         max_consecutive: Stop the run when this many batches in a row are skipped.
         max_share: Stop the run when more than this share of the last 100 batches is skipped.
+        replay_limit: The disk space for steps that are saved for `mmoom replay`. 0 saves none.
     """
 
     def __init__(
@@ -21,5 +23,6 @@ class NaNSkipHook(GuardHook):
         *,
         max_consecutive: int = SkipOptions.max_consecutive,
         max_share: float = SkipOptions.max_share,
+        replay_limit: str | int = ReplayOptions.replay_limit,
     ) -> None:
-        super().__init__(SkipOptions(max_consecutive, max_share))
+        super().__init__(SkipOptions(max_consecutive, max_share), ReplayOptions(replay_limit))

@@ -16,6 +16,7 @@ from mmoom.nonfinite.bce import BCEShield
 from mmoom.nonfinite.exceptions import is_suspect
 from mmoom.nonfinite.messages import TOO_LARGE
 from mmoom.step.context import RunContext
+from mmoom.step.gradient_norm import GradientNorm
 from mmoom.step.policy import Check, Monitor
 from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.utils.forward_state import autocast_dtype
@@ -37,6 +38,7 @@ _SAFE_NORM = 1e19  # its square is still finite in float32
 @dataclass
 class NonFiniteMonitor(Monitor):
     context: RunContext
+    norm: GradientNorm
     full_precision: bool
     buffers: BufferCheck
     on_autocast: Callable[[], None]
@@ -69,30 +71,23 @@ class NonFiniteMonitor(Monitor):
         return Check([value.to(self.context.device, torch.float32) for value in sums], judge)
 
     def after_backward(self) -> Check:
-        device, scaler = self.context.device, self.context.scaler
-        gradients = gradients_of(self.context.parameters())
-        is_scaled, one = scaler is not None and scaler.is_enabled(), torch.ones((), device=device)
-
         def judge(values: list[float]) -> Fault | None:
             buffer_norm, gradient_norm, scale = values
             if not math.isfinite(buffer_norm) and (names := self.buffers.newly_non_finite()):
                 is_huge = is_finite(attrgetter(names[0])(self.context.model))
                 return Fault(Status.NON_FINITE, 'buffers', names, TOO_LARGE if is_huge else '')
-            is_small = gradient_norm < _SAFE_NORM * scale
-            if is_small or all(has_finite_norm(gradient, scale) for gradient in gradients):
+            if gradient_norm < _SAFE_NORM * scale:
+                return None
+            gradients = gradients_of(self.context.parameters())
+            if all(has_finite_norm(gradient, scale) for gradient in gradients):
                 return None
             # A GradScaler drops only non-finite gradients, and would apply huge ones.
             if all(map(is_finite, gradients)):
                 return Fault(Status.NON_FINITE, 'gradients', text=TOO_LARGE)
-            return Fault(Status.OVERFLOW if is_scaled else Status.NON_FINITE, 'gradients')
+            return Fault(Status.OVERFLOW if self.norm.is_scaled else Status.NON_FINITE, 'gradients')
 
-        scalars = [
-            total_norm(self.buffers.groups(), device),
-            # In bfloat16 the loss scale grows until the squares of good gradients overflow.
-            total_norm(group_by_kind(gradients), device, order=1 if is_scaled else 2),
-            scaler.scale(one).reshape(()) if is_scaled else one,
-        ]
-        return Check(scalars, judge)
+        buffer_norm = total_norm(self.buffers.groups(), self.context.device)
+        return Check([buffer_norm, *self.norm.scalars], judge)
 
     def on_error(self, error: Exception) -> Fault | None:
         with self.context.journal.optional('look for non-finite values behind an error'):

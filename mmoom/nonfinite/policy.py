@@ -24,6 +24,13 @@ _FREE_PROBES = 5
 _ITERATIONS_PER_PROBE = 100
 _MOST_FILES_COUNTED = 1000
 _NON_FINITE = (Status.OVERFLOW, Status.NON_FINITE)
+# A resumed run takes its learning rate from the checkpoint, whatever the config says.
+_ADVICE = (
+    "Add dict(type='mmoom.DivergenceHook') to custom_hooks (for Guard, divergence=True), and "
+    'resume from a checkpoint from before the loss rose. It skips spikes, rewinds, and lowers the '
+    'learning rate if needed. To lower the rate yourself, give it lr_scale=0.25: --resume ignores '
+    "the config's rate."
+)
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,7 @@ class NonFinitePolicy(Policy):
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
         return NonFiniteMonitor(
             step.context,
+            step.gradient_norm,
             recipe.full_precision,
             self._buffers,
             self._note_autocast,
@@ -134,10 +142,11 @@ class NonFinitePolicy(Policy):
         self, step: Transaction, recipe: Recipe, inner: Attempter, failed: Outcome
     ) -> Outcome:
         self._stop_if_weights_are_bad(
-            'although the gradients of each update were finite. Resume from an earlier checkpoint '
-            'with a lower learning rate, or with a larger eps in the optimizer.'
+            'although the gradients of each update were finite. The learning rate may be too '
+            f"high, or the optimizer's eps too small. {_ADVICE}"
         )
         report = self._investigate(step, failed)
+        step.blamed_rank = report.ranks[0]
         account, at = f'{report.what()}. {report.why()}'.strip(), self._journal.iteration
         if self._context.peers.highest(self._used_autocast)[0]:
             retried = inner(replace(recipe, full_precision=True))
@@ -147,6 +156,11 @@ class NonFinitePolicy(Policy):
                 message = f'iteration {at} was run again in fp32, since in half precision {account}'
                 self._journal.record('non_finite', 'retry_fp32', message, **report.details())
                 return retried
+            if retried.status is Status.SPIKE:
+                harm = 'was a spike'
+                if any(fault.where == 'variance' for fault in retried.culprits):
+                    harm = "would have ruined BatchNorm's statistics"
+                account += f' In fp32 the step was finite, but {harm}.'
 
         self._skip_limit.add(lost=True)
         self._had_flaws.append(bool(report.flawed))
@@ -157,8 +171,11 @@ class NonFinitePolicy(Policy):
             'non_finite', 'skip', f'iteration {at} was skipped: {account}', **report.details()
         )
         if excess := self._skip_limit.excess():
-            message = f'Training stopped, since {excess} were non-finite. {self._diagnosis()}'
-            raise self._context.stop('non_finite', message, **report.details())
+            is_data = sum(self._had_flaws) * 2 >= len(self._had_flaws)
+            message = (
+                f'Training stopped, since {excess} were non-finite. {self._diagnosis(is_data)}'
+            )
+            raise self._context.stop('non_finite', message, is_data, **report.details())
         # If a random number was the cause, restoring the RNG state would repeat it for ever.
         if self._skip_limit.in_a_row > 1 and not report.flawed:
             step.rollback.advance_rng()
@@ -177,8 +194,8 @@ class NonFinitePolicy(Policy):
         self._last_origin = report.origin or self._last_origin
         return report
 
-    def _diagnosis(self) -> str:
-        if sum(self._had_flaws) * 2 >= len(self._had_flaws):
+    def _diagnosis(self, is_data: bool) -> str:
+        if is_data:
             files = listed([file for file, _ in self._files.most_common(5)]) or 'those above'
             return (
                 f'This looks like bad data: most of them held a flawed sample, such as {files}. '
@@ -190,10 +207,9 @@ class NonFinitePolicy(Policy):
                 'No batch has trained, and the samples look sound, so this looks like a fault in '
                 f'the model, the loss or the loaded weights.{where}'
             )
-        return (
-            f'The samples look sound, so this looks like divergence.{where} Try a lower learning '
-            'rate, a longer warm-up or clip_grad, from a checkpoint before the loss began to rise.'
-        )
+        if doubt := self._context.agreed_doubt():
+            return f'This looks like divergence, which began earlier. {doubt} {_ADVICE}'
+        return f'The samples look sound, so this looks like divergence.{where} {_ADVICE}'
 
     def _stop_if_weights_are_bad(self, when: str) -> None:
         context = self._context
@@ -201,6 +217,8 @@ class NonFinitePolicy(Policy):
         if context.peers.highest(len(names))[0]:
             names = next(filter(None, context.peers.gather(names)))
             message = f'The weights {listed(names, most=3)} are non-finite {when}'
+            if doubt := context.agreed_doubt():
+                message += f'\n{doubt}'
             raise self._journal.stop('non_finite', message, where='weights')
 
 

@@ -20,14 +20,14 @@ def frames_of(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
 
 
-def describe_place(error: Exception, model: nn.Module) -> str | None:
+def describe_place(error: Exception, model: nn.Module, with_remedy: bool = True) -> str | None:
     """The innermost part of the model that was running. Backward has no frames, and gives None."""
     parts = list(_parts_in(error, model))
     if not parts:
         return None
     name, part = parts[-1]
     place = f'{name or "the model"} ({type(part).__name__})'
-    for attribute, remedy in _REMEDIES.items():
+    for attribute, remedy in _REMEDIES.items() if with_remedy else ():
         for name, part in reversed(parts):
             if vars(part).get(attribute) in (False, -1):
                 return f"{place}. The toolbox's own remedy is in {name}: {remedy}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -20,9 +20,18 @@ from mmoom.utils.forward_state import device_of
 from mmoom.utils.trees import tensors_in
 
 
+def _save_nothing(is_last: bool) -> None:
+    return None
+
+
 @dataclass
 class RunContext:
-    """`model` is outside any DDP wrapper. `save` writes a checkpoint, and returns its path."""
+    """`model` is outside any DDP wrapper. `save` writes a checkpoint, and returns its path.
+
+    averages: modules that follow the model's weights, such as its EMA.
+    doubt: why the weights may be spoiled. Of the ranks' doubts, the lowest is the one to tell.
+    save_step: saves the present step for `mmoom replay`.
+    """
 
     model: nn.Module
     optimizer: Optimizer
@@ -30,6 +39,7 @@ class RunContext:
     replicas: Replicas
     scaler: Any = None
     save: Callable[[], str] | None = None
+    averages: Sequence[nn.Module] = ()
 
     def __post_init__(self) -> None:
         self.device = device_of(self.model)
@@ -43,6 +53,8 @@ class RunContext:
         self.copies_gradients_to_host = False
         self.changes_images = False
         self.last_step_raised = False
+        self.doubt: tuple[int, bool, str] | None = None
+        self.save_step: Callable[..., None] = _save_nothing
         self._all_parameters: tuple[object, int, list[Tensor]] = (None, 0, [])
 
     def parameters(self) -> list[Tensor]:
@@ -62,14 +74,28 @@ class RunContext:
     def note_zero_grad(self) -> None:
         self.zero_gradients = zeros_among(self.parameters())
 
+    def drop_gradients(self) -> None:
+        self.optimizer.zero_grad()
+        self.note_zero_grad()
+        self.window_has_gradients, self.window_status = False, Status.HEALTHY
+
     def resident_tensors(self) -> list[Tensor]:
         return [*self.model.parameters(), *self.model.buffers(), *tensors_in(self.optimizer.state)]
 
-    def stop(self, kind: str, message: str, **details: Any) -> TrainingStopped:
-        """Save the weights, which the caller knows to be good. All ranks call it together."""
+    def agreed_doubt(self) -> str | None:
+        doubts = list(filter(None, self.peers.gather(self.doubt)))
+        return min(doubts)[-1] if doubts else None
+
+    def stop(
+        self, kind: str, message: str, are_weights_good: bool = True, **details: Any
+    ) -> TrainingStopped:
+        """Save the weights, and the step if it hasn't updated them. All ranks call it together."""
+        self.save_step(is_last=True)
+        are_good = self.agreed_doubt() is None and are_weights_good
+        which = 'last good weights' if are_good else 'present weights, which may be spoiled,'
         if self.save is not None:
-            with self.journal.optional('save the last good weights'):
-                message += f'\nThe last good weights are in {self.save()}.'
+            with self.journal.optional('save the weights'):
+                message += f'\nThe {which} are in {self.save()}.'
         error = self.journal.stop(kind, message, **details)
         self.peers.highest(0)  # wait for rank 0 to save: the launcher kills it once a rank exits
         return error

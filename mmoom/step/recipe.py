@@ -22,10 +22,11 @@ class Status(enum.IntEnum):
 
     HEALTHY = 0
     OVERFLOW = 1  # only the gradients are non-finite, and a GradScaler is in use
-    NON_FINITE = 2
-    INEXACT = 3  # the way in which the step was retried would change its result
-    OUT_OF_MEMORY = 4
-    ERROR = 5
+    SPIKE = 2  # finite, but far from normal
+    NON_FINITE = 3
+    INEXACT = 4  # the way in which the step was retried would change its result
+    OUT_OF_MEMORY = 5
+    ERROR = 6
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Fault(NamedTuple):
     """What went wrong on one rank, as plain data. An exception would keep its tensors alive.
 
     where: 'loss', 'gradients', 'buffers' or 'exception'. If inexact: 'block', 'chunks' or 'traces'.
-        Out of memory in a 'call', that call can be tried on the host.
+        Out of memory in a 'call', that call can be tried on the host. For a spike, its measure.
     names: the loss terms, the buffers, the blocks, the traces, or the module that ran out.
     rank, part: the process, and the index of the pass that failed. The attempt fills them in.
     """

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 from torch import Tensor
 
-from mmoom.utils.tensors import floats_in
+from mmoom.utils.tensors import floats_in, values_of
 
 _MOST_NAMED = 32
 # No sensor or normalisation gives such a value, and its square nearly overflows float32.
@@ -26,6 +26,7 @@ class Sample:
     rank: int = 0
     boxes: list[list[float]] = field(default_factory=list)
     bad_boxes: list[int] = field(default_factory=list)
+    largest: float = 0.0
 
     @property
     def is_named(self) -> bool:
@@ -50,6 +51,15 @@ def as_event(samples: Sequence[Sample]) -> list[dict[str, Any]]:
 def listed(names: Sequence[str], most: int = _MOST_NAMED) -> str:
     more = f' and {len(names) - most} more' if len(names) > most else ''
     return ', '.join(names[:most]) + more
+
+
+def largest_value(images: Sequence[Tensor]) -> float:
+    """The largest finite magnitude."""
+    found = [values for image in images if (values := values_of(image)) is not None]
+    sizes = [
+        one.detach().abs() if one.is_complex() else one.detach().float().abs() for one in found
+    ]
+    return max((float(one.nan_to_num(posinf=0).max()) for one in sizes if one.numel()), default=0.0)
 
 
 def value_flaws(tensor: Tensor, noun: str) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, Sequence
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.step.attempt import Attempt
 from mmoom.step.context import RunContext
+from mmoom.step.gradient_norm import GradientNorm
 from mmoom.step.policy import Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.rollback import Rollback
@@ -17,10 +18,14 @@ from mmoom.utils.autograd import flush_failed_backward
 
 
 class Transaction:
+    """`failure` is the last attempt to train that failed, and `blamed_rank` caused that."""
+
     def __init__(self, context: RunContext, work: Work, policies: Sequence[Policy]) -> None:
         self.context, self.work, self._policies = context, work, policies
         self.rollback = with_second_try(lambda: Rollback(context, work))
-        self.has_failed = self.has_raised = False
+        self.has_failed = self.has_raised = self.has_updated = False
+        self.failure: Outcome | None = None
+        self.blamed_rank: int | None = None
 
     def attempt(self, recipe: Recipe) -> Outcome:
         """Afterwards the step is either done, or as it was at the start, also after an error."""
@@ -30,12 +35,15 @@ class Transaction:
         except BaseException:
             self._abandon(attempt)
             raise
+        self.has_updated |= outcome.updated
         if outcome.done:
             context.state.note_commit(outcome.updated)
             context.last_step_raised = False
             context.window_has_gradients = not outcome.updated
             context.window_status = Status.HEALTHY if outcome.updated else outcome.status
         else:
+            if outcome.status and not recipe.is_internal:
+                self.failure = outcome
             self._roll_back(has_failed=outcome.status is not Status.HEALTHY)
         return outcome
 
@@ -68,6 +76,7 @@ class Transaction:
         return self.work.skip()
 
     def _monitors(self, recipe: Recipe) -> list[Monitor]:
+        self.gradient_norm = GradientNorm(self.context)
         return [policy.monitor(self, recipe) for policy in self._policies]
 
     def _roll_back(self, has_failed: bool) -> None:
@@ -80,6 +89,7 @@ class Transaction:
         """An error or Ctrl-C is on its way to the user, whose loop may catch it and go on."""
         context, self.has_raised = self.context, True
         if attempt.has_updated:
+            self.has_updated = True
             context.window_has_gradients, context.window_status = False, Status.HEALTHY
         elif attempt.is_settled or context.peers.size == 1:  # or a collective may be pending
             with suppress(Exception):  # the device may be ruined

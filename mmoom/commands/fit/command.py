@@ -25,7 +25,7 @@ def fit(path: str, given: Sequence[str], memory_limit: str | None, gpus: int) ->
     limit = OOMOptions(memory_limit).limit
     try:
         with redirect_stdout(sys.stderr):  # datasets and checkpoint loaders print
-            config = _load(path, given)
+            config = load_config(path, given)
             setup, limit = BatchAndLR(config, gpus), limit or _hook_memory_limit(config)
             found = with_runner(config, lambda runner: measure(runner, config, setup, limit, print))
         return answer(found, setup, given)
@@ -35,7 +35,7 @@ def fit(path: str, given: Sequence[str], memory_limit: str | None, gpus: int) ->
         raise ValueError(f"{path} can't be measured. {describe_error(error)}") from error
 
 
-def _load(path: str, given: Sequence[str]) -> Config:
+def load_config(path: str, given: Sequence[str]) -> Config:
     options = parse_options(given)
     if os.path.isdir(path):  # mmengine would say that it doesn't exist
         raise ValueError(f'{path} is a folder. Give a config file.')

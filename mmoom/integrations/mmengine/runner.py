@@ -1,4 +1,4 @@
-"""Get a Runner's journal, its ranks, and the objects to search for a leak."""
+"""Get a Runner's journal, its ranks, its EMA, and the objects to search for a leak."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from mmengine.model import BaseAveragedModel
 from mmengine.runner import BaseLoop, Runner
+from torch import nn
 
 from mmoom.distributed.group import DEFAULT_TIMEOUT, current_peers
 from mmoom.distributed.peers import Peers
@@ -33,6 +35,11 @@ def peers_of(runner: Runner) -> Peers:
     refuse_other_runners(runner)
     timeout = runner.cfg.get('env_cfg', {}).get('dist_cfg', {}).get('timeout', DEFAULT_TIMEOUT)
     return current_peers(timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout))
+
+
+def averages_of(runner: Runner) -> list[nn.Module]:
+    held = (value for hook in runner.hooks for value in vars(hook).values())
+    return [value for value in held if isinstance(value, BaseAveragedModel)]
 
 
 def roots_of(runner: Runner) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
-from mmoom.step.samples import Sample, listed, value_flaws
+from mmoom.step.samples import Sample, largest_value, listed, value_flaws
 
 _IGNORED_LABEL = 255
 _MAX_BOXES = 100
@@ -42,6 +42,7 @@ def describe(index: int, images: Sequence[Tensor], targets: Targets, mixed: bool
         size=tuple(images[0].shape[-2:]) if images else (),
         instances=targets.count,
         mixed=mixed,
+        largest=largest_value(images),
     )
     sample.flaws += [flaw for image in images for flaw in value_flaws(image, 'pixel values')]
     sample.flaws += [flaw for element in targets.elements for flaw in _target_flaws(element)]

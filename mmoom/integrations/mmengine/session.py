@@ -1,10 +1,10 @@
-"""The guarded step of one Runner, which NaNSkipHook and AutoBatchHook share."""
+"""The guarded step of one Runner, which its hooks share."""
 
 from __future__ import annotations
 
 import functools
 from contextlib import ExitStack
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
@@ -14,12 +14,11 @@ from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.checkpoint import save_rescue_checkpoint
 from mmoom.integrations.mmengine.file_names import carry_names, take_metainfo
 from mmoom.integrations.mmengine.model_state import helpers_of, unwrapped
-from mmoom.integrations.mmengine.runner import journal_of, peers_of
+from mmoom.integrations.mmengine.runner import averages_of, journal_of, peers_of
+from mmoom.integrations.mmengine.scene import Scene
 from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
 from mmoom.integrations.mmengine.unsupported import refuse_unguardable
 from mmoom.integrations.policies import guarded_step
-from mmoom.nonfinite.policy import SkipOptions
-from mmoom.oom.policy import OOMOptions
 from mmoom.step.context import RunContext
 from mmoom.utils.patching import Interception
 from mmoom.utils.torch_private import version
@@ -28,7 +27,7 @@ from mmoom.utils.torch_private import version
 class Session:
     """Lasts from `before_train` until `after_train`, or until a step raises an error."""
 
-    def __init__(self, runner: Runner, skip: SkipOptions | None, oom: OOMOptions | None) -> None:
+    def __init__(self, runner: Runner, options: Sequence[Any]) -> None:
         refuse_unguardable(runner)
         self._runner = runner
         self._interception = Interception()
@@ -46,8 +45,9 @@ class Session:
                 replicas,
                 scaler=getattr(runner.optim_wrapper, 'loss_scaler', None),
                 save=lambda: save_rescue_checkpoint(runner, f'mmoom_iter_{runner.iter}.pth'),
+                averages=averages_of(runner),
             )
-            self.step = guarded_step(context, skip, oom)
+            self.step = guarded_step(context, options, Scene(runner))
             carry_names(runner, cleanup)
             self._cleanup = cleanup.pop_all()
 

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 from torch import Tensor
 
 from mmoom.step.batch_slicing import UnknownLayout, take
-from mmoom.step.samples import Sample, listed, value_flaws
+from mmoom.step.samples import Sample, largest_value, listed, value_flaws
 from mmoom.step.work import Batch
 from mmoom.utils.trees import leaves, map_children, tensors_in
 
@@ -55,11 +55,13 @@ class Arguments(Batch):
         for index, piece in enumerate(self._each_sample()):
             names = [os.fspath(leaf) for leaf in leaves(piece) if _looks_like_a_path(leaf)]
             tensors = _with_shapes(piece)
+            images = sorted(tensors, key=Tensor.numel, reverse=True)[:1]
             unnamed = f'sample {index + 1} of the batch' if self.is_understood else 'the batch'
             samples.append(
                 Sample(
                     file=listed(names) or unnamed,
-                    size=tuple(max(tensors, key=Tensor.numel).shape[-2:]) if tensors else (),
+                    size=tuple(images[0].shape[-2:]) if images else (),
+                    largest=largest_value(images),
                     flaws=[flaw for tensor in tensors for flaw in value_flaws(tensor, 'values')],
                 )
             )

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from mmoom.distributed.ddp import replicas_for
 from mmoom.distributed.group import current_peers
+from mmoom.divergence.policy import DivergenceOptions
 from mmoom.integrations.policies import guarded_step
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.train_step import LossStep, Optimisation
@@ -29,7 +30,7 @@ from mmoom.step.context import RunContext
 
 
 class Guard:
-    """The three hooks' protection for a hand-written training loop. Every rank builds one.
+    """The hooks' protection for a hand-written training loop. Every rank builds one.
 
     Args:
         model: On its device, and in DataParallel or DistributedDataParallel if you use them.
@@ -41,6 +42,8 @@ class Guard:
         max_consecutive, max_share: As in NaNSkipHook.
         memory_limit, exact_only: As in AutoBatchHook.
         stop_on_leak: As in MemoryLeakHook.
+        divergence: Skip spikes, and rewind a run that diverges, as DivergenceHook does.
+        ema: A module with an average of the weights, which is rewound with them.
 
     Attributes:
         skipped: Whether the last batch was skipped.
@@ -60,6 +63,8 @@ class Guard:
         memory_limit: str | int | None = None,
         exact_only: bool = False,
         stop_on_leak: bool = False,
+        divergence: bool = False,
+        ema: nn.Module | None = None,
     ) -> None:
         if not isinstance(model, nn.Module) or not hasattr(optimizer, 'param_groups'):
             raise TypeError('Guard takes a torch.nn.Module, then its optimizer.')
@@ -72,7 +77,12 @@ class Guard:
             raise ValueError(f'accumulate must be a whole number from 1 up, not {accumulate!r}.')
         if clip_grad_norm is not None and not clip_grad_norm > 0:
             raise ValueError(f'clip_grad_norm must be above 0, or None, not {clip_grad_norm!r}.')
-        options = SkipOptions(max_consecutive, max_share), OOMOptions(memory_limit, exact_only)
+        if not isinstance(divergence, bool):
+            raise ValueError(f'divergence must be True or False, not {divergence!r}.')
+        if not (ema is None or isinstance(ema, nn.Module)):
+            raise TypeError(f'ema must be a torch.nn.Module, not a {type(ema).__name__}.')
+        options = [SkipOptions(max_consecutive, max_share), OOMOptions(memory_limit, exact_only)]
+        options += [DivergenceOptions()] * divergence
         stop_on_leak = checked_stop_on_leak(stop_on_leak)
 
         self.skipped = False
@@ -82,7 +92,8 @@ class Guard:
         self._journal = Journal(logging.getLogger('mmoom'), folder, peers.rank)
         inner = model.module if isinstance(model, DistributedDataParallel) else model
         context = RunContext(inner, optimizer, self._journal, replicas_for(model, peers), scaler)
-        self._step = guarded_step(context, *options)
+        context.averages = [] if ema is None else [ema]
+        self._step = guarded_step(context, options)
         self._leaks = LeakWatch(
             self._journal, peers, context.device, self._roots, stop_on_leak=stop_on_leak
         )

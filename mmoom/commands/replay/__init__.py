@@ -1,0 +1,1 @@
+"""`mmoom replay`: run a saved step again, and narrow its fault down."""

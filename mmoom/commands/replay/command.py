@@ -1,0 +1,64 @@
+"""Run `mmoom replay`: build the model from its config, and load the saved step into it."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Callable, Sequence
+
+import torch
+from mmengine import Config
+from mmengine.runner import Runner
+
+from mmoom.commands.fit.command import load_config
+from mmoom.commands.replay.narrowing import narrow
+from mmoom.commands.replay.saved_step import SavedStep
+from mmoom.replay.policy import CONFIG_NAME
+from mmoom.replay.step_file import read_contents, read_header
+
+
+def replay(
+    path: Path,
+    config_path: str | None,
+    given: Sequence[str],
+    debugs: bool,
+    say: Callable[[str], None],
+) -> None:
+    """`given` are the words of --cfg-options."""
+    header = read_header(path)
+    beside = path.with_name(CONFIG_NAME)
+    if config_path is None and not beside.exists():
+        raise ValueError(f'there is no {CONFIG_NAME} beside {path}. Give the config with --config.')
+    config_path = config_path or str(beside)
+    say(f'The model is built from {config_path}.')
+    with tempfile.TemporaryDirectory(prefix='mmoom_replay_') as folder:
+        with redirect_stdout(sys.stderr):
+            runner = _build(load_config(config_path, given), folder, say)
+        for line in narrow(SavedStep(runner, header, read_contents(path)), header, debugs):
+            say(line)
+
+
+def _build(config: Config, folder: str, say: Callable[[str], None]) -> Runner:
+    """Only the model and its optimizer, so neither the data nor any checkpoint has to be there."""
+    if 'model' not in config or 'optim_wrapper' not in config:
+        raise ValueError('the config needs a model and an optim_wrapper.')
+    wrapper = config.optim_wrapper
+    # Only the wrapper's precision and loss scale matter, as a replay makes no update.
+    for key in ('accumulative_counts', 'paramwise_cfg', 'constructor'):
+        wrapper.pop(key, None)
+    wrapper.optimizer = dict(type='SGD', lr=0.0)
+    if 'Amp' in str(wrapper.get('type')) and not torch.cuda.is_available():
+        wrapper = dict(type='OptimWrapper', optimizer=wrapper.optimizer)
+        say('The run used mixed precision. There is no GPU here, so the step runs in fp32.')
+    runner = Runner(
+        config.model,
+        folder,
+        data_preprocessor=config.get('data_preprocessor'),
+        default_scope=config.get('default_scope', 'mmengine'),
+        log_level='ERROR',
+        experiment_name=Path(folder).name,
+    )
+    runner.optim_wrapper = runner.build_optim_wrapper(wrapper)
+    return runner

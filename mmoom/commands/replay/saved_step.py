@@ -1,0 +1,111 @@
+"""A saved step in a Runner. Each run of it is rolled back, so it can be run again."""
+
+from __future__ import annotations
+
+import logging
+import pdb
+import traceback
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Callable, ContextManager, Sequence
+
+from mmengine.runner import Runner
+
+from mmoom.distributed.peers import Replicas
+from mmoom.divergence.history import History, Spike
+from mmoom.divergence.monitor import MEASURES, SpikeMonitor
+from mmoom.divergence.statistics import Variances
+from mmoom.integrations.mmengine.batch import MMBatch
+from mmoom.integrations.mmengine.model_state import helpers_of
+from mmoom.integrations.mmengine.train_step import TrainStep
+from mmoom.journal import Journal
+from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.nonfinite.checks import BufferCheck, NonFiniteMonitor
+from mmoom.oom.place import describe_place
+from mmoom.oom.rescues.loss_weights import lone_values_allowed
+from mmoom.replay.model_copy import load_state
+from mmoom.step.context import RunContext
+from mmoom.step.policy import Attempter, Monitor, Policy
+from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
+from mmoom.step.transaction import Transaction
+from mmoom.step.work import Part
+
+
+class SavedStep:
+    """`place` is where the last run raised an error, and `spikes` are those that it had."""
+
+    def __init__(self, runner: Runner, header: dict[str, Any], contents: dict[str, Any]) -> None:
+        model, wrapper = runner.model.train(), runner.optim_wrapper
+        journal = Journal(logging.getLogger('mmoom'), None)
+        scaler = getattr(wrapper, 'loss_scaler', None)
+        self.context = context = RunContext(model, wrapper.optimizer, journal, Replicas(), scaler)
+        load_state(context, contents)
+        for key, value in contents['progress'].items():
+            runner.message_hub.update_info(key, value)
+        self.place: str | None = None
+        self._debugs_errors = False
+        self._history = History.from_state(header['normal'])
+        self._buffers, self._variances = BufferCheck(context), Variances(context)
+        batch = MMBatch(contents['batch'], contents['metainfo'])
+        work = TrainStep(model, model.train_step, wrapper, batch, helpers_of(model))
+        watches = map(_Watching, (self._non_finite, self._spike_monitor, self._errors))
+        self._step = Transaction(context, work, list(watches))
+        self.samples = self._step.samples()
+
+    @property
+    def spikes(self) -> list[Spike]:
+        return self._last_spikes.spikes
+
+    def run(
+        self,
+        samples: Sequence[int] | None = None,
+        within: Callable[[], ContextManager[Any]] = nullcontext,
+        debugs_errors: bool = False,
+    ) -> Outcome:
+        recipe = Recipe([Part(samples)], Until.BACKWARD).within(within)
+        if samples is not None:
+            recipe = recipe.within(lambda: lone_values_allowed(self.context.model))
+        self.place, self._debugs_errors = None, debugs_errors
+        return self._step.attempt(recipe)
+
+    def _non_finite(self, step: Transaction) -> Monitor:
+        return NonFiniteMonitor(
+            self.context, step.gradient_norm, False, self._buffers, lambda: None, lambda _: None
+        )
+
+    def _spike_monitor(self, step: Transaction) -> Monitor:
+        norm = step.gradient_norm
+        self._last_spikes = SpikeMonitor(self._history, norm, self._variances, MEASURES)
+        return self._last_spikes
+
+    def _errors(self, step: Transaction) -> Monitor:
+        return _ErrorMonitor(self._note_error)
+
+    def _note_error(self, error: Exception) -> None:
+        line = traceback.extract_tb(error.__traceback__)[-1]
+        part = describe_place(error, self.context.model, with_remedy=False)
+        self.place = f'{f"in {part}, " * bool(part)}at {line.filename}:{line.lineno}'
+        if self._debugs_errors:
+            pdb.post_mortem(error.__traceback__)
+
+
+@dataclass
+class _ErrorMonitor(Monitor):
+    note: Callable[[Exception], None]
+
+    def on_error(self, error: Exception) -> Fault | None:
+        self.note(error)
+        return Fault(Status.OUT_OF_MEMORY) if is_out_of_memory(error) else None
+
+
+@dataclass
+class _Watching(Policy):
+    """It reports a fault, and does nothing about it."""
+
+    make_monitor: Callable[[Transaction], Monitor]
+
+    def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
+        return inner(recipe)
+
+    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
+        return self.make_monitor(step)

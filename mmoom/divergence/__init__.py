@@ -1,0 +1,1 @@
+"""Finite steps that are far from normal: spikes, and runs that diverge."""

@@ -1,0 +1,116 @@
+"""What is normal for a run, and whether a step is far from it. It holds only plain numbers.
+
+Medians are used since losses are skewed, and so that one spike doesn't hide the next.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from statistics import median
+from typing import Any, Iterable, NamedTuple
+
+WINDOW = 50
+FEWEST = 10
+# Healthy detectors stay under 20 times the median.
+SPIKE = 100
+# With little to compare to, only a step that is this far out counts.
+EXTREME = 10_000
+# A model that has converged has tiny medians. What it has trained on before can't be a spike.
+_BEYOND_THE_HIGHEST = 4
+# Some losses start near 0, as RTMDet's does, and then rise to their usual size.
+LEAST_LEVEL = 1.0
+_MOST_KINDS = 16
+
+
+class Reading(NamedTuple):
+    """One step. `terms` are the parts of its loss."""
+
+    loss: float
+    gradient: float
+    terms: dict[str, float]
+
+    @property
+    def kind(self) -> str:
+        """An empty image or a new phase switches terms off or on, and changes the others too."""
+        return ' '.join(name for name, value in self.terms.items() if value)
+
+
+class Spike(NamedTuple):
+    """`measure` is 'loss', 'gradient' or 'variance'. `name` is the loss term, or the layer."""
+
+    measure: str
+    value: float
+    usual: float
+    name: str = ''
+
+    @property
+    def ratio(self) -> float:
+        return self.value / self.usual
+
+
+class History:
+    def __init__(self) -> None:
+        self._recent: deque[Reading] = deque(maxlen=WINDOW)
+        self._by_kind: dict[str, deque[Reading]] = {}
+        self._highest = dict(loss=LEAST_LEVEL, gradient=LEAST_LEVEL)
+
+    @property
+    def is_settled(self) -> bool:
+        return len(self._recent) >= FEWEST
+
+    @property
+    def level(self) -> float:
+        """The loss of the last few steps."""
+        losses = [reading.loss for reading in self._recent][-FEWEST:]
+        return max(LEAST_LEVEL, median(losses or [math.inf]))
+
+    def add(self, reading: Reading) -> None:
+        """For a step that was no spike."""
+        self._recent.append(reading)
+        kind = reading.kind
+        if kind in self._by_kind or len(self._by_kind) < _MOST_KINDS:
+            self._by_kind.setdefault(kind, deque(maxlen=WINDOW)).append(reading)
+        for measure, highest in self._highest.items():
+            self._highest[measure] = max(highest, getattr(reading, measure))
+
+    def spikes_in(self, reading: Reading) -> list[Spike]:
+        """A value that isn't finite is another policy's fault, and no spike."""
+        found = []
+        for measure, highest in self._highest.items():
+            value = getattr(reading, measure)
+            if not _BEYOND_THE_HIGHEST * highest < value < math.inf:
+                continue
+            like_it = self._by_kind.get(reading.kind, ())
+            others, factor = (like_it, SPIKE) if len(like_it) >= FEWEST else (self._recent, EXTREME)
+            usual = _usual(getattr(other, measure) for other in others)
+            if usual and value > factor * (usual if factor == SPIKE else max(usual, LEAST_LEVEL)):
+                name = self._term_behind(reading) if measure == 'loss' else ''
+                found.append(Spike(measure, value, usual, name))
+        return found
+
+    def state_dict(self) -> dict[str, Any]:
+        by_kind = {kind: list(map(list, ones)) for kind, ones in self._by_kind.items()}
+        return dict(
+            recent=list(map(list, self._recent)), by_kind=by_kind, highest=dict(self._highest)
+        )
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> History:
+        def readings(rows: list[Any]) -> deque[Reading]:
+            return deque((Reading(*row) for row in rows), maxlen=WINDOW)
+
+        history = cls()
+        history._recent, history._highest = readings(state['recent']), dict(state['highest'])
+        history._by_kind = {kind: readings(rows) for kind, rows in state['by_kind'].items()}
+        return history
+
+    def _term_behind(self, reading: Reading) -> str:
+        def rise(name: str) -> float:
+            return reading.terms[name] - _usual(one.terms.get(name, 0) for one in self._recent)
+
+        return max(reading.terms, key=rise, default='')
+
+
+def _usual(values: Iterable[float]) -> float:
+    return median([abs(value) for value in values if value] or [0])

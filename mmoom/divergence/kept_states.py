@@ -1,0 +1,164 @@
+"""Earlier states of the weights, buffers, optimizer, scaler and EMA, kept on the host."""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import Any, Iterable, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mmoom.divergence.history import History
+from mmoom.memory.host_copies import copy_to_host
+from mmoom.memory.host_limits import share_of_free_memory
+from mmoom.step.context import RunContext
+from mmoom.utils.tensors import bytes_of, is_strided, write_into
+from mmoom.utils.trees import map_children, tensors_in
+
+# Copies get rarer as the run gets longer, so a rewind loses a small share of it.
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 20, 200
+# The trouble may have begun this many steps before it showed.
+_MARGIN = 20
+_HOST_SHARE = 0.5  # of the free memory
+
+
+class _Copy(NamedTuple):
+    values: Tensor
+    device: torch.device
+
+
+class KeptState:
+    """The state from before `iteration`. Taking it makes no host sync."""
+
+    @torch.no_grad()
+    def __init__(self, context: RunContext, history: History) -> None:
+        self.iteration, self.level = context.journal.iteration, history.level
+        self.history = history.state_dict()
+        self._context = context
+        self._weights = [_copied(_tensors_of(module)) for module in _modules(context)]
+        self._optimizers = [_copied(dict(one.state)) for one in _optimizers(context)]
+        scaler = context.scaler
+        self._scaler = _copied(_own_tensors(scaler))
+        # Before its first step a scaler has no tensors, and afterwards `state_dict` waits for them.
+        self._new_scaler = scaler.state_dict() if scaler is not None and not self._scaler else None
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        context = self._context
+        for module, copies in zip(_modules(context), self._weights):
+            _write(_tensors_of(module), copies)
+        for optimizer, state in zip(_optimizers(context), self._optimizers):
+            optimizer.state.clear()
+            optimizer.state.update(_on_device(state))
+        _write(_own_tensors(context.scaler), self._scaler)
+        if self._new_scaler:
+            context.scaler.load_state_dict(self._new_scaler)
+
+    @torch.no_grad()
+    def load_parameters(self) -> None:
+        _write(dict(self._context.model.named_parameters()), self._weights[0])
+
+
+class KeptStates:
+    """At most two, so that one is old enough when the newer was taken too late."""
+
+    def __init__(self, context: RunContext) -> None:
+        self.states: list[KeptState] = []
+        self._context = context
+        self._last_try = -_LONGEST_INTERVAL
+        self._has_warned = False
+
+    def intervals_waited(self) -> int:
+        at = self._context.journal.iteration
+        interval = min(max(at // 10, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+        return abs(at - self._last_try) // interval
+
+    def keep(self, history: History) -> None:
+        """All ranks call it together, and keep states of the same iterations."""
+        context, size = self._context, _bytes_to_keep(self._context)
+        self._last_try = context.journal.iteration
+        room = share_of_free_memory() + size * len(self.states)
+        count = -context.peers.highest(-min(2, int(room * _HOST_SHARE / max(size, 1))))[0]
+        del self.states[: max(0, len(self.states) + 1 - count)]
+        before = len(self.states)
+        if count:
+            with context.journal.optional('keep a state to rewind to'):
+                self.states.append(KeptState(context, history))
+        if context.peers.highest(len(self.states) == before)[0]:
+            del self.states[before:]
+        if not count and not self._has_warned:
+            self._has_warned = True
+            message = (
+                'the host has no room for a copy of the weights and the optimizer. Spikes are '
+                "still skipped, but a run that diverges can't be rewound until there is room."
+            )
+            context.journal.record('divergence', 'warn', message, bytes=size)
+
+    def before(self, trouble: int) -> KeptState | None:
+        """The newest that is well before this iteration, or else the oldest."""
+        older = [state for state in self.states if state.iteration + _MARGIN <= trouble]
+        return older[-1] if older else next(iter(self.states), None)
+
+    def go_back_to(self, state: KeptState) -> None:
+        state.restore()
+        del self.states[self.states.index(state) + 1 :]
+        self._last_try = self._context.journal.iteration
+
+
+class Parameters:
+    """A copy of the present parameters, while a batch is tried with earlier ones."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self._copies = _copied(self._parameters)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        _write(self._parameters, self._copies)
+
+
+def _bytes_to_keep(context: RunContext) -> int:
+    weights = [_tensors_of(module) for module in _modules(context)]
+    tensors = tensors_in([weights, [one.state for one in _optimizers(context)]])
+    # torch rounds pinned memory up to a power of two.
+    return sum(1 << (bytes_of(t) - 1).bit_length() if t.is_cuda else bytes_of(t) for t in tensors)
+
+
+def _modules(context: RunContext) -> list[nn.Module]:
+    return [context.model, *context.averages]
+
+
+def _optimizers(context: RunContext) -> list[Optimizer]:
+    """One that shards its state, or looks ahead, has another inside."""
+    inner = [one for one in vars(context.optimizer).values() if isinstance(one, Optimizer)]
+    return [context.optimizer, *inner]
+
+
+def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    named: Iterable[tuple[str, Tensor]] = chain(module.named_parameters(), module.named_buffers())
+    return {name: tensor for name, tensor in named if is_strided(tensor)}
+
+
+def _own_tensors(owner: Any) -> dict[str, Tensor]:
+    attributes = getattr(owner, '__dict__', {})
+    return {name: value for name, value in attributes.items() if isinstance(value, Tensor)}
+
+
+def _copied(tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return _Copy(copy_to_host(tree), tree.device)
+    return map_children(_copied, tree)
+
+
+def _on_device(tree: Any) -> Any:
+    if isinstance(tree, _Copy):
+        return tree.values.to(tree.device, copy=True)
+    return map_children(_on_device, tree)
+
+
+def _write(tensors: dict[str, Tensor], copies: dict[str, _Copy]) -> None:
+    """A buffer that has another shape by now is a cache, which its module manages."""
+    for name, tensor in tensors.items():
+        if name in copies and copies[name].values.shape == tensor.shape:
+            write_into(tensor, copies[name].values)

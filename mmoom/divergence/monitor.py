@@ -1,0 +1,85 @@
+"""Read an attempt's loss, gradient norm and BatchNorm statistics, and judge them."""
+
+from __future__ import annotations
+
+import math
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Callable, ContextManager, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from mmoom.divergence.history import EXTREME, SPIKE, History, Reading, Spike
+from mmoom.divergence.statistics import GROWTH, Variances, growth
+from mmoom.memory.allocation_errors import with_second_try
+from mmoom.step.gradient_norm import GradientNorm
+from mmoom.step.policy import Check, Monitor
+from mmoom.step.recipe import Fault, Loss, Status
+
+MEASURES = ('loss', 'gradient', 'variance')
+
+
+@dataclass
+class SpikeMonitor(Monitor):
+    """Its scalars join the check after backward, so it adds no host sync.
+
+    refuses: the measures in which a spike is a fault. Spikes in the others are only noted.
+    """
+
+    history: History
+    norm: GradientNorm
+    variances: Variances
+    refuses: Sequence[str]
+    update_context: Callable[[], ContextManager[None]] = nullcontext
+    reading: Reading | None = None
+    spikes: list[Spike] = field(default_factory=list)
+    _losses: Sequence[Loss] = ()
+    _now: dict[str, Tensor] = field(default_factory=dict)
+    _before: Tensor | None = None
+
+    @contextmanager
+    def around_passes(self) -> Iterator[None]:
+        self._now = self.variances.read() if 'variance' in self.refuses else {}
+        self._before = with_second_try(self._joined) if self._now else None
+        try:
+            yield
+        finally:
+            self._losses, self._now, self._before = (), {}, None
+
+    def after_forward(self, losses: Sequence[Loss]) -> None:
+        self._losses = losses
+
+    def after_backward(self) -> Check | None:
+        if not self._losses:
+            return None
+        norm, scale = self.norm.scalars
+        terms = [
+            (name, value, loss.weight)
+            for loss in self._losses
+            for name, value in {'loss': loss.total, **loss.terms}.items()
+            if 'loss' in str(name) and isinstance(value, Tensor)
+        ]
+        leap = scale * 0 if self._before is None else growth(self._joined(), self._before).max()
+
+        def judge(values: list[float]) -> Fault | None:
+            sums: dict[str, float] = {}
+            for (name, _, weight), value in zip(terms, values[3:]):
+                sums[str(name)] = sums.get(str(name), 0.0) + weight * value
+            gradient = values[0] / values[1] if values[1] else math.inf
+            self.reading = Reading(sums.pop('loss'), gradient, sums)
+            self.spikes = self.history.spikes_in(self.reading)
+            least = GROWTH if self.history.is_settled else GROWTH * EXTREME / SPIKE
+            if self._before is not None and least < values[2] < math.inf:
+                self.spikes += self.variances.spike_among(self._now, self._before)
+            refused = [spike for spike in self.spikes if spike.measure in self.refuses]
+            return Fault(Status.SPIKE, refused[0].measure, [refused[0].name]) if refused else None
+
+        scalars = [(one.sum() if one.dim() else one).to(norm) for _, one, _ in terms]
+        return Check([norm, scale, leap, *scalars], judge)
+
+    def around_update(self) -> ContextManager[None]:
+        return self.update_context()
+
+    def _joined(self) -> Tensor:
+        return torch.cat(list(self._now.values()))

@@ -1,0 +1,64 @@
+"""Note spikes and leave training as it is, so that a later stop can name its cause."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+from mmoom.divergence.history import WINDOW, History
+from mmoom.divergence.messages import RankReport, SpikeReport
+from mmoom.divergence.monitor import SpikeMonitor
+from mmoom.divergence.statistics import Variances
+from mmoom.divergence.suspects import mark_bright
+from mmoom.step.context import RunContext
+from mmoom.step.policy import Attempter, Monitor, Policy
+from mmoom.step.recipe import Outcome, Recipe, Until
+from mmoom.step.transaction import Transaction
+
+
+class SpikeWatch(Policy):
+    """It refuses only a retry in fp32 that ruins BatchNorm's statistics, as that retry is ours."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._history = History()
+        self._variances = Variances(context)
+        self._monitor: SpikeMonitor | None = None
+        self._calm_steps = 0
+
+    def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
+        outcome = inner(recipe)
+        if not outcome.done or self._monitor is None:
+            return outcome
+        context, spikes = self._context, self._monitor.spikes
+        self._calm_steps = 0 if spikes else self._calm_steps + 1
+        if not spikes:
+            self._note_normal_step()
+        elif context.doubt is None:
+            samples = step.samples()
+            mark_bright(samples)
+            account = SpikeReport([RankReport(spikes, samples)]).account()
+            on_rank = f' on rank {context.peers.rank}' * (context.peers.size > 1)
+            text = f'Iteration {context.journal.iteration} trained on a spike{on_rank}: {account}'
+            is_explained = any(sample.flaws for sample in samples)
+            context.doubt = context.journal.iteration, not is_explained, text
+        if self._calm_steps >= WINDOW:
+            context.doubt = None
+        return outcome
+
+    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
+        if recipe.until is not Until.UPDATE:
+            return Monitor()
+        return self._watch(step, ['variance'] if recipe.full_precision else [])
+
+    def normal(self) -> dict[str, Any]:
+        return self._history.state_dict()
+
+    def _watch(self, step: Transaction, refuses: Sequence[str]) -> SpikeMonitor:
+        self._monitor = SpikeMonitor(self._history, step.gradient_norm, self._variances, refuses)
+        return self._monitor
+
+    def _note_normal_step(self) -> None:
+        reading = self._monitor.reading if self._monitor else None
+        if reading and all(map(math.isfinite, (reading.gradient, *reading.terms.values()))):
+            self._history.add(reading)

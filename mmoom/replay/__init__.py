@@ -1,0 +1,1 @@
+"""Save a failed step to a file, which `mmoom replay` runs again."""

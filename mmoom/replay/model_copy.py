@@ -1,0 +1,70 @@
+"""All of a model that its next step depends on, as plain data."""
+
+from __future__ import annotations
+
+import random
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmoom.step.context import RunContext
+from mmoom.utils.objects import ATOMS
+from mmoom.utils.tensors import is_strided
+from mmoom.utils.torch_private import own_attributes
+from mmoom.utils.trees import leaves
+
+
+def state_of(context: RunContext) -> dict[str, Any]:
+    """Hooks set plain attributes, such as `training`, a loss's switch or the next random size."""
+    device, scaler = context.device, context.scaler
+    return dict(
+        tensors=_tensors(context),
+        frozen=[name for name, one in context.model.named_parameters() if not one.requires_grad],
+        attributes={name: _plain(module) for name, module in context.model.named_modules()},
+        scaler=scaler.state_dict() if scaler is not None else {},
+        random=dict(
+            python=random.getstate(),
+            numpy=np.random.get_state(),
+            torch=torch.get_rng_state(),
+            cuda=torch.cuda.get_rng_state(device) if device.type == 'cuda' else None,
+        ),
+    )
+
+
+@torch.no_grad()
+def load_state(context: RunContext, state: dict[str, Any]) -> None:
+    model, saved = context.model, state['tensors']
+    for name, parameter in model.named_parameters():
+        if name not in saved or saved[name].shape != parameter.shape:
+            raise ValueError(f"the config's model is not the saved one: {name} doesn't match.")
+        parameter.requires_grad_(name not in state['frozen'])
+    for name, tensor in _tensors(context).items():
+        if name in saved:
+            tensor.data = saved[name].to(tensor.device)
+    for name, module in model.named_modules():
+        for key in _plain(module).keys() & state['attributes'].get(name, {}).keys():
+            setattr(module, key, state['attributes'][name][key])
+    if context.scaler is not None and state['scaler']:
+        context.scaler.load_state_dict(state['scaler'])
+    generators = state['random']
+    random.setstate(generators['python'])
+    np.random.set_state(generators['numpy'])
+    torch.set_rng_state(generators['torch'])
+    if generators['cuda'] is not None and context.device.type == 'cuda':
+        torch.cuda.set_rng_state(generators['cuda'], context.device)
+
+
+def _tensors(context: RunContext) -> dict[str, Tensor]:
+    named = chain(context.model.named_parameters(), context.model.named_buffers())
+    return {name: tensor for name, tensor in named if is_strided(tensor)}
+
+
+def _plain(module: Any) -> dict[str, Any]:
+    def is_plain(value: Any) -> bool:
+        is_atom = type(value) in ATOMS - {bytes, complex}
+        return is_atom or (type(value) is tuple and {*map(type, leaves(value))} <= {int, float})
+
+    return {name: value for name, value in own_attributes(module).items() if is_plain(value)}
