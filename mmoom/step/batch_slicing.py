@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Sequence
+import os
+from typing import Any, Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from mmoom.utils.records import named_fields, with_fields
 from mmoom.utils.tensors import is_strided
 from mmoom.utils.trees import map_children
 
-_SHARED = (type(None), bool, int, float, str)
+_SHARED = (type(None), bool, int, float, str, os.PathLike)
+# Some batches have a row for each instance, and a field that says which sample each row is of.
+_OWNERS = ('batch_idx', 'batch_index')
+_PER_INSTANCE = ('cls', 'labels', 'bboxes', 'boxes', 'keypoints', 'segments')
 
 
 class UnknownLayout(Exception):
@@ -19,15 +25,15 @@ class UnknownLayout(Exception):
 
 
 def take(field: Any, rows: Sequence[int], size: int) -> Any:
-    """`field` has a row or an item for each of `size` samples, or holds such fields."""
+    """`field` has a row or an item for each of `size` samples, or holds such fields.
+
+    With no rows it checks only the shapes, so it doesn't wait for a device.
+    """
     if isinstance(field, (Tensor, np.ndarray)):
-        if field.ndim == 0:
-            return field
-        if (isinstance(field, Tensor) and not is_strided(field)) or len(field) != size:
-            raise UnknownLayout
-        in_order = list(rows) == list(range(rows[0], rows[-1] + 1))
-        return field[rows[0] : rows[-1] + 1] if in_order else field[list(rows)]
-    if isinstance(field, (list, tuple)) and len(field) == size and not hasattr(field, '_fields'):
+        return _take_rows(field, rows, size)
+    if (fields := named_fields(field)) is not None:
+        return _take_fields(field, fields, rows, size)
+    if isinstance(field, (list, tuple)) and len(field) == size:
         if all(_may_be_a_batch(item, size) for item in field):
             raise UnknownLayout  # as many views of each sample as there are samples
         # A sample that is taken twice may be changed in place twice.
@@ -38,11 +44,94 @@ def take(field: Any, rows: Sequence[int], size: int) -> Any:
         return type(field)(items)
     if isinstance(field, (list, tuple)) and any(isinstance(item, _SHARED) for item in field):
         return field  # such as a shape
-    if isinstance(field, (list, tuple, dict)):
+    if isinstance(field, (list, tuple)):
         return map_children(lambda item: take(item, rows, size), field)
     if isinstance(field, _SHARED):
         return field
     raise UnknownLayout
+
+
+def owners_in(fields: Mapping[Any, Any]) -> Tensor | None:
+    """The field that gives each instance's sample, as `batch_idx` does in Ultralytics."""
+    found = (fields[name] for name in _OWNERS if name in fields)
+    return next((one for one in found if isinstance(one, Tensor) and one.dim() == 1), None)
+
+
+def may_be_an_instance_table(field: Any) -> bool:
+    """YOLOv5's targets have the sample, the class and the box in a row."""
+    is_matrix = isinstance(field, Tensor) and field.dim() == 2 and is_strided(field)
+    return is_matrix and field.shape[1] == 6 and field.is_floating_point()
+
+
+def _take_rows(field: Any, rows: Sequence[int], size: int) -> Any:
+    if field.ndim == 0:
+        return field
+    if isinstance(field, Tensor) and not is_strided(field):
+        raise UnknownLayout
+    if len(field) != size and not may_be_an_instance_table(field):
+        raise UnknownLayout
+    if not rows:
+        return field
+    if len(field) != size:
+        if not _are_indices(field[:, 1], float('inf')):
+            raise UnknownLayout
+        instances, owners = _instances_of(field[:, 0], rows, size)
+        return torch.cat([owners[:, None], field[instances, 1:]], 1)
+    in_order = list(rows) == list(range(rows[0], rows[-1] + 1))
+    return field[rows[0] : rows[-1] + 1] if in_order else field[list(rows)]
+
+
+def _take_fields(record: Any, fields: Mapping[Any, Any], rows: Sequence[int], size: int) -> Any:
+    if not isinstance(record, (Mapping, tuple)):
+        for value in fields.values():
+            # A count would be wrong in a part, and a nested object may lead back to this one.
+            is_count = type(value) is int and value == size
+            if is_count or not (isinstance(value, Mapping) or named_fields(value) is None):
+                raise UnknownLayout
+    taken = _take_instances(fields, rows, size)
+    taken.update({name: take(fields[name], rows, size) for name in fields if name not in taken})
+    try:
+        return with_fields(record, {name: taken[name] for name in fields})
+    except (TypeError, ValueError, AttributeError, NotImplementedError) as error:
+        raise UnknownLayout from error
+
+
+def _take_instances(fields: Mapping[Any, Any], rows: Sequence[int], size: int) -> dict[Any, Any]:
+    """The parts of those fields that have a row for each instance."""
+    if (owners := owners_in(fields)) is None:
+        return {}
+    found = {
+        name: field
+        for name, field in fields.items()
+        if isinstance(field, Tensor) and field.shape[:1] == owners.shape
+    }
+    if not rows:
+        return found
+    if len(owners) == size:  # by chance, so the length doesn't tell instances from samples
+        if not _are_indices(owners, size):
+            return {}  # they are places in the dataset
+        found = {name: field for name, field in found.items() if field.dim() < 4}  # not images
+        are_known = all(name in (*_OWNERS, *_PER_INSTANCE) for name in found)
+        if not are_known and owners.tolist() != list(range(size)):
+            raise UnknownLayout  # there may be one mask per instance, or one per image
+    instances, renumbered = _instances_of(owners, rows, size)
+    return {
+        name: renumbered if field is owners else field[instances.to(field.device)]
+        for name, field in found.items()
+    }
+
+
+def _instances_of(owners: Tensor, rows: Sequence[int], size: int) -> tuple[Tensor, Tensor]:
+    """The instances of these samples, and which of the taken samples each belongs to."""
+    if not _are_indices(owners, size) or bool((owners[1:] < owners[:-1]).any()):
+        raise UnknownLayout
+    found = [(owners == row).nonzero()[:, 0] for row in rows]
+    renumbered = [torch.full_like(instances, index) for index, instances in enumerate(found)]
+    return torch.cat(found), torch.cat(renumbered).to(owners.dtype)
+
+
+def _are_indices(values: Tensor, size: float) -> bool:
+    return bool(((values >= 0) & (values < size) & (values % 1 == 0)).all())
 
 
 def _may_be_a_batch(item: Any, size: int) -> bool:

@@ -26,7 +26,8 @@ class Status(enum.IntEnum):
     NON_FINITE = 3
     INEXACT = 4  # the way in which the step was retried would change its result
     OUT_OF_MEMORY = 5
-    ERROR = 6
+    BAD_DATA = 6  # the batch can't be trained on as it is
+    ERROR = 7
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
+import numpy as np
 from torch import Tensor
 
 from mmoom.utils.tensors import floats_in, values_of
@@ -41,6 +42,27 @@ class Sample:
         facts = ['x'.join(map(str, self.size))] if self.size else []
         facts += [f'{self.instances} boxes'] if self.instances else []
         return f'{self.name} ({", ".join(facts)})' if facts else self.name
+
+
+class HostTargets(NamedTuple):
+    """One sample's targets, where they are in host memory. `size` is its image's."""
+
+    labels: np.ndarray | None = None
+    boxes: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    size: Sequence[int] = ()
+
+
+class Contents(NamedTuple):
+    """What is known of a batch before it runs, with no wait for a device.
+
+    length: its samples, or 1 if that is unclear.
+    unloaded: those that were meant for it, and could not be loaded.
+    """
+
+    length: int
+    targets: Sequence[HostTargets] = ()
+    unloaded: Sequence[Sample] = ()
 
 
 def as_event(samples: Sequence[Sample]) -> list[dict[str, Any]]:

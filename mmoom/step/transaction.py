@@ -47,6 +47,13 @@ class Transaction:
             self._roll_back(has_failed=outcome.status is not Status.HEALTHY)
         return outcome
 
+    def keep_only(self, rows: Sequence[int]) -> None:
+        """Later attempts get a batch of these samples, as if the loader had given it."""
+        self.work.batch, traces = self.work.batch.only(rows), self.rollback.traces
+        self.rollback.release()
+        self.rollback = with_second_try(lambda: Rollback(self.context, self.work))
+        self.rollback.traces.update(traces)
+
     def traces(self) -> list[str]:
         """What failed attempts may have changed for good, on any rank. All ranks ask together."""
         everyones = self.context.peers.gather(list(self.rollback.traces))

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, Sequence
 
-from mmoom.step.samples import Sample
+from mmoom.step.samples import Contents, Sample
 from mmoom.utils.variables import Variable
 
 if TYPE_CHECKING:
@@ -40,11 +40,13 @@ class Batch(ABC):
     """A batch as the loader gave it.
 
     size: how many parts it can be split into, so 1 unless its layout `is_understood`.
+    how_to_tell: a sentence for the user on how to make the layout clear.
     """
 
     data: Any
     size: int
     is_understood: bool
+    how_to_tell: str
 
     @abstractmethod
     def loads(self) -> list[tuple[int, int]]:
@@ -53,6 +55,18 @@ class Batch(ABC):
     @abstractmethod
     def samples(self) -> list[Sample]:
         """Names and flaws. It may be slow."""
+
+    @abstractmethod
+    def contents(self) -> Contents:
+        """Every step asks for it, so it must be fast."""
+
+    @abstractmethod
+    def only(self, rows: Sequence[int]) -> Batch:
+        """A batch of these samples."""
+
+    def class_names(self) -> Sequence[str]:
+        """Those of the dataset that it came from, if they are known."""
+        return ()
 
 
 class Work(ABC):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence
@@ -246,6 +247,42 @@ def _foreach_steps() -> list[tuple[Any, str]]:
     return [
         (one, name) for one in modules for name in vars(one) if name.startswith('_multi_tensor_')
     ]
+
+
+def fetching_through(
+    loader: DataLoader[Any], dataset: Any, collate: Any, around: Callable[[Any], Any]
+) -> ContextManager[None]:
+    """The loader's new iterators use `dataset(its own)`, `collate(its own)` and `around_next`.
+
+    The loader keeps its own, so hooks still find and change them there.
+    """
+    make = loader._get_iterator
+
+    def make_iterator() -> Any:
+        own = {name: vars(loader)[name] for name in ('dataset', 'collate_fn')}
+        # A loader refuses to have its dataset set.
+        vars(loader).update(dataset=dataset(own['dataset']), collate_fn=collate(own['collate_fn']))
+        try:
+            iterator = make()
+        finally:
+            vars(loader).update(own)
+        around_next(iterator, around)
+        return iterator
+
+    return patched(loader, '_get_iterator', make_iterator)
+
+
+def around_next(iterator: Any, around: Callable[[Any], Any]) -> None:
+    """Each batch of a loader's iterator becomes `around(a function that fetches the next)`."""
+    # With a strong reference, its workers would stay until the next garbage collection.
+    fetch = weakref.WeakMethod(iterator._next_data)
+    iterator._next_data = lambda: around(fetch())
+
+
+def redirect(iterator: Any, dataset: Any, collate: Any) -> None:
+    """As `fetching_through`, for an iterator that exists already and has no workers."""
+    fetcher = iterator._dataset_fetcher
+    fetcher.dataset, fetcher.collate_fn = dataset(fetcher.dataset), collate(fetcher.collate_fn)
 
 
 def stop_workers(loader: DataLoader[Any]) -> None:

@@ -65,6 +65,7 @@ _COMMON: dict[str, Any] = dict(
     exact=_flag,
 )
 _BY_KIND: dict[str, dict[str, Any]] = dict(
+    data=dict(samples=[_SAMPLE]),
     non_finite=dict(samples=[_SAMPLE]),
     oom=dict(samples=[_SAMPLE], plan=dict(recompute=_blocks, parts=_count, on_device=_figure)),
     leak=dict(

@@ -23,6 +23,10 @@ _LABELS = {
     ('oom', 'skip'): 'out of memory: skipped',
     ('oom', 'cpu'): 'out of memory: ran on the CPU',
     ('oom', 'relax'): 'went back to a lighter plan',
+    ('data', 'leave_out'): 'bad data: left samples out',
+    ('data', 'skip'): 'bad data: skipped',
+    ('data', 'retry'): 'a batch of one: used running statistics',
+    ('data', 'warn'): 'warning about the data',
     ('rollback', 'incomplete'): 'rollback: left something changed',
     ('headroom', 'advise'): 'advice on batch size',
     ('leak', 'report'): 'leak found',
@@ -196,7 +200,7 @@ class Run:
         if event.get('exact') is False:
             self.inexact_steps.add(step)
         # If the batch fitted with another memory plan, none of its samples is at fault.
-        if kind == 'non_finite' or (kind == 'oom' and action in ('skip', 'cpu', 'stop')):
+        if kind in ('non_finite', 'data') or (kind == 'oom' and action in ('skip', 'cpu', 'stop')):
             batch = event.get('samples', ())
             # If some samples have flaws, the others in the batch are not at fault.
             for sample in [sample for sample in batch if sample.get('flaws')] or batch:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import functools
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 from torch import Tensor, nn
 
+from mmoom.data.classes import class_names_of
 from mmoom.integrations.mmengine.batch_layout import count_samples, select, table_of
 from mmoom.integrations.mmengine.file_names import mixes_images
+from mmoom.integrations.mmengine.host_targets import host_targets
 from mmoom.integrations.mmengine.sample_flaws import Targets, describe, targets_of
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.step.batch_slicing import UnknownLayout
-from mmoom.step.samples import Sample
+from mmoom.step.samples import Contents, Sample
 from mmoom.step.work import Batch, Part
 from mmoom.utils.patching import patched
-from mmoom.utils.trees import leaves, tensors_in
+from mmoom.utils.records import values_in
+from mmoom.utils.trees import leaves
 
 
 @dataclass(eq=False)
@@ -25,7 +28,13 @@ class MMBatch(Batch):
     data: Any
     metainfo: list[dict[str, Any]] | None = None  # per sample, if collation dropped it
     dataset: Any = None  # where the samples came from
+    unloaded: Sequence[Sample] = ()
     _preprocessed: Any = None
+
+    how_to_tell = (
+        'Let the collate function return dict(inputs=..., data_samples=...), where `inputs` has '
+        'a row or an item for each sample, and `data_samples` is a list with one item for each.'
+    )
 
     @functools.cached_property
     def is_understood(self) -> bool:  # type: ignore[override]
@@ -49,6 +58,20 @@ class MMBatch(Batch):
             describe(index, images, targets, mixed)
             for index, (images, targets) in enumerate(self._each_sample())
         ]
+
+    def contents(self) -> Contents:
+        try:
+            count = count_samples(self.data)
+        except (UnknownLayout, TypeError):
+            count = 1
+        return Contents(count, host_targets(self.data), self.unloaded)
+
+    def only(self, rows: Sequence[int]) -> MMBatch:
+        metainfo = self.metainfo and [self.metainfo[row] for row in rows]
+        return MMBatch(select(self.data, rows), metainfo, self.dataset)
+
+    def class_names(self) -> Sequence[str]:
+        return class_names_of(self.dataset)
 
     @contextmanager
     def serving(self, part: Part, preprocessor: nn.Module | None) -> Iterator[Any]:
@@ -88,4 +111,4 @@ class MMBatch(Batch):
             targets = targets_of(elements, table_of(piece))
             if self.metainfo is not None and len(self.metainfo) == len(pieces):
                 targets.metainfo = [self.metainfo[index]]
-            yield tensors_in(inputs), targets
+            yield [leaf for leaf in values_in(inputs) if isinstance(leaf, Tensor)], targets

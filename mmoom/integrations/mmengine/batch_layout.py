@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from mmoom.step.batch_slicing import UnknownLayout, take
+from mmoom.step.batch_slicing import UnknownLayout, owners_in, take
 from mmoom.utils.trees import map_children
 
 # `yolov5_collate` replaces data samples with a table: one row per instance, image index first.
@@ -23,11 +23,12 @@ def count_samples(data: Any) -> int:
     """Raises UnknownLayout rather than guess: a wrong split would train on mismatched targets."""
     if isinstance(data, (list, tuple)) and data and isinstance(data[0], (Tensor, list, tuple)):
         return len(data[0])
-    if not isinstance(data, dict):
+    if not isinstance(data, Mapping):
         raise UnknownLayout
     if isinstance(data.get('data_samples'), (list, tuple)):
         return len(data['data_samples'])
-    if isinstance(data.get('data_samples'), dict) and table_of(data) is None:
+    samples = data.get('data_samples')
+    if isinstance(samples, dict) and table_of(data) is None and owners_in(samples) is None:
         raise UnknownLayout  # such as the branches of a semi-supervised batch
     inputs = data.get('inputs', next(iter(data.values()), None))
     if isinstance(inputs, (list, tuple)) or (isinstance(inputs, Tensor) and inputs.dim()):
@@ -38,8 +39,10 @@ def count_samples(data: Any) -> int:
 def select(data: Any, rows: Sequence[int]) -> Any:
     size = count_samples(data)
     table = table_of(data)
-    if table is None:
+    if isinstance(data, (list, tuple)):
         return map_children(lambda field: take(field, rows, size), data)
+    if table is None:
+        return take(data, rows, size)
 
     owners = table[:, 0].long()
     instances = [(owners == row).nonzero()[:, 0] for row in rows]

@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 import re
-from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Callable, Sequence
 
-import torch
-from mmengine.dataset import DefaultSampler, InfiniteSampler, default_collate, pseudo_collate
-from mmengine.runner import Runner
-from torch.utils.data import DataLoader
-
-from mmoom.integrations.mmengine.private import rewind
-from mmoom.utils.patching import patched
-from mmoom.utils.torch_private import stop_workers
+from mmengine.dataset import default_collate, pseudo_collate
 
 _KEY = 'mmoom_metainfo'
 _MIXING = re.compile('Mosaic|MixUp|CopyPaste', re.IGNORECASE)
@@ -31,34 +23,32 @@ def _collate_with_names(collate: Callable[[Any], Any], samples: Sequence[Any]) -
     return batch
 
 
-def carry_names(runner: Runner, cleanup: ExitStack) -> None:
-    loader, loop = runner.train_dataloader, runner.train_loop
-    if not isinstance(loader, DataLoader):
-        return
-    if getattr(loader.collate_fn, 'func', loader.collate_fn) in (pseudo_collate, default_collate):
-        return
-    is_running = hasattr(loop, 'dataloader_iterator')
-    if is_running and type(loader.sampler) not in (DefaultSampler, InfiniteSampler):
-        return  # starting it again could change the order of the samples
-    collate = partial(_collate_with_names, loader.collate_fn)
-    cleanup.enter_context(patched(loader, 'collate_fn', collate))
-    if is_running:  # the iteration-based loop starts its workers before any hook is called
-        if isinstance(loader.sampler, InfiniteSampler):
-            rewind(loader.sampler)
-        stop_workers(loader)
-        with torch.random.fork_rng(devices=[]):  # a new iterator draws a seed
-            loop.dataloader_iterator = type(loop.dataloader_iterator)(loader)
+def keeping_names(collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    if getattr(collate, 'func', collate) in (pseudo_collate, default_collate):
+        return collate
+    return partial(_collate_with_names, collate)
 
 
 def take_metainfo(batch: Any) -> list[dict[str, Any]] | None:
-    """Remove what `carry_names` added, before the model sees the batch."""
+    """Remove what `keeping_names` added, before the model sees the batch."""
     added = batch.pop(_KEY, None) if isinstance(batch, dict) else None
     return None if added is None else added.metainfo
 
 
 def mixes_images(dataset: Any) -> bool:
-    transforms = getattr(getattr(dataset, 'pipeline', None), 'transforms', ())
-    if any(_MIXING.search(type(transform).__name__) for transform in transforms):
+    if any(_MIXING.search(type(transform).__name__) for transform in transforms_of(dataset)):
         return True
+    return any(map(mixes_images, wrapped_by(dataset)))
+
+
+def transforms_of(dataset: Any) -> list[Any]:
+    """A pipeline is a Compose, or in MultiImageMixDataset a plain list."""
+    pipeline = getattr(dataset, 'pipeline', None)
+    return list(pipeline if isinstance(pipeline, list) else getattr(pipeline, 'transforms', ()))
+
+
+def wrapped_by(dataset: Any) -> list[Any]:
     inner = [getattr(dataset, 'dataset', None), *getattr(dataset, 'datasets', ())]
-    return any(mixes_images(one) for one in inner if one is not None)
+    return [
+        one for one in inner if hasattr(one, '__getitem__') and not isinstance(one, (str, dict))
+    ]

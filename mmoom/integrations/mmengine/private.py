@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from mmengine.dataset import InfiniteSampler
 from mmengine.optim import OptimWrapper
 
@@ -13,3 +15,8 @@ def set_iteration_count(wrapper: OptimWrapper, count: int) -> None:
 
 def rewind(sampler: InfiniteSampler) -> None:
     sampler.indices = sampler._indices_of_rank()
+
+
+def started_iterator(loop: Any) -> Any:
+    """The iteration-based loop makes its loader's iterator before any hook is called."""
+    return getattr(getattr(loop, 'dataloader_iterator', None), '_iterator', None)

@@ -9,6 +9,7 @@ import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
+from mmoom.data.boxes import box_flaws, in_words
 from mmoom.step.samples import Sample, largest_value, listed, value_flaws
 
 _IGNORED_LABEL = 255
@@ -66,27 +67,14 @@ def _target_flaws(element: BaseDataElement) -> Iterator[str]:
 def _check_boxes(sample: Sample, boxes: Tensor, metainfo: list[dict[str, Any]]) -> None:
     if boxes.dim() != 2:
         return
-    non_finite = ~boxes.isfinite().all(1)
-    zero_size = (_sides(boxes) <= 0).any(1) & ~non_finite
-    for found, flaw in ((non_finite, 'non-finite box'), (zero_size, 'zero-size box')):
-        if count := int(found.sum()):
-            sample.flaws.append(f'a {flaw}' if count == 1 else f'{count} {flaw}es')
+    is_bad = torch.zeros(len(boxes), dtype=torch.int32)
+    for kind, rows in box_flaws(boxes.numpy()).items():
+        sample.flaws.append(in_words(kind, len(rows)))
+        is_bad[rows] = 1
     if sample.flaws and boxes.shape[1] == 4 and len(metainfo) == 1 and not sample.mixed:
-        bad_first = torch.argsort((non_finite | zero_size).int(), descending=True)[:_MAX_BOXES]
+        bad_first = torch.argsort(is_bad, descending=True)[:_MAX_BOXES]
         sample.boxes = _in_file_pixels(boxes[bad_first], metainfo[0]).tolist()
-        sample.bad_boxes = (non_finite | zero_size)[bad_first].nonzero()[:, 0].tolist()
-
-
-def _sides(boxes: Tensor) -> Tensor:
-    """Side lengths of corner, rotated (centre, size, angle) and quadrilateral boxes, or else 1."""
-    if boxes.shape[1] == 4:
-        return boxes[:, 2:] - boxes[:, :2]
-    if boxes.shape[1] == 5:
-        return boxes[:, 2:4]
-    if boxes.shape[1] == 8 and len(boxes):
-        points = boxes.reshape(-1, 4, 2)
-        return points.amax(1) - points.amin(1)
-    return boxes.new_ones(len(boxes), 1)
+        sample.bad_boxes = is_bad[bad_first].nonzero()[:, 0].tolist()
 
 
 def _in_file_pixels(boxes: Tensor, metainfo: dict[str, Any]) -> Tensor:

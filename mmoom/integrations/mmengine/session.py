@@ -12,13 +12,14 @@ from mmengine.runner import Runner
 from mmoom.distributed.ddp import replicas_for
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.checkpoint import save_rescue_checkpoint
-from mmoom.integrations.mmengine.file_names import carry_names, take_metainfo
+from mmoom.integrations.mmengine.file_names import take_metainfo
+from mmoom.integrations.mmengine.loaders import Loaders
 from mmoom.integrations.mmengine.model_state import helpers_of, unwrapped
 from mmoom.integrations.mmengine.runner import averages_of, journal_of, peers_of
 from mmoom.integrations.mmengine.scene import Scene
 from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
 from mmoom.integrations.mmengine.unsupported import refuse_unguardable
-from mmoom.integrations.policies import guarded_step
+from mmoom.integrations.policies import guarded_step, skip_options
 from mmoom.step.context import RunContext
 from mmoom.utils.patching import Interception
 from mmoom.utils.torch_private import version
@@ -48,7 +49,7 @@ class Session:
                 averages=averages_of(runner),
             )
             self.step = guarded_step(context, options, Scene(runner))
-            carry_names(runner, cleanup)
+            self._loaders = Loaders(runner, skip_options(options), cleanup)
             self._cleanup = cleanup.pop_all()
 
     def arm(self, data_batch: Any) -> None:
@@ -63,7 +64,7 @@ class Session:
     ) -> Any:
         runner = self._runner
         journal = journal_of(runner)
-        batch = MMBatch(data, metainfo, runner.train_dataloader.dataset)
+        batch = MMBatch(data, metainfo, runner.train_dataloader.dataset, self._loaders.unloaded())
         work = TrainStep(runner.model, train_step, optim_wrapper, batch, self._helpers)
         versions = self._weight_versions()
         try:

@@ -124,7 +124,7 @@ class Guard:
 
         batch = Arguments(args, kwargs, self._may_split)
         # After one batch with an unknown layout, stop splitting: later ones could be misread.
-        self._may_split = batch.is_understood
+        self._may_split = batch.has_known_shapes
         work = LossStep(self._setup, compute_loss, batch, index)
         try:
             loss = self._step(work)
