@@ -82,6 +82,19 @@ def _fit(args: Namespace) -> str:
     return fit(args.config, args.cfg_options, args.memory_limit, args.gpus)
 
 
+def _declare_check(parser: ArgumentParser) -> None:
+    parser.add_argument('config', metavar='CONFIG', help='the config that you train with')
+    _declare_cfg_options(parser)
+    parser.add_argument('--json', action='store_true', help='print the findings as JSON')
+    parser.add_argument('--output', metavar='FILE', type=Path, help='default: mmoom_check.html')
+
+
+def _check(args: Namespace) -> tuple[str, int]:
+    from mmoom.commands.check.command import check
+
+    return check(args.config, args.cfg_options, args.json, args.output)
+
+
 def _declare_replay(parser: ArgumentParser) -> None:
     parser.add_argument('file', metavar='FILE', type=Path, help='a .step file that the log names')
     parser.add_argument('--config', metavar='CONFIG', help='default: the config.py beside FILE')
@@ -96,8 +109,9 @@ def _replay(args: Namespace) -> None:
     replay(args.file, args.config, args.cfg_options, args.debug, say)
 
 
-# name: (what it does, declares its arguments, runs it and returns what to print)
+# name: (what it does, declares its arguments, runs it and returns its text, and maybe a status)
 _COMMANDS = {
+    'check': ("find bad samples in a config's datasets", _declare_check, _check),
     'explain': ('say what caused an error, and what to do', _declare_explain, _explain),
     'fit': ('measure the largest batch that fits in memory', _declare_fit, _fit),
     'replay': ('run a saved step again, and find its fault', _declare_replay, _replay),
@@ -106,7 +120,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Return the exit status: 0, 2 for any failure, or that of the signal that ended it."""
+    """Return the exit status: 0, 1 for bad data, 2 for any failure, or that of a signal."""
     parser = ArgumentParser('mmoom', description='Explain failures, size batches and show runs.')
     parser.add_argument('--version', action='version', version=f'mmoom {__version__}')
     commands = parser.add_subparsers(dest='command', required=True)
@@ -116,9 +130,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=run)
     args = parser.parse_args(argv)
     try:
-        if (answer := args.run(args)) is not None:
-            _print(answer, sys.stdout)
-        return 0
+        answer = args.run(args)
+        text, status = answer if isinstance(answer, tuple) else (answer, 0)
+        if text is not None:
+            _print(text, sys.stdout)
+        return status
     except BrokenPipeError:  # as with `| head`, which is no failure to complain of
         return _READER_LEFT
     except KeyboardInterrupt:

@@ -1,0 +1,1 @@
+"""`mmoom check`: find bad samples before training."""

@@ -1,0 +1,156 @@
+"""Check one sample as its dataset describes it, with its files loaded by the pipeline's loaders."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Sequence
+
+import numpy as np
+
+from mmoom.commands.check.findings import Entry, Findings
+from mmoom.commands.check.pixels import note_file, note_pixels
+from mmoom.commands.check.targets import note_targets
+from mmoom.commands.failure import describe_error
+from mmoom.commands.report.summary import counted
+from mmoom.data.classes import ClassLimits, class_names_of
+from mmoom.data.files import MISSING, bad_file_behind, file_flaw
+from mmoom.data.screen import has_targets
+from mmoom.step.samples import HostTargets
+
+_LOADS_PIXELS = re.compile(r'Load(?!.*(Annotation|Proposal|Text))')
+_LOADS_TARGETS = re.compile(r'Load.*Annotations')
+
+
+class RecordCheck:
+    """The other transforms take much longer than decoding, so only some samples run them."""
+
+    def __init__(self, dataset: Any, transforms: Sequence[Any], limits: ClassLimits) -> None:
+        self._dataset = dataset
+        self._limits = with_dataset_classes(limits, dataset)
+        self._load_image = next((t for t in transforms if _is_named(t, _LOADS_PIXELS)), None)
+        readers = (t for t in transforms if _is_named(t, _LOADS_TARGETS))
+        self._load_mask = next((t for t in readers if getattr(t, 'with_seg', False)), None)
+        # mmrotate's DOTADataset gives every record this size, whatever the file has.
+        self._assumed_size = tuple(getattr(dataset, 'img_shape', None) or ())
+
+    def __call__(self, index: int, findings: Findings) -> None:
+        record = self._dataset.get_data_info(index)
+        file = str(record.get('img_path') or record.get('filename') or f'sample {index}')
+        size = self._size_of(record, file, findings)
+        instances = [one for one in record.get('instances') or () if isinstance(one, dict)]
+        used = [one for one in instances if not one.get('ignore_flag')]
+        if ignored := len(instances) - len(used):
+            detail = f'{ignored:,} ignored, as a crowd, as difficult or by bbox_min_size'
+            findings.add('dropped-box', Entry(file, detail))
+        try:
+            labels, boxes = _labels_of(record, used), _boxes_of(used)
+        except (TypeError, ValueError, OverflowError) as error:
+            findings.add('damaged-annotation', Entry(file, f'a bad box or label ({error})'))
+            labels = boxes = None
+        targets = HostTargets(labels, boxes, self._mask_of(record, size, file, findings), size)
+        note_targets(targets, self._limits, file, findings, str(record.get('seg_map_path') or ''))
+
+        if (answer := has_targets([targets])) is not None:
+            findings.totals['with targets' if answer else 'without targets'] += 1
+        if size:
+            findings.rank('largest', size[0] * size[1], Entry(file, _in_words(size)))
+        if used:
+            findings.rank('most-crowded', len(used), Entry(file, counted(len(used), 'instance')))
+
+    def _size_of(self, record: dict[str, Any], file: str, findings: Findings) -> tuple[int, ...]:
+        """Load the image. Its real size is returned if it has one, or else the annotation's."""
+        stated = tuple(record.get(side) for side in ('height', 'width'))
+        is_stated = all(isinstance(side, (int, float)) for side in stated)
+        claimed: tuple[Any, ...] = stated if is_stated and stated != self._assumed_size else ()
+        if self._load_image is not None:
+            if not _loads(self._load_image, record, file, findings):
+                return claimed if all(claimed) else ()
+            note_file(file, findings)
+        image = record.get('img')
+        if not isinstance(image, np.ndarray) or image.ndim not in (2, 3) or not image.size:
+            return claimed
+        note_pixels(image, file, findings)
+        # A loader that resizes, as some do, keeps the file's size here.
+        size = tuple(record.get('ori_shape') or image.shape)[:2]
+        if claimed and claimed != size:
+            detail = f'the image is {_in_words(size)}, and the annotation says {_in_words(claimed)}'
+            findings.add('wrong-size', Entry(file, detail))
+        return size
+
+    def _mask_of(
+        self, record: dict[str, Any], size: Sequence[int], file: str, findings: Findings
+    ) -> np.ndarray | None:
+        path = record.get('seg_map_path')
+        if self._load_mask is None or not path:
+            return None
+        record.setdefault('ori_shape', size)
+        if not _loads(self._load_mask, record, str(path), findings):
+            return None
+        mask = record.get('gt_seg_map')
+        if not isinstance(mask, np.ndarray) or mask.dtype.kind not in 'iu':
+            return None
+        if mask.ndim == 3:
+            detail = f'it has {mask.shape[2]} channels, as a picture in colour does'
+            findings.add('mask-value', Entry(str(path), detail))
+            return None
+        if size and mask.ndim == 2 and mask.shape != tuple(size):
+            detail = f'the mask is {_in_words(mask.shape)}, and its image {_in_words(size)}'
+            findings.add('wrong-size', Entry(str(path), detail, picture=file))
+        return mask
+
+
+def with_dataset_classes(limits: ClassLimits, dataset: Any) -> ClassLimits:
+    """For a model whose config has no num_classes."""
+    count = len(class_names_of(dataset)) or None
+    return limits._replace(labels=limits.labels or count, masks=limits.masks or count)
+
+
+def note_failure(error: Exception, file: str, findings: Findings) -> None:
+    if (bad := bad_file_behind(error)) is None:
+        findings.add('pipeline', Entry(file, describe_error(error)))
+    else:
+        _note_bad_file(bad.path or file, bad.flaw, findings)
+
+
+def _loads(transform: Any, record: dict[str, Any], file: str, findings: Findings) -> bool:
+    try:
+        loaded = transform(record)
+    except Exception as error:
+        note_failure(error, file, findings)
+        return False
+    if loaded is None:  # as with ignore_empty=True
+        _note_bad_file(file, file_flaw(file) or 'a file that the loader passes over', findings)
+        return False
+    record.update(loaded)
+    return True
+
+
+def _note_bad_file(path: str, flaw: str, findings: Findings) -> None:
+    findings.add('missing-file' if flaw == MISSING else 'damaged-file', Entry(path, flaw))
+
+
+def _labels_of(record: dict[str, Any], instances: list[dict[str, Any]]) -> np.ndarray | None:
+    if 'instances' in record:
+        labels = [one['bbox_label'] for one in instances if _has(one, 'bbox_label')]
+        return np.array(labels, np.int64) if labels or not instances else None
+    given = np.asarray(record.get('gt_label', record.get('label', 0.0))).reshape(-1)
+    return given if given.dtype.kind in 'iu' else None
+
+
+def _boxes_of(instances: list[dict[str, Any]]) -> np.ndarray | None:
+    given = [one['bbox'] for one in instances if _has(one, 'bbox')]
+    return np.array(given, np.float64).reshape(len(given), -1) if given else None
+
+
+def _has(instance: dict[str, Any], key: str) -> bool:
+    """A set without annotations may hold empty lists."""
+    value = instance.get(key)
+    return value is not None and not (isinstance(value, list) and not value)
+
+
+def _is_named(transform: Any, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.match(kind.__name__) for kind in type(transform).__mro__)
+
+
+def _in_words(size: Sequence[float]) -> str:
+    return f'{size[1]:g} wide and {size[0]:g} high'
