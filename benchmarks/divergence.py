@@ -17,7 +17,6 @@ from mmengine.hooks import Hook
 from benchmarks.cost import steady_the_cpu
 from tests.support import runs
 
-HOOK = dict(type='DivergenceHook')
 _SGD = dict(type='SGD', momentum=0.9, weight_decay=1e-4)
 HEALTHY = dict(
     rtmdet=dict(optimizer=dict(type='AdamW', lr=0.002)),
@@ -105,7 +104,7 @@ def rates(folder: Path, steps: int) -> Iterator[str]:
         settings = dict(iters=200, optim=dict(optimizer=dict(type='SGD', lr=rate, momentum=0.9)))
         (stock, _), (guarded, events) = (
             train(folder, 'faster_rcnn', hooks, False, changes=wide, **settings)
-            for hooks in ([], [HOOK])
+            for hooks in ([], [runs.DIVERGENCE])
         )
         losses = [f'{statistics.fmean(one.losses[-20:]):.3g}' for one in (stock, guarded)]
         rewinds = [event for event in events if event['action'] == 'rewind']
@@ -138,7 +137,7 @@ def alarms(folder: Path, steps: int) -> Iterator[str]:
     for model, optim in HEALTHY.items():
         changes = {'data_preprocessor.batch_augments': None}
         settings = dict(iters=steps, optim=optim, param_scheduler=warm_up, changes=changes)
-        readings, events = train(folder, model, [HOOK, Upsets()], True, **settings)
+        readings, events = train(folder, model, [runs.DIVERGENCE, Upsets()], True, **settings)
         losses = readings.losses
         ends = ' and '.join(
             f'{statistics.median(part):.3g}' for part in (losses[:20], losses[-20:])

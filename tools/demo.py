@@ -1,4 +1,4 @@
-"""Train RTMDet through a NaN batch, a memory cap and a leak, with and without mmoom's hooks."""
+"""Train RTMDet through a NaN, a spike, a memory cap and a leak, with and without mmoom's hooks."""
 
 from __future__ import annotations
 
@@ -69,8 +69,9 @@ def main(args: Namespace) -> int:
     environment.update(DEMO_SCALE=str(scale), DEMO_MEMORY_LIMIT=limit)
 
     print(
-        f'Training RTMDet on {selection.folder} twice, side by side, with the same three faults:\n'
-        'an image with a NaN, a hook that leaks, and a memory cap that the last epoch exceeds.\n'
+        f'Training RTMDet on {selection.folder} twice, side by side, with the same four faults:\n'
+        'an image with a NaN, a 16-bit image, a hook that leaks, and a memory cap that the last\n'
+        'epoch exceeds. '
         'The log of the run with the hooks:',
         flush=True,
     )

@@ -1,4 +1,4 @@
-# A narrow RTMDet that meets three faults. tools/demo.py runs the configs that extend this one.
+# A narrow RTMDet that meets four faults. tools/demo.py runs the configs that extend this one.
 _base_ = 'mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py'
 
 # ruff: noqa: E402 (mmengine may take a file that starts with an import for a new-style config)
@@ -73,4 +73,5 @@ custom_hooks = [
         _base_.custom_hooks[1], switch_epoch=max_epochs - 1, switch_pipeline=train_pipeline_stage2
     ),
     dict(type='KeepBatchesHook'),  # Fault 3: a leak.
+    dict(type='BrightImageHook', iteration=50),  # Fault 4: a 16-bit image among 8-bit ones.
 ]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from statistics import median
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple
 
 WINDOW = 50
 FEWEST = 10
@@ -16,6 +16,8 @@ FEWEST = 10
 SPIKE = 100
 # With little to compare to, only a step that is this far out counts.
 EXTREME = 10_000
+# With an input that is far larger than usual as well, this is enough.
+_SUSPICIOUS = 5
 # A model that has converged has tiny medians. What it has trained on before can't be a spike.
 _BEYOND_THE_HIGHEST = 4
 # Some losses start near 0, as RTMDet's does, and then rise to their usual size.
@@ -50,7 +52,10 @@ class Spike(NamedTuple):
 
 
 class History:
+    """`largest_input` is that of the first batch, or 0 if it is not known."""
+
     def __init__(self) -> None:
+        self.largest_input = 0.0
         self._recent: deque[Reading] = deque(maxlen=WINDOW)
         self._by_kind: dict[str, deque[Reading]] = {}
         self._highest = dict(loss=LEAST_LEVEL, gradient=LEAST_LEVEL)
@@ -74,17 +79,19 @@ class History:
         for measure, highest in self._highest.items():
             self._highest[measure] = max(highest, getattr(reading, measure))
 
-    def spikes_in(self, reading: Reading) -> list[Spike]:
-        """A value that isn't finite is another policy's fault, and no spike."""
+    def spikes_in(self, reading: Reading, is_bright: Callable[[], bool] = bool) -> list[Spike]:
+        """`is_bright` looks at the inputs, which is slow. A non-finite value is no spike."""
         found = []
         for measure, highest in self._highest.items():
             value = getattr(reading, measure)
-            if not _BEYOND_THE_HIGHEST * highest < value < math.inf:
+            if not highest < value < math.inf:
                 continue
             like_it = self._by_kind.get(reading.kind, ())
             others, factor = (like_it, SPIKE) if len(like_it) >= FEWEST else (self._recent, EXTREME)
             usual = _usual(getattr(other, measure) for other in others)
-            if usual and value > factor * (usual if factor == SPIKE else max(usual, LEAST_LEVEL)):
+            limit = factor * (usual if factor == SPIKE else max(usual, LEAST_LEVEL))
+            is_sure = value > max(limit, _BEYOND_THE_HIGHEST * highest)
+            if usual and (is_sure or (value > _SUSPICIOUS * usual and is_bright())):
                 name = self._term_behind(reading) if measure == 'loss' else ''
                 found.append(Spike(measure, value, usual, name))
         return found
@@ -92,7 +99,10 @@ class History:
     def state_dict(self) -> dict[str, Any]:
         by_kind = {kind: list(map(list, ones)) for kind, ones in self._by_kind.items()}
         return dict(
-            recent=list(map(list, self._recent)), by_kind=by_kind, highest=dict(self._highest)
+            recent=list(map(list, self._recent)),
+            by_kind=by_kind,
+            highest=dict(self._highest),
+            largest_input=self.largest_input,
         )
 
     @classmethod
@@ -101,6 +111,7 @@ class History:
             return deque((Reading(*row) for row in rows), maxlen=WINDOW)
 
         history = cls()
+        history.largest_input = state['largest_input']
         history._recent, history._highest = readings(state['recent']), dict(state['highest'])
         history._by_kind = {kind: readings(rows) for kind, rows in state['by_kind'].items()}
         return history

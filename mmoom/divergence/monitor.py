@@ -10,12 +10,13 @@ from typing import Callable, ContextManager, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from mmoom.divergence.history import EXTREME, SPIKE, History, Reading, Spike
+from mmoom.divergence.history import EXTREME, History, Reading, Spike
 from mmoom.divergence.statistics import GROWTH, Variances, growth
+from mmoom.divergence.suspects import mark_bright
 from mmoom.memory.allocation_errors import with_second_try
-from mmoom.step.gradient_norm import GradientNorm
 from mmoom.step.policy import Check, Monitor
 from mmoom.step.recipe import Fault, Loss, Status
+from mmoom.step.transaction import Transaction
 
 MEASURES = ('loss', 'gradient', 'variance')
 
@@ -28,7 +29,7 @@ class SpikeMonitor(Monitor):
     """
 
     history: History
-    norm: GradientNorm
+    step: Transaction
     variances: Variances
     refuses: Sequence[str]
     update_context: Callable[[], ContextManager[None]] = nullcontext
@@ -53,7 +54,7 @@ class SpikeMonitor(Monitor):
     def after_backward(self) -> Check | None:
         if not self._losses:
             return None
-        norm, scale = self.norm.scalars
+        norm, scale = self.step.gradient_norm.scalars
         terms = [
             (name, value, loss.weight)
             for loss in self._losses
@@ -68,10 +69,11 @@ class SpikeMonitor(Monitor):
                 sums[str(name)] = sums.get(str(name), 0.0) + weight * value
             gradient = values[0] / values[1] if values[1] else math.inf
             self.reading = Reading(sums.pop('loss'), gradient, sums)
-            self.spikes = self.history.spikes_in(self.reading)
-            least = GROWTH if self.history.is_settled else GROWTH * EXTREME / SPIKE
-            if self._before is not None and least < values[2] < math.inf:
-                self.spikes += self.variances.spike_among(self._now, self._before)
+            self.spikes = self.history.spikes_in(self.reading, self._is_bright)
+            if self._before is not None and GROWTH < values[2] < math.inf:
+                is_bright = self._is_bright()
+                if is_bright or self.history.is_settled or values[2] > EXTREME:
+                    self.spikes += self.variances.spike_among(self._now, self._before, is_bright)
             refused = [spike for spike in self.spikes if spike.measure in self.refuses]
             return Fault(Status.SPIKE, refused[0].measure, [refused[0].name]) if refused else None
 
@@ -80,6 +82,9 @@ class SpikeMonitor(Monitor):
 
     def around_update(self) -> ContextManager[None]:
         return self.update_context()
+
+    def _is_bright(self) -> bool:
+        return mark_bright(self.step.samples(), self.history.largest_input)
 
     def _joined(self) -> Tensor:
         return torch.cat(list(self._now.values()))

@@ -70,6 +70,7 @@ class DivergencePolicy(SpikeWatch):
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         at = self._journal.iteration
+        self._note_first_inputs(step)
         if not step.has_failed and (rewound := self._before_step(step, recipe, inner)):
             return rewound
         outcome = inner(recipe)
@@ -95,9 +96,8 @@ class DivergencePolicy(SpikeWatch):
             return self.run(step, recipe, inner)
         self._counters['skipped_spikes'] += 1
         message = f'iteration {at} was skipped as a spike: {report.account()}'
-        self._journal.record('divergence', 'skip', message, **report.details())
-        if len(self._trouble) > 1 and not report.flawed:  # a random number may be the cause
-            step.rollback.advance_rng()
+        may_be_chance = len(self._trouble) > 1 and not report.flawed
+        step.record_skip('divergence', message, may_be_chance, **report.details())
         return outcome
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
@@ -242,14 +242,13 @@ class DivergencePolicy(SpikeWatch):
                 f' It has happened before, so the learning rate is now {self._lr_scale:.3g} of '
                 'the one that the log shows.'
             )
-        self._journal.record(
-            'divergence', 'rewind', message, to=state.iteration, lr_scale=self._lr_scale
-        )
+        details: dict[str, Any] = dict(to=state.iteration, lr_scale=self._lr_scale, exact=False)
+        self._journal.record('divergence', 'rewind', message, **details)
         return Outcome(recipe, Status.SPIKE)
 
     def _investigate(self, step: Transaction, spikes: list[Spike]) -> SpikeReport:
         samples, at = step.samples(), self._journal.iteration
-        mark_bright(samples)
+        mark_bright(samples, self._history.largest_input)
         loss = next((spike for spike in spikes if spike.measure == 'loss'), None)
         is_explained, is_in_loss = self._peers.highest(any(s.flaws for s in samples), bool(loss))
         may_search = (
@@ -271,7 +270,7 @@ class DivergencePolicy(SpikeWatch):
                 f'last, {report.account()} Fix or filter such samples.'
             )
             raise self._context.stop('divergence', message, **report.details())
-        self._history = History()
+        self._history, self._has_seen_inputs = History(), False
         self._skip_limit = SkipLimit(_MOST_IN_A_ROW, max_share=0.5)
         message = (
             f'{excess} were spikes, though their samples look sound. The data or the loss seems '

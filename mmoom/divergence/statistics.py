@@ -35,12 +35,14 @@ class Variances:
             and variance.device == context.device
         }
 
-    def spike_among(self, now: dict[str, Tensor], before: Tensor) -> list[Spike]:
+    def spike_among(
+        self, now: dict[str, Tensor], before: Tensor, in_new_layers: bool
+    ) -> list[Spike]:
         """The first layer whose variance has leapt. A new layer's is still finding its size."""
         for (name, variance), old in zip(now.items(), before.split(list(map(len, now.values())))):
             batches = buffer_named(self._layers[name], 'num_batches_tracked')
             ratio, channel = growth(variance, old).max(0)
-            if ratio > GROWTH and batches is not None and batches > FEWEST:
+            if ratio > GROWTH and (in_new_layers or (batches is not None and batches > FEWEST)):
                 usual = float(old[channel]) or torch.finfo().tiny
                 return [Spike('variance', float(variance[channel]), usual, name)]
         return []

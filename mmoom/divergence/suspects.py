@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from statistics import median_low
 from typing import Sequence
 
 import torch
@@ -12,16 +11,16 @@ from mmoom.step.samples import Sample
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Part
 
-_BRIGHTER = 8
+_BRIGHTER = 15  # a 12-bit image has 16 times the values of an 8-bit one
 
 
-def mark_bright(samples: Sequence[Sample]) -> None:
-    """Such as a 16-bit image among 8-bit ones."""
-    usual = median_low([sample.largest for sample in samples if sample.largest] or [0])
-    for sample in samples:
-        if usual and sample.largest > _BRIGHTER * usual and not sample.flaws:
-            flaw = f'values up to {sample.largest:,.6g}, where others reach {usual:,.6g}'
-            sample.flaws.append(flaw)
+def mark_bright(samples: Sequence[Sample], usual: float) -> bool:
+    """Give a flaw to those whose values are far larger than usual. Return whether any are."""
+    bright = [sample for sample in samples if 0 < _BRIGHTER * usual < sample.largest]
+    for sample in bright:
+        flaw = f'values up to {sample.largest:,.6g}, where others reach {usual:,.6g}'
+        sample.flaws = sample.flaws or [flaw]
+    return bool(bright)
 
 
 def losses_alone(step: Transaction) -> list[float | None]:

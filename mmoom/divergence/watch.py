@@ -25,8 +25,10 @@ class SpikeWatch(Policy):
         self._variances = Variances(context)
         self._monitor: SpikeMonitor | None = None
         self._calm_steps = 0
+        self._has_seen_inputs = False
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
+        self._note_first_inputs(step)
         outcome = inner(recipe)
         if not outcome.done or self._monitor is None:
             return outcome
@@ -36,7 +38,7 @@ class SpikeWatch(Policy):
             self._note_normal_step()
         elif context.doubt is None:
             samples = step.samples()
-            mark_bright(samples)
+            mark_bright(samples, self._history.largest_input)
             account = SpikeReport([RankReport(spikes, samples)]).account()
             on_rank = f' on rank {context.peers.rank}' * (context.peers.size > 1)
             text = f'Iteration {context.journal.iteration} trained on a spike{on_rank}: {account}'
@@ -55,8 +57,13 @@ class SpikeWatch(Policy):
         return self._history.state_dict()
 
     def _watch(self, step: Transaction, refuses: Sequence[str]) -> SpikeMonitor:
-        self._monitor = SpikeMonitor(self._history, step.gradient_norm, self._variances, refuses)
+        self._monitor = SpikeMonitor(self._history, step, self._variances, refuses)
         return self._monitor
+
+    def _note_first_inputs(self, step: Transaction) -> None:
+        if not self._has_seen_inputs and not self._history.largest_input:
+            self._history.largest_input = max((one.largest for one in step.samples()), default=0)
+        self._has_seen_inputs = True
 
     def _note_normal_step(self) -> None:
         reading = self._monitor.reading if self._monitor else None

@@ -167,18 +167,15 @@ class NonFinitePolicy(Policy):
         self._files.update(sample.file for sample in report.suspects if sample.is_named)
         if len(self._files) > 2 * _MOST_FILES_COUNTED:
             self._files = Counter(dict(self._files.most_common(_MOST_FILES_COUNTED)))
-        self._journal.record(
-            'non_finite', 'skip', f'iteration {at} was skipped: {account}', **report.details()
-        )
+        may_be_chance = self._skip_limit.in_a_row > 1 and not report.flawed
+        message = f'iteration {at} was skipped: {account}'
+        step.record_skip('non_finite', message, may_be_chance, **report.details())
         if excess := self._skip_limit.excess():
             is_data = sum(self._had_flaws) * 2 >= len(self._had_flaws)
             message = (
                 f'Training stopped, since {excess} were non-finite. {self._diagnosis(is_data)}'
             )
             raise self._context.stop('non_finite', message, is_data, **report.details())
-        # If a random number was the cause, restoring the RNG state would repeat it for ever.
-        if self._skip_limit.in_a_row > 1 and not report.flawed:
-            step.rollback.advance_rng()
         return failed
 
     def _investigate(self, step: Transaction, failed: Outcome) -> FaultReport:

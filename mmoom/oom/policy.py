@@ -130,7 +130,8 @@ class OOMPolicy(Policy):
             self._context.journal.record('oom', 'summary', message, logging.INFO, **counters)
 
     def state_dict(self) -> dict[str, Any]:
-        plans = dict(exact_as_data(self._exact.plans), splits_exactly=self._exact.splits_exactly)
+        plans = exact_as_data(self._exact.plans)
+        plans.update(dict(splits_exactly=True) if self._exact.splits_exactly else {})
         return dict(plans, cache=cache_as_data(self._cache), counters=self.counters())
 
     def load_state_dict(self, state: dict[str, Any], version: int) -> None:

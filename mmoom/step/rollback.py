@@ -95,6 +95,13 @@ class Rollback:
         self._baseline = None
         torch.clear_autocast_cache()  # its cast weights belong to the abandoned graph
 
+    @property
+    def drew_random_numbers(self) -> bool:
+        """In the first failed attempt. A model's own generators count as used."""
+        before, *after = self._rng[:1] + self._rng_after[:1]
+        has_moved = any(state.fingerprint() != before.fingerprint() for state in after)
+        return has_moved or bool(self._copy.generators)
+
     def advance_rng(self) -> None:
         """Set the RNG state to that after the failed attempt, so the next batch gets new draws."""
         for state in self._rng_after:

@@ -23,7 +23,7 @@ class Transaction:
     def __init__(self, context: RunContext, work: Work, policies: Sequence[Policy]) -> None:
         self.context, self.work, self._policies = context, work, policies
         self.rollback = with_second_try(lambda: Rollback(context, work))
-        self.has_failed = self.has_raised = self.has_updated = False
+        self.has_failed = self.has_raised = self.has_updated = self._advances_rng = False
         self.failure: Outcome | None = None
         self.blamed_rank: int | None = None
 
@@ -67,9 +67,19 @@ class Transaction:
             sample.rank = self.context.peers.rank
         return found
 
+    def record_skip(self, kind: str, message: str, may_be_chance: bool, **details: Any) -> None:
+        """If the fault `may_be_chance`, restoring the RNG state could repeat it for ever."""
+        self._advances_rng = may_be_chance
+        if may_be_chance and self.rollback.drew_random_numbers:
+            message += ' In case a random number was the cause, the next batch gets new ones.'
+            details['exact'] = False
+        self.context.journal.record(kind, 'skip', message, **details)
+
     def skip(self) -> Any:
         """Go on without this batch. If an update is due, the window's other batches make it."""
         context = self.context
+        if self._advances_rng:
+            self.rollback.advance_rng()
         # With no gradients, an update would make GradScaler raise, or apply momentum and decay.
         if self.work.closes_window and context.window_has_gradients:
             self.rollback.release()

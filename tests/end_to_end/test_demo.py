@@ -38,6 +38,7 @@ def assert_only_the_hooks_survive_the_faults(stock, guarded):
     error = 'RuntimeError: CPU' if devices.name() == 'cpu' else 'torch.OutOfMemoryError: CUDA'
     assert re.search(f'Crashed +after iteration 64: {error} out of memory', stock)
     assert 'ran out at iteration 65; recompute (exact)' in guarded
+    assert re.search(r'Spike +iteration 50 skipped; at fault: \S+\.jpg', guarded)
     assert 'KeepBatchesHook.images' in guarded
     assert re.search('Finished +all 96 iterations', guarded)
 

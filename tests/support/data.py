@@ -14,7 +14,8 @@ def file_name(index):
 class Rectangles(torch.utils.data.Dataset):
     """Sample i depends on i alone, and leaves the global random state alone.
 
-    faults: index to 'nan' (one pixel), 'huge' (pixels x 1e20), 'flat_box' or 'nan_box'.
+    faults: index to 'nan' (one pixel), 'huge' (pixels x 1e20), 'bright' (x 256), 'flat_box',
+        'nan_box' or 'empty'.
     sizes: index to another side length. crowds: index to a number of boxes.
     transforms: callables that each take and return the packed sample.
     """
@@ -49,6 +50,10 @@ class Rectangles(torch.utils.data.Dataset):
             image[:, 5, 5] = float('nan')
         elif fault == 'huge':
             image = image.float() * 1e20
+        elif fault == 'bright':
+            image = image.float() * 256
+        elif fault == 'empty':
+            boxes, labels = boxes[:0], labels[:0]
         elif fault == 'flat_box':
             boxes[0, 2:] = boxes[0, :2]
         elif fault == 'nan_box':

@@ -20,6 +20,7 @@ from tools.stacks import ROOT, device_environ, one_thread_environ
 devices.set_up()  # for benchmarks and scripts. Under pytest it has already run.
 
 ALL_HOOKS = [dict(type=name) for name in ('NaNSkipHook', 'AutoBatchHook', 'MemoryLeakHook')]
+DIVERGENCE = dict(type='DivergenceHook')
 EXACT = dict(type='AutoBatchHook', exact_only=True)
 _NAMES = itertools.count()
 

@@ -1,4 +1,4 @@
-"""The demo's three faults. They are ordinary transforms and hooks, which mmoom knows nothing of."""
+"""The demo's four faults. They are ordinary transforms and hooks, which mmoom knows nothing of."""
 
 from __future__ import annotations
 
@@ -28,6 +28,19 @@ class SpoilImage(BaseTransform):
             results['img'] = results['img'].astype(np.float32)
             results['img'][0, 0] = np.nan
         return results
+
+
+@HOOKS.register_module()
+class BrightImageHook(Hook):
+    """Gives one image of one batch the values of a 16-bit file."""
+
+    def __init__(self, iteration: int) -> None:
+        self._iteration = iteration
+
+    def before_train_iter(self, runner: Runner, data_batch: Any, **_: Any) -> None:
+        if runner.iter + 1 == self._iteration:
+            data_batch['inputs'] = [image.float() for image in data_batch['inputs']]
+            data_batch['inputs'][0] *= 256
 
 
 @HOOKS.register_module()
@@ -65,13 +78,13 @@ class MemoryCapHook(Hook):
 
 @HOOKS.register_module()
 class OmitSpoiledBatchesHook(Hook):
-    """For the reference run: a batch with a NaN pixel never reaches the model."""
+    """For the reference run: a batch with a NaN or too bright a pixel never reaches the model."""
 
     def before_train(self, runner: Runner) -> None:
         step = runner.model.train_step
 
         def step_or_omit(data: Any, optim_wrapper: Any) -> Any:
-            is_spoiled = any(image.isnan().any() for image in data['inputs'])
+            is_spoiled = not all(image.max() <= 255 for image in data['inputs'])
             return {} if is_spoiled else step(data, optim_wrapper)
 
         runner.model.train_step = step_or_omit

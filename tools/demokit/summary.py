@@ -42,6 +42,11 @@ def _rescues(events: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         blamed = ', '.join(sorted(files)) or 'no sample'
         yield 'NaN', f'{len(skips)} batches skipped; at fault: {blamed}'
     for event in events:
+        if (event['kind'], event['action']) == ('divergence', 'skip'):
+            files = {Path(s['file']).name for s in event['samples'] if s['flaws']}
+            blamed = ', '.join(sorted(files)) or 'no sample'
+            yield 'Spike', f'iteration {event["iter"]} skipped; at fault: {blamed}'
+    for event in events:
         if event['kind'] == 'oom' and 'plan' in event and event['action'] != 'relax':
             kind = 'exact' if event['exact'] else 'approximate'
             yield 'Memory', f'ran out at iteration {event["iter"]}; {event["action"]} ({kind})'

@@ -7,7 +7,6 @@ from typing import Any, Iterator
 from mmoom.commands.replay.operators import Operation, Trace
 from mmoom.commands.replay.saved_step import SavedStep
 from mmoom.divergence.messages import describe_spikes
-from mmoom.divergence.suspects import mark_bright
 from mmoom.nonfinite import messages
 from mmoom.nonfinite.first_bad_module import Probe
 from mmoom.step.recipe import Outcome, Status
@@ -39,7 +38,6 @@ def narrow(step: SavedStep, header: dict[str, Any], debugs: bool) -> Iterator[st
     rows = range(len(samples)) if len(samples) > 1 else ()
     alone = {row: step.run([row]) for row in rows}
     guilty = [row for row, its in alone.items() if its.status and _kind(its) == _kind(outcome)]
-    mark_bright(samples)
     if alone and not guilty:
         yield 'No sample has it alone, so it needs the samples together.'
     elif alone and len(guilty) == len(alone):

@@ -15,6 +15,7 @@ from mmoom.distributed.peers import Replicas
 from mmoom.divergence.history import History, Spike
 from mmoom.divergence.monitor import MEASURES, SpikeMonitor
 from mmoom.divergence.statistics import Variances
+from mmoom.divergence.suspects import mark_bright
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.model_state import helpers_of
 from mmoom.integrations.mmengine.train_step import TrainStep
@@ -51,6 +52,7 @@ class SavedStep:
         watches = map(_Watching, (self._non_finite, self._spike_monitor, self._errors))
         self._step = Transaction(context, work, list(watches))
         self.samples = self._step.samples()
+        mark_bright(self.samples, self._history.largest_input)
 
     @property
     def spikes(self) -> list[Spike]:
@@ -74,8 +76,7 @@ class SavedStep:
         )
 
     def _spike_monitor(self, step: Transaction) -> Monitor:
-        norm = step.gradient_norm
-        self._last_spikes = SpikeMonitor(self._history, norm, self._variances, MEASURES)
+        self._last_spikes = SpikeMonitor(self._history, step, self._variances, MEASURES)
         return self._last_spikes
 
     def _errors(self, step: Transaction) -> Monitor:

@@ -16,7 +16,12 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 from mmoom.commands.report.runs import Run
 from mmoom.commands.report.summary import printable
 
-KIND_COLOURS = {'non_finite': '#c2255c', 'oom': '#d9730d', 'leak': '#7048e8'}
+KIND_COLOURS = {
+    'non_finite': '#c2255c',
+    'divergence': '#0b7285',
+    'oom': '#d9730d',
+    'leak': '#7048e8',
+}
 _GREY = '#667085'
 _RANK_COLOURS = ('#1c64c8', '#12a07a', '#667085', '#5bb8e8', '#8a5a2b', '#94b512', '#101828')
 _MAX_CURVES = 10
@@ -25,6 +30,7 @@ _MAX_LANES = 16
 _MARK_RESOLUTION = 400
 # More vertical guide lines than this would hide the curves.
 _MAX_GUIDES = 40
+_MAX_LABELS = 6
 _GAUGE_TITLES = {
     'device': 'GPU tensors between steps',
     'device_peak': 'GPU peak in a step',
@@ -87,6 +93,8 @@ def draw_chart(run: Run, names: list[str]) -> bytes | None:
             _draw_lanes(panels[0], lanes)
         for axes, (name, points) in zip(panels[bool(lanes) :], curves.items()):
             _draw_curve(axes, name, points, sorted(run.ranks))
+            if name == 'loss':
+                _draw_divergence(axes, run)
             _draw_guides(axes, lanes)
         if curves and 1 < len(run.ranks) <= len(_RANK_COLOURS):
             lines = {line.get_label(): line for axes in panels for line in axes.get_lines()}
@@ -124,6 +132,20 @@ def _draw_lanes(axes: Axes, lanes: dict[tuple[str, str], list[int]]) -> None:
     axes.grid(axis='y', color='#eaecf0')
     axes.tick_params(length=0)
     axes.spines[['left', 'bottom']].set_visible(False)
+
+
+def _draw_divergence(axes: Axes, run: Run) -> None:
+    """A spike sits on the top edge with its loss, since it would flatten the curve."""
+    colour, top = KIND_COLOURS['divergence'], axes.get_xaxis_transform()
+    spikes = list(run.spikes.items())[:_MAX_GUIDES]
+    for iteration, loss in spikes:
+        axes.plot(iteration, 0.95, '^', color=colour, transform=top)
+        if len(spikes) <= _MAX_LABELS:
+            axes.text(iteration, 0.87, f'  {loss:.2g}', color=colour, transform=top)
+    for start, end in list(run.rewinds.items())[:_MAX_GUIDES]:
+        axes.axvspan(end, start, color=colour, alpha=0.12, linewidth=0)
+        if len(run.rewinds) <= _MAX_LABELS:
+            axes.text(end, 0.05, f' back to {end:,}', color=colour, transform=top)
 
 
 def _draw_guides(axes: Axes, lanes: dict[tuple[str, str], list[int]]) -> None:

@@ -102,7 +102,7 @@ def _card(sample: Sample, run: Run) -> Element:
     facts += [summary.counted(sample.instances, 'instance')] if sample.instances else []
     notes += [', '.join(facts)] if facts else []
     if not sample.faults:
-        notes.append('Its batch was non-finite, but no flaw was found in it')
+        notes.append('Its batch was skipped, but no flaw was found in it')
     if sample.mixed:
         notes.append('Mixed with other images, so the fault may lie in one of those')
     caption = tag(

@@ -16,6 +16,9 @@ _LABELS = {
     ('non_finite', 'skip'): 'non-finite: skipped',
     ('non_finite', 'retry_fp32'): 'non-finite: retried in fp32',
     ('non_finite', 'overflow'): 'fp16 overflow: left to GradScaler',
+    ('divergence', 'skip'): 'spike: skipped',
+    ('divergence', 'rewind'): 'diverged: rewound',
+    ('divergence', 'warn'): 'divergence: warning',
     ('oom', 'collect'): 'out of memory: retried',
     ('oom', 'recompute'): 'out of memory: recomputed',
     ('oom', 'offload'): 'out of memory: offloaded',
@@ -125,6 +128,8 @@ class Run:
     plan_uses: list[tuple[Plan, Step]] = field(default_factory=list)
     inexact_steps: set[Step] = field(default_factory=set)
     leaks: dict[tuple[str, int, str | None], Leak] = field(default_factory=dict)
+    spikes: dict[int, float] = field(default_factory=dict)  # the loss of each that was skipped
+    rewinds: dict[int, int] = field(default_factory=dict)  # from an iteration, to an earlier one
     bad_lines: int = 0
     first_bad_line: str = ''  # where it is, and what is wrong with it
     bad_files: list[str] = field(default_factory=list)  # each name, with the reason
@@ -200,7 +205,8 @@ class Run:
         if event.get('exact') is False:
             self.inexact_steps.add(step)
         # If the batch fitted with another memory plan, none of its samples is at fault.
-        if kind in ('non_finite', 'data') or (kind == 'oom' and action in ('skip', 'cpu', 'stop')):
+        left_out = kind == 'oom' and action in ('skip', 'cpu', 'stop')
+        if left_out or kind in ('non_finite', 'data', 'divergence'):
             batch = event.get('samples', ())
             # If some samples have flaws, the others in the batch are not at fault.
             for sample in [sample for sample in batch if sample.get('flaws')] or batch:
@@ -213,6 +219,10 @@ class Run:
             recompute, parts = event['plan'].get('recompute', ()), event['plan'].get('parts', 1)
             offloads = 'on_device' in event['plan']
             self.plan_uses.append((Plan(recompute, parts, event.get('exact'), offloads), step))
+        if kind == 'divergence' and event.get('where') == 'loss' and event.get('value'):
+            self.spikes[step.iteration] = event['value']
+        if kind == 'divergence' and 'to' in event:
+            self.rewinds[step.iteration] = event['to']
         if kind == 'leak' and event.get('gauge') and cause not in _OTHER_GROWTH:
             self._add_leak(event, step, rank)
 

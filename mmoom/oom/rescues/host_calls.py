@@ -10,7 +10,7 @@ import functools
 import inspect
 import io
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from types import FrameType, FunctionType, MethodType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
@@ -104,15 +104,17 @@ class HostCalls:
         # Only here are the failed call's tensors gone.
         rng.restore()
         own.restore()
-        try:
+        with suppress(Exception):
             result = _on_host(function, args, kwargs)
-        except Exception as error:
-            raise RuntimeError(f'{text} On the host, the call failed too: {error!r}') from None
-        drew = RandomState(self._device).fingerprint() != rng.fingerprint()
-        if drew and self._exact_only:
-            raise RuntimeError(text)
-        self.runs.append(HostRun(function.__qualname__, drew, text))
-        return copy_with(lambda tensor: tensor.to(self._device), result)
+            drew = RandomState(self._device).fingerprint() != rng.fingerprint()
+            if not (drew and self._exact_only):
+                result = copy_with(lambda tensor: tensor.to(self._device), result)
+                self.runs.append(HostRun(function.__qualname__, drew, text))
+                return result
+        # The host is no help. Let it fail on the device again, with a traceback that says where.
+        rng.restore()
+        own.restore()
+        return function(*args, **kwargs)
 
 
 def _on_host(function: Any, args: Any, kwargs: Any) -> Any:

@@ -31,6 +31,16 @@ def test_a_spike_gets_a_log_scale_with_plain_labels(tmp_path):
     assert {'10', '100', '1000'} <= chart_of(tmp_path)[1]
 
 
+def test_skipped_spikes_and_rewinds_are_drawn_on_the_loss(tmp_path):
+    events = events_of(tmp_path)
+    for iteration in range(1, 60):
+        events.write('loss', 'train', iteration, 'sample', loss=1.5)
+    events.write('divergence', 'train', 12, 'skip', where='loss', value=340000.0, usual=1.5)
+    events.write('divergence', 'train', 55, 'rewind', to=21, lr_scale=1.0)
+    labels = {label.strip() for label in chart_of(tmp_path)[1]}
+    assert {'spike: skipped', 'diverged: rewound', '3.4e+05', 'back to 21'} <= labels
+
+
 def test_a_loss_that_was_never_finite_leaves_nothing_to_draw(tmp_path):
     events_of(tmp_path).write('loss', 'train', 1, 'sample', loss=float('nan'))
     (run,) = find_runs(tmp_path)

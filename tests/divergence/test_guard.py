@@ -1,0 +1,34 @@
+import copy
+
+import pytest
+import torch
+
+from tests.support.runs import assert_same
+from tests.support.small import events_in, guard_for, network
+
+pytestmark = pytest.mark.usefixtures('tensors_on_device')
+
+
+def test_guard_skips_a_spike_and_rewinds_the_model_with_its_ema(tmp_path):
+    model = network()
+    ema, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    guard = guard_for(model, divergence=True, ema=ema, log_dir=tmp_path)
+    skipped = []
+    for at, rows in enumerate(torch.randn(19, 8, 16)):
+        if at == 16:
+            model[-1].weight.data *= 1e6
+        factor = 1e6 if at == 12 else 1
+        guard.step(lambda rows, factor: factor * (model(rows) - 1).square().mean(), rows, factor)
+        skipped += [at] * guard.skipped
+        if not guard.skipped:
+            ema.load_state_dict(model.state_dict())
+    assert skipped == [12, 16, 17, 18]
+    assert [e['action'] for e in events_in(tmp_path, 'divergence')] == ['skip'] * 3 + ['rewind']
+    assert_same(model.state_dict(), start)
+    assert_same(ema.state_dict(), start)
+
+
+@pytest.mark.parametrize('wrong', [dict(divergence='yes'), dict(ema={})])
+def test_a_wrong_argument_is_named(wrong):
+    with pytest.raises((TypeError, ValueError), match=f'{next(iter(wrong))} must be'):
+        guard_for(network(), **wrong)
