@@ -89,3 +89,26 @@ def test_persistent_workers_can_be_replaced():
 
 def test_the_collectives_that_models_use_are_found():
     assert {'allreduce', 'broadcast', 'barrier', 'allgather', '_allgather_base'} <= set(COLLECTIVES)
+
+
+def test_a_storage_is_shared_while_a_tensor_uses_it():
+    tensor = torch.ones(4)
+    storage = private.storage_of(tensor)
+    assert private.is_shared(storage) == (torch.__version__ >= '2.1')
+    del tensor
+    assert not private.is_shared(storage)
+
+
+def test_an_operators_schema_tells_views_and_writes():
+    aten, tensor = torch.ops.aten, torch.ones(2)
+    operators = (aten.view.default, aten.add_.Tensor, aten.add.Tensor)
+    assert list(map(private.is_view, operators)) == [True, False, False]
+    assert private.written_arguments(aten.add_.Tensor, (tensor, 1), {}) == [tensor]
+
+
+def test_an_optimizers_foreach_step_is_wrapped():
+    weight, steps = nn.Parameter(torch.ones(2)), []
+    weight.grad = torch.ones(2)
+    with private.wrapped_foreach_steps(lambda step, *_, **__: steps.append(step)):
+        torch.optim.Adam([weight], foreach=True).step()
+    assert len(steps) == 1 and weight.tolist() == [1, 1]
