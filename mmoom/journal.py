@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator
 
+from mmoom.advice import Advice
 from mmoom.errors import TrainingStopped
 from mmoom.events import EventFile
 
@@ -23,6 +24,7 @@ class Journal:
         self.iteration = 0
         self.rank = rank
         self.actions: Counter[str] = Counter()
+        self.advice = Advice()
         self._logger = logger
         self._file = None if folder is None else EventFile(folder, rank)
         self._failed_tasks: set[str] = set()
@@ -73,6 +75,9 @@ class Journal:
                 self.say(f'could not {task} ({error!r}). Training goes on.', logging.WARNING)
 
     def _write(self, kind: str, action: str, **details: Any) -> None:
+        with self.optional('gather advice'):
+            event = dict(kind=kind, action=action, phase=self.phase, iter=self.iteration)
+            self.advice.add({**details, **event})
         if self._file is not None:
             with self.optional('write an event'):
                 self._file.write(kind, self.phase, self.iteration, action, **details)

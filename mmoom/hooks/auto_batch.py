@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable
 
 import torch
@@ -10,9 +11,11 @@ from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
 from mmoom.hooks.base import GuardHook
+from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.predict_step import PredictStep
-from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.integrations.mmengine.runner import journal_of, loop_of
 from mmoom.oom.evaluation import Evaluator
+from mmoom.oom.metrics import MetricGuard
 from mmoom.oom.policy import OOMOptions
 from mmoom.registry import register
 from mmoom.utils.forward_state import device_of
@@ -21,10 +24,10 @@ from mmoom.utils.patching import Interception
 
 @register
 class AutoBatchHook(GuardHook):
-    """Retry a batch that ran out of memory: first with blocks recomputed, then split.
+    """Retry a batch that ran out of memory: with blocks recomputed, then offloaded, then split.
 
     The batch size stays as configured. In validation and testing a batch is split, and a sample
-    that doesn't fit alone runs on the CPU.
+    that doesn't fit alone runs on the CPU, as does a metric that runs out of memory.
 
     Args:
         memory_limit: A cap on the steps' tensors, such as '6GiB', on a GPU or on the CPU.
@@ -37,22 +40,25 @@ class AutoBatchHook(GuardHook):
         self._limit = options.limit
         self._evaluators: dict[str, Evaluator] = {}
         self._interception = Interception()
+        self._metrics: list[Interception] = []
 
     def before_val_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        self._guard_prediction(runner, 'val', batch_idx)
+        self._guard_prediction(runner, 'val', batch_idx, data_batch)
 
     def before_test_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        self._guard_prediction(runner, 'test', batch_idx)
+        self._guard_prediction(runner, 'test', batch_idx, data_batch)
 
     def after_val_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
-        self._interception.disarm()
+        for interception in (self._interception, *self._metrics):
+            interception.disarm()
 
     after_test_iter = after_val_iter
 
     def after_run(self, runner: Runner) -> None:
+        super().after_run(runner)
         self._evaluators.clear()
 
-    def _guard_prediction(self, runner: Runner, phase: str, batch_idx: int) -> None:
+    def _guard_prediction(self, runner: Runner, phase: str, batch_idx: int, batch: Any) -> None:
         model, name = runner.model, f'{phase}_step'
         # Test-time augmentation calls the inner model once for each view of the batch.
         has_views = False
@@ -70,7 +76,15 @@ class AutoBatchHook(GuardHook):
                 return [_to_device(device_of(model), prediction) for prediction in outputs]
             return outputs
 
+        self.after_val_iter(runner)
         self._interception.arm(model, name, around)
+        if batch_idx == 0:
+            self._evaluators[phase].begin()
+        metrics = getattr(getattr(loop_of(runner, phase), 'evaluator', None), 'metrics', ())
+        guard = MetricGuard(self._evaluators[phase], journal, MMBatch(batch).samples)
+        self._metrics = [Interception() for _ in metrics]
+        for interception, metric in zip(self._metrics, metrics):
+            interception.arm(metric, 'process', functools.partial(guard.process, metric))
 
 
 def _to_device(device: torch.device, prediction: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -10,8 +11,10 @@ from mmengine.runner import Runner
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.checkpoint import remember_epoch_start
 from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.session import Session
 from mmoom.integrations.mmengine.unsupported import refuse_other_runners
+from mmoom.integrations.mmengine.validation import insure_validations
 
 _CHECKPOINT_KEY = 'mmoom'
 
@@ -25,10 +28,20 @@ class GuardHook(Hook):
     def __init__(self, *options: Any) -> None:
         self._options = options
         self._session: Session | None = None
+        self._saving: Saving | None = None
+        self._cleanup = ExitStack()
         self._loaded: tuple[int, dict[str, Any]] | None = None
 
     def before_run(self, runner: Runner) -> None:
         refuse_other_runners(runner)
+        self.after_run(runner)  # it isn't called after an error
+        if next(hook for hook in runner.hooks if isinstance(hook, GuardHook)) is self:
+            self._saving = Saving(runner)
+            self._cleanup.callback(self._saving.close)
+
+    def after_run(self, runner: Runner) -> None:
+        self._cleanup.close()
+        self._saving = None
 
     def before_train(self, runner: Runner) -> None:
         hooks = [hook for hook in runner.hooks if isinstance(hook, GuardHook)]
@@ -42,6 +55,9 @@ class GuardHook(Hook):
                     'Keep one.'
                 )
         self._session = Session(runner, list(options.values()))
+        if self._saving is not None:
+            self._saving.keep_old_checkpoints()
+            insure_validations(runner, self._saving, self._cleanup)
         # `load_from` starts at iteration 0, and its counters belong to another run.
         if self._loaded is not None and self._loaded[0] == runner.iter:
             self._session.step.load_state_dict(self._loaded[1])
@@ -53,6 +69,15 @@ class GuardHook(Hook):
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._session is not None:
             self._session.arm(data_batch)
+        if self._saving is not None:
+            self._saving.has_unsaved_steps = True
+
+    def after_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
+        """CheckpointHook has run. In mmengine 0.7.3, it deletes after it saves."""
+        if self._saving is not None:
+            self._saving.remove_old_checkpoints()
+
+    after_train_epoch = after_val_epoch = after_train_iter
 
     def after_train(self, runner: Runner) -> None:
         if self._session is not None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from mmoom.divergence.policy import DivergenceOptions
-from mmoom.hooks.base import GuardHook
+from mmoom.hooks.non_finite import NonFiniteHook
 from mmoom.registry import register
 
 
 @register
-class DivergenceHook(GuardHook):
+class DivergenceHook(NonFiniteHook):
     """Skip a batch that is a spike, and rewind a run that diverges.
 
     If the run diverges again, the learning rate is halved. Non-finite batches are skipped too, as

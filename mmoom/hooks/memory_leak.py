@@ -13,7 +13,8 @@ from mmoom.integrations.mmengine.checkpoint import (
     remember_epoch_start,
     save_rescue_checkpoint,
 )
-from mmoom.integrations.mmengine.runner import journal_of, peers_of, roots_of
+from mmoom.integrations.mmengine.runner import journal_of, loop_of, peers_of, roots_of
+from mmoom.leaks.results import ResultsWatch
 from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
 from mmoom.memory.process import trim_forked_workers
 from mmoom.registry import register
@@ -34,6 +35,7 @@ class MemoryLeakHook(Hook):
     def __init__(self, *, stop_on_leak: bool = False) -> None:
         self.stop_on_leak = checked_stop_on_leak(stop_on_leak)
         self._watch: LeakWatch | None = None
+        self._results: list[ResultsWatch] = []
         self._plot_interval = 50
         # An iteration-based loop forks its workers before it calls any hook.
         trim_forked_workers()
@@ -81,9 +83,31 @@ class MemoryLeakHook(Hook):
         if self._watch is not None:
             self._watch.mark('epoch')
 
+    def after_val_iter(self, runner: Runner, batch_idx: int, *_: Any, **__: Any) -> None:
+        self._watch_results(runner, 'val', batch_idx)
+
+    def after_test_iter(self, runner: Runner, batch_idx: int, *_: Any, **__: Any) -> None:
+        self._watch_results(runner, 'test', batch_idx)
+
+    def after_test(self, runner: Runner) -> None:
+        self._results = []
+
     def after_val(self, runner: Runner) -> None:
+        self._results = []
         if self._watch is not None:
             self._watch.mark('validation')
 
     def after_train(self, runner: Runner) -> None:
         self._watch = None
+
+    def _watch_results(self, runner: Runner, phase: str, batch_idx: int) -> None:
+        journal = journal_of(runner, phase, batch_idx)
+        with journal.optional('look for results that pile up'):
+            if batch_idx == 0:
+                device, batches = device_of(runner.model), len(loop_of(runner, phase).dataloader)
+                self._results = [
+                    ResultsWatch(memory, device, batches, lambda: roots_of(runner), journal)
+                    for memory in ['host'] + ['device'] * (device.type == 'cuda')
+                ]
+            for watch in self._results:
+                watch.after_batch(batch_idx + 1)

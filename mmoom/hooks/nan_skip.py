@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from mmoom.hooks.base import GuardHook
+from mmoom.hooks.non_finite import NonFiniteHook
 from mmoom.nonfinite.policy import SkipOptions
 from mmoom.registry import register
 from mmoom.replay.policy import ReplayOptions
 
 
 @register
-class NaNSkipHook(GuardHook):
+class NaNSkipHook(NonFiniteHook):
     """Roll back and skip a batch whose loss, gradients or buffers are non-finite, and say why.
 
     Args:

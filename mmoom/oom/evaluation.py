@@ -23,6 +23,7 @@ from mmoom.step.samples import as_event
 from mmoom.step.snapshot import Snapshot
 from mmoom.step.work import Batch, Part
 from mmoom.utils.forward_state import device_of
+from mmoom.utils.units import format_bytes
 
 
 class Inference(ABC):
@@ -57,8 +58,30 @@ class Evaluator:
         self._cache = PlanCache()
         self._error = ''
         self._has_used_cpu = self._has_just_run_out = False
+        self._batches = self._first_room = 0
+
+    def begin(self) -> None:
+        """A new evaluation starts."""
+        self._batches = self._first_room = 0
+
+    def filled_up(self) -> str | None:
+        """If most of the room has gone since the first batches, the present one is not to blame."""
+        if not self._first_room or (room := self._room()) > self._first_room / 2:
+            return None
+        return (
+            f'since memory has filled up: {format_bytes(self._first_room)} was free at the start '
+            f'of this evaluation, and {format_bytes(max(room, 0))} is now. Look for results that '
+            'pile up, which MemoryLeakHook names, or for another process'
+        )
+
+    def _room(self) -> int:
+        return self._budget.capacity() - self._budget.in_use()
 
     def __call__(self, work: Inference) -> Any:
+        self._batches += 1
+        if self._batches == 2:  # the first also loads kernels
+            with self._journal.optional('read memory use'):
+                self._first_room = self._room()
         copy = with_second_try(lambda: Snapshot.of(work.batch.data, with_large=False))
         plans = candidates([], work.batch.size)
         known = first = 0
@@ -115,21 +138,27 @@ class Evaluator:
         if outputs:
             return outputs[0]
 
-        samples, explanation = [], ''
+        samples, explanation, filled_up = [], '', None
         with self._journal.optional('explain the error'):
+            filled_up = self.filled_up()
             everything = work.batch.samples()
             samples = [everything[index] for index in part.samples or range(len(everything))]
-            if not self._has_used_cpu:
+            samples = [] if filled_up else samples
+            if not self._has_used_cpu and not filled_up:
                 explanation = '\n' + explain_out_of_memory(self._error, self._model, None, {})
-        names = ', '.join(sample.name_and_size for sample in samples) or 'A sample'
+        names = ', '.join(sample.name_and_sizes for sample in samples) or 'A sample'
         details: dict[str, Any] = dict(samples=as_event(samples), error=self._error[-1000:])
         problem = f"{names} doesn't fit in memory even alone"
+        if filled_up:
+            problem = (
+                f"{self._journal.phase} batch {self._journal.iteration} doesn't fit, {filled_up}"
+            )
         if not self._can_use_cpu:
             cause = self._error.strip().splitlines()[-1]
             raise self._journal.stop('oom', f'{problem}: {cause}{explanation}', **details)
 
         where = 'the CPU' if self._device.type != 'cpu' else 'the CPU outside memory_limit'
-        message = f'{problem}, so it runs on {where}.{explanation}'
+        message = f'{problem}. It runs on {where}.{explanation}'
         level = logging.DEBUG if self._has_used_cpu else logging.WARNING
         self._journal.record('oom', 'cpu', message, level, exact=False, **details)
         self._has_used_cpu = True

@@ -68,6 +68,16 @@ class OOMMessages:
         details = dict(plan=plan.as_data(), exact=is_exact, **_details(failed, samples))
         self._journal.record('oom', action, message, **details)
 
+    def keeps_splitting(self, plan: Plan) -> None:
+        """A resumed run starts with the plans that it had, and must still say what they change."""
+        if not self._has_split:
+            self._has_split = True
+            message = (
+                f'iteration {self._journal.iteration} was {plan.describe(False)}, as before the '
+                f'resume. {self._what_splitting_changes(None)}'
+            )
+            self._journal.record('oom', 'split', message, plan=plan.as_data(), exact=False)
+
     def moved_gradient_copy(self, step: Transaction, failed: Outcome, size: int) -> None:
         message = (
             f"{self._ran_out(failed)}, and fitted on a second try, after mmoom's copy "

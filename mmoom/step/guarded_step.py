@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import logging
+import time
 from typing import Any, Sequence
 
+from mmoom.advice import Advice
 from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.step.context import RunContext
 from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Outcome, Recipe
 from mmoom.step.samples import listed
+from mmoom.step.timing import Timing
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Work
 
@@ -23,6 +28,7 @@ class GuardedStep:
     def __init__(self, context: RunContext, policies: Sequence[Policy]) -> None:
         self.context = context
         self._policies = policies
+        self._timing = Timing()
 
     def __call__(self, work: Work) -> Any:
         step = None
@@ -54,7 +60,11 @@ class GuardedStep:
         attempt: Attempter = step.attempt
         for policy in reversed(self._policies):
             attempt = functools.partial(policy.run, step, inner=attempt)
+        start = time.perf_counter()
         outcome = attempt(Recipe(tolerated=self.context.window_status))
+        was_retried = step.attempts > 1 or not outcome.done
+        is_stock = outcome.recipe.is_stock or outcome.recipe.full_precision
+        self._timing.add(time.perf_counter() - start, step.committed_seconds, is_stock, was_retried)
         if step.has_failed and (traces := step.traces()):
             self._warn_of(traces)
         return outcome
@@ -74,8 +84,33 @@ class GuardedStep:
         return {name: n for policy in self._policies for name, n in policy.counters().items()}
 
     def summarise(self) -> None:
+        """All ranks call it together, at the end of training."""
         for policy in self._policies:
             policy.summarise()
+        self._note_time()
+        self._advise(self.context.peers.gather(self.context.journal.advice))
+
+    def conclude_after_error(self) -> None:
+        """Other ranks may be gone, so it tells what this one knows. The error itself comes next."""
+        self._note_time()
+        advice = copy.copy(self.context.journal.advice)
+        advice.stop = ''
+        self._advise([advice])
+
+    def _note_time(self) -> None:
+        if seconds := self._timing.as_data():
+            message = 'Seconds in training steps, and those lost to faults.'
+            self.context.journal.record('time', 'summary', message, logging.DEBUG, seconds=seconds)
+
+    def _advise(self, everyones: Sequence[Advice]) -> None:
+        with self.context.journal.optional('say what to do next'):
+            advice = copy.deepcopy(everyones[0])
+            for other in everyones[1:]:
+                advice.merge(other)
+            has_steps = bool(advice.next_steps())
+            if lines := ['what to do next:'] * has_steps + list(advice.lines()):
+                level = logging.WARNING if has_steps else logging.INFO
+                self.context.journal.say('\n'.join(lines), level)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, so that a checkpoint loads without mmoom. docs/events.md has the format."""

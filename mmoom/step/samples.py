@@ -28,6 +28,7 @@ class Sample:
     boxes: list[list[float]] = field(default_factory=list)
     bad_boxes: list[int] = field(default_factory=list)
     largest: float = 0.0
+    original_size: tuple[int, ...] = ()
 
     @property
     def is_named(self) -> bool:
@@ -42,6 +43,13 @@ class Sample:
         facts = ['x'.join(map(str, self.size))] if self.size else []
         facts += [f'{self.instances} boxes'] if self.instances else []
         return f'{self.name} ({", ".join(facts)})' if facts else self.name
+
+    @property
+    def name_and_sizes(self) -> str:
+        """In evaluation, masks are scaled back to the file's own size, which may be far larger."""
+        if not self.original_size or self.original_size == self.size:
+            return self.name_and_size
+        return f'{self.name_and_size}, whose file is {"x".join(map(str, self.original_size))}'
 
 
 class HostTargets(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import ExitStack, suppress
 from typing import Any, Sequence
 
@@ -24,19 +25,23 @@ class Transaction:
         self.context, self.work, self._policies = context, work, policies
         self.rollback = with_second_try(lambda: Rollback(context, work))
         self.has_failed = self.has_raised = self.has_updated = self._advances_rng = False
+        self.attempts, self.committed_seconds = 0, 0.0
         self.failure: Outcome | None = None
         self.blamed_rank: int | None = None
 
     def attempt(self, recipe: Recipe) -> Outcome:
         """Afterwards the step is either done, or as it was at the start, also after an error."""
         context, attempt = self.context, Attempt(self, recipe, self._monitors(recipe))
+        start = time.perf_counter()
         try:
             outcome = attempt.run()
         except BaseException:
             self._abandon(attempt)
             raise
         self.has_updated |= outcome.updated
+        self.attempts += 1
         if outcome.done:
+            self.committed_seconds = time.perf_counter() - start
             context.state.note_commit(outcome.updated)
             context.last_step_raised = False
             context.window_has_gradients = not outcome.updated

@@ -69,6 +69,7 @@ _BY_KIND: dict[str, dict[str, Any]] = dict(
     non_finite=dict(samples=[_SAMPLE]),
     divergence=dict(samples=[_SAMPLE], where=_text, value=_figure, to=_count, lr_scale=_figure),
     oom=dict(samples=[_SAMPLE], plan=dict(recompute=_blocks, parts=_count, on_device=_figure)),
+    time=dict(seconds=dict(total=_figure, lost=_figure, slowdown=_figure)),
     leak=dict(
         cause=_text, gauge=_text, holder=_text, rate=_figure, runs_out_at=_count, ranks=[_count]
     ),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mmoom.advice import Advice
 from mmoom.commands.report.fields import checked_fields
 from mmoom.events import MAX_FILE_BYTES, numbered_lines, parse_event
 
@@ -31,6 +32,9 @@ _LABELS = {
     ('data', 'retry'): 'a batch of one: used running statistics',
     ('data', 'warn'): 'warning about the data',
     ('rollback', 'incomplete'): 'rollback: left something changed',
+    ('non_finite', 'predictions'): 'non-finite outputs in evaluation',
+    ('checkpoint', 'retry'): 'checkpoint: ran out of memory, and retried',
+    ('checkpoint', 'keep'): 'validation failed: kept a checkpoint',
     ('headroom', 'advise'): 'advice on batch size',
     ('leak', 'report'): 'leak found',
     ('leak', 'checkpoint'): 'saved a rescue checkpoint',
@@ -40,6 +44,7 @@ _OTHER_GROWTH = {
     'peak': "a step's peak grows",
     'fragmentation': 'fragmentation grows',
     'neighbour': 'outside memory grows',
+    'results': 'results pile up',
     'shortage': 'host memory runs short',
 }
 
@@ -130,6 +135,7 @@ class Run:
     leaks: dict[tuple[str, int, str | None], Leak] = field(default_factory=dict)
     spikes: dict[int, float] = field(default_factory=dict)  # the loss of each that was skipped
     rewinds: dict[int, int] = field(default_factory=dict)  # from an iteration, to an earlier one
+    advice: Advice = field(default_factory=Advice)
     bad_lines: int = 0
     first_bad_line: str = ''  # where it is, and what is wrong with it
     bad_files: list[str] = field(default_factory=list)  # each name, with the reason
@@ -191,6 +197,7 @@ class Run:
 
     def _add(self, event: dict[str, Any], step: Step) -> None:
         kind, action, rank = event['kind'], event['action'], event['rank']
+        self.advice.add(event)
         self.ranks.add(rank)
         self.phases.add(step.phase)
         self.last_iteration = max(self.last_iteration, step.iteration)
@@ -200,6 +207,8 @@ class Run:
                 self.curves[step.phase][name][rank][step.batch or step.iteration] = value
             return
 
+        if kind == 'time':
+            return
         message, cause = event.get('message', ''), event.get('cause', '')
         self.incidents[Incident(step, kind, action, message, cause)].add(rank)
         if event.get('exact') is False:

@@ -46,6 +46,18 @@ def stop_of(run: Run) -> Incident | None:
     return next((item for item in run.incidents if item.action == 'stop'), None)
 
 
+def next_steps(run: Run) -> list[str]:
+    return run.advice.next_steps()
+
+
+def verdicts(run: Run) -> list[str]:
+    """On the time and the weights. A line that was left out may have been a change to training."""
+    weights = run.advice.on_weights()
+    if weights and run.left_out:
+        weights = f'As far as the readable events show: {weights}'
+    return list(filter(None, (run.advice.on_time(), weights)))
+
+
 def describe_growth(leak: Leak) -> str:
     rate = f' by {format_bytes(leak.rate)} an iteration' if leak.rate else ''
     end = f', and runs out near iteration {leak.runs_out_at:,}' if leak.runs_out_at else ''
@@ -76,8 +88,10 @@ def summarize(run: Run) -> str:
     if more := len(at_fault[_MAX_LISTED:]) + max(0, len(run.leaks) - _MAX_LISTED):
         lines.append(f'... and {more:,} more.')
     if stop := stop_of(run):
-        lines.append(f'Stopped at {stop.step}: {stop.message}')
-    return '\n  '.join(map(printable, [f'Run {run.name}: {extent(run)}', *lines, *run.left_out]))
+        lines.append(f'Stopped at {stop.step}.')
+    todo = [f'{number}. {step}' for number, step in enumerate(next_steps(run), 1)]
+    lines = [*['What to do:'] * bool(todo), *todo, *verdicts(run), *lines, *run.left_out]
+    return '\n  '.join(map(printable, [f'Run {run.name}: {extent(run)}', *lines]))
 
 
 def printable(line: str) -> str:

@@ -18,6 +18,8 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmoom.utils.patching import patched
 from mmoom.utils.tensors import bytes_of
 
+_UNFINISHED = '.partial'
+
 
 class _Schedule:
     """The schedulers' state at one moment, and the optimizer settings that they had written."""
@@ -66,7 +68,7 @@ def save_rescue_checkpoint(runner: Runner, filename: str, *, for_resume: bool = 
         runner.optim_wrapper.state_dict()
         return str(path)
     # A kill or a full disk must not leave an incomplete file under the final name.
-    partial = path.with_name(f'{path.name}.partial')
+    partial = path.with_name(path.name + _UNFINISHED)
     try:
         with _rewound(runner) as iteration, _saving_as_iteration(runner, iteration):
             runner.save_checkpoint(str(partial.parent), partial.name)
@@ -77,6 +79,11 @@ def save_rescue_checkpoint(runner: Runner, filename: str, *, for_resume: bool = 
         partial.write_text(str(path))
         partial.replace(Path(runner.work_dir) / 'last_checkpoint')
     return str(path)
+
+
+def is_rescue_name(name: object) -> bool:
+    """Is it the name under which `save_rescue_checkpoint` asks the Runner to save?"""
+    return str(name).endswith(_UNFINISHED)
 
 
 def bytes_to_save(runner: Runner) -> int:

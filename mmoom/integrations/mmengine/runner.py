@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from mmengine.model import BaseAveragedModel
-from mmengine.runner import BaseLoop, Runner
+from mmengine.runner import BaseLoop, Runner, TestLoop
 from torch import nn
 
 from mmoom.distributed.group import DEFAULT_TIMEOUT, current_peers
@@ -42,15 +42,24 @@ def averages_of(runner: Runner) -> list[nn.Module]:
     return [value for value in held if isinstance(value, BaseAveragedModel)]
 
 
+def loop_of(runner: Runner, phase: str) -> Any:
+    """The loop that is running. Asking for another would build it."""
+    return getattr(runner, f'{phase}_loop')
+
+
 def roots_of(runner: Runner) -> dict[str, Any]:
-    roots = dict(model=unwrapped(runner.model), dataset=runner.train_dataloader.dataset)
+    roots: dict[str, Any] = dict(model=unwrapped(runner.model))
+    # `runner.val_loop` would build a loop that is still a config.
+    loops = [loop for loop in vars(runner).values() if isinstance(loop, BaseLoop)]
+    for loop in loops:
+        if not hasattr(loop, 'evaluator'):
+            roots['dataset'] = loop.dataloader.dataset
     for hook in runner.hooks:
         name = type(hook).__name__
         roots[f'{name}#{len(roots)}' if name in roots else name] = hook
-    # `runner.val_loop` would build a loop that is still a config.
-    for loop in vars(runner).values():
-        if isinstance(loop, BaseLoop) and hasattr(loop, 'evaluator'):
-            phase = 'test' if 'val_evaluator' in roots else 'val'
+    for loop in loops:
+        if hasattr(loop, 'evaluator'):
+            phase = 'test' if isinstance(loop, TestLoop) or 'val_evaluator' in roots else 'val'
             roots[f'{phase}_evaluator'] = loop.evaluator
             roots[f'{phase}_dataset'] = loop.dataloader.dataset
     return dict(

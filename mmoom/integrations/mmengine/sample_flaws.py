@@ -44,12 +44,19 @@ def describe(index: int, images: Sequence[Tensor], targets: Targets, mixed: bool
         instances=targets.count,
         mixed=mixed,
         largest=largest_value(images),
+        original_size=_original_size(targets.metainfo),
     )
     sample.flaws += [flaw for image in images for flaw in value_flaws(image, 'pixel values')]
     sample.flaws += [flaw for element in targets.elements for flaw in _target_flaws(element)]
     if targets.boxes is not None:
         _check_boxes(sample, targets.boxes.detach().cpu().float(), targets.metainfo)
     return sample
+
+
+def _original_size(metainfo: list[dict[str, Any]]) -> tuple[int, ...]:
+    shape = metainfo[0].get('ori_shape') if len(metainfo) == 1 else None
+    is_plain = isinstance(shape, (tuple, list)) and all(type(side) is int for side in shape)
+    return tuple(shape[:2]) if is_plain and shape else ()
 
 
 def _target_flaws(element: BaseDataElement) -> Iterator[str]:

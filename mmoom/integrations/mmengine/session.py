@@ -79,6 +79,7 @@ class Session:
                     'optim_wrapper.update_params(loss) instead.',
                 )
         except BaseException:
+            self.step.conclude_after_error()
             self.close()  # `after_train` won't be called
             raise
         for name, count in self.step.counters().items():
