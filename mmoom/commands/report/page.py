@@ -29,7 +29,8 @@ def _section(run: Run, anchor: str) -> Element:
     section = tag('section', tag('h2', f'Run {run.name}'), note(summary.extent(run)), id=anchor)
     section.extend(map(note, run.left_out))
     if stop := summary.stop_of(run):
-        section.append(tag('p', tag('b', f'Stopped at {stop.step}. '), stop.message, css='stop'))
+        section.append(tag('p', tag('b', f'Stopped at {stop.step}.'), css='stop'))
+    section.extend(_what_to_do(run))
     counts = [tag('li', tag('b', f'{n:,}'), f' {what}') for what, n in summary.tally(run).items()]
     section.append(tag('ul', *(counts or [tag('li', summary.no_faults(run))]), css='tally'))
     main_curves, other_curves = curves_of(run)
@@ -40,6 +41,12 @@ def _section(run: Run, anchor: str) -> Element:
     for part in (_leaks, _samples, _plans, _events):
         section.extend(part(run))
     return section
+
+
+def _what_to_do(run: Run) -> list[Element]:
+    steps = [tag('li', step) for step in run.advice.next_steps()]
+    todo = [tag('h3', 'What to do'), tag('ol', *steps, css='todo')] if steps else []
+    return [*todo, *(tag('p', verdict, css='verdict') for verdict in summary.verdicts(run))]
 
 
 def _chart(run: Run, curves: list[str]) -> list[Element]:

@@ -46,10 +46,6 @@ def stop_of(run: Run) -> Incident | None:
     return next((item for item in run.incidents if item.action == 'stop'), None)
 
 
-def next_steps(run: Run) -> list[str]:
-    return run.advice.next_steps()
-
-
 def verdicts(run: Run) -> list[str]:
     """On the time and the weights. A line that was left out may have been a change to training."""
     weights = run.advice.on_weights()
@@ -89,7 +85,7 @@ def summarize(run: Run) -> str:
         lines.append(f'... and {more:,} more.')
     if stop := stop_of(run):
         lines.append(f'Stopped at {stop.step}.')
-    todo = [f'{number}. {step}' for number, step in enumerate(next_steps(run), 1)]
+    todo = [f'{number}. {step}' for number, step in enumerate(run.advice.next_steps(), 1)]
     lines = [*['What to do:'] * bool(todo), *todo, *verdicts(run), *lines, *run.left_out]
     return '\n  '.join(map(printable, [f'Run {run.name}: {extent(run)}', *lines]))
 
