@@ -15,8 +15,8 @@ _CHANGES = {
     ('oom', 'split'): 'batches were split',
     ('oom', 'skip'): 'samples that did not fit were left out',
     ('data', 'leave_out'): 'bad samples were left out of their batches',
+    ('data', 'skip'): 'batches with a bad sample were skipped',
     ('data', 'retry'): 'BatchNorm used its running statistics for a lone sample',
-    ('oom', 'cpu'): 'a call drew other random numbers on the CPU',
     ('non_finite', 'retry_fp32'): 'steps were run again in fp32',
     ('non_finite', 'skip'): 'random numbers were drawn anew after a skip',
     ('divergence', 'skip'): 'random numbers were drawn anew after a skip',
@@ -120,7 +120,7 @@ class Advice:
 
     def _note_change(self, event: Mapping[str, Any]) -> None:
         kind, action, at = event['kind'], event['action'], event['iter']
-        if action == 'skip' and kind != 'oom':
+        if action == 'skip' and kind in ('non_finite', 'divergence'):
             self.steps['skipped'].add(at)
         if action == 'retry_fp32':
             self.steps['fp32'].add(at)
@@ -128,8 +128,8 @@ class Advice:
         if any(count > 1 for count in chunks) or (kind, action) == ('oom', 'cpu'):
             self.steps['rounding'].add(at)
         is_change = event.get('exact') is False or action in ('retry_fp32', 'leave_out')
-        if is_change and (kind, action) in _CHANGES:
-            self.changes[_CHANGES[kind, action]] = None
+        if is_change:
+            self.changes[_CHANGES.get((kind, action), 'a rescue was not exact')] = None
 
 
 def _fixes_for(event: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

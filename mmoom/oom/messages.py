@@ -41,7 +41,7 @@ class OOMMessages:
         self._context = context
         self._journal = context.journal
         self._has_explained = False
-        self._has_split = False
+        self._has_split = self._has_rounded = False
 
     def rescued(self, step: Transaction, rescue: Rescue, failed: Outcome) -> None:
         samples, message, plan = self._samples(step, failed), self._ran_out(failed), rescue.plan
@@ -59,6 +59,7 @@ class OOMMessages:
         if samples:
             heaviest = max(samples, key=lambda sample: (math.prod(sample.size), sample.instances))
             message += f' The heaviest sample was {heaviest.name_and_size}.'
+        self._has_rounded |= not plan.is_bit_exact
         if plan.parts > 1 and not self._has_split:
             self._has_split = True
             message += f' {self._what_splitting_changes(rescue.growth)} exact_only=True forbids it.'
@@ -68,15 +69,18 @@ class OOMMessages:
         details = dict(plan=plan.as_data(), exact=is_exact, **_details(failed, samples))
         self._journal.record('oom', action, message, **details)
 
-    def keeps_splitting(self, plan: Plan) -> None:
+    def keeps_plan(self, step: Transaction, rescue: Rescue) -> None:
         """A resumed run starts with the plans that it had, and must still say what they change."""
-        if not self._has_split:
-            self._has_split = True
-            message = (
-                f'iteration {self._journal.iteration} was {plan.describe(False)}, as before the '
-                f'resume. {self._what_splitting_changes(None)}'
-            )
-            self._journal.record('oom', 'split', message, plan=plan.as_data(), exact=False)
+        plan, is_split = rescue.plan, rescue.plan.parts > 1
+        if plan.is_bit_exact or (self._has_split if is_split else self._has_rounded):
+            return
+        is_exact = _is_exact(step, rescue)
+        message = (
+            f'iteration {self._journal.iteration} kept the plan from before the resume: '
+            f'{plan.describe(is_exact)}.' + f' {self._what_splitting_changes(None)}' * is_split
+        )
+        self._has_rounded, self._has_split = True, self._has_split or is_split
+        self._journal.record('oom', plan.action, message, plan=plan.as_data(), exact=is_exact)
 
     def moved_gradient_copy(self, step: Transaction, failed: Outcome, size: int) -> None:
         message = (

@@ -209,8 +209,7 @@ class OOMPolicy(Policy):
                 self._messages.rescued(step, rescue, surprise)
             elif level < known:
                 self._messages.relaxed(step, rescue)
-            if plan.parts > 1:
-                self._messages.keeps_splitting(plan)
+            self._messages.keeps_plan(step, rescue)
         if outcome.done and level:
             self._counters[_COUNTERS[plan.action]] += 1
         if (

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from mmengine.evaluator import BaseMetric
+
+from mmoom import TrainingStopped
+from tests.support import card, faults
+from tests.support.data import file_name
+from tests.support.runs import build
+
+HOOK = dict(type='AutoBatchHook')
+
+
+class Counting(BaseMetric):
+    """It has counted a batch's first sample by the time that it fails on the second."""
+
+    default_prefix = 'test'
+
+    def __init__(self, fails):
+        super().__init__()
+        self.fails, self.total, self.seen = fails, torch.zeros(()), 0
+
+    def process(self, data_batch, data_samples):
+        for sample in data_samples:
+            if sample['img_id'] == 3:
+                self.fails(sample['scores'])
+            self.results.append(sample['img_id'])
+            self.total += sample['scores'].sum().cpu()
+            self.seen += 1
+
+    def compute_metrics(self, results):
+        return dict(order=list(results), total=float(self.total), seen=self.seen)
+
+
+def validate(folder, hooks, fails, **val):
+    run = build('toy', hooks, work_dir=folder, val=dict(length=6, **val), log_level='WARNING')
+    run.runner.val_evaluator.metrics[:] = [Counting(fails)]
+    run.runner.hooks[:] = [hook for hook in run.runner.hooks if 'mmoom' in type(hook).__module__]
+    return run, run.runner.val()
+
+
+def once():
+    pending = [faults.fail_allocation]
+    return lambda _: pending and pending.pop()()
+
+
+def test_a_metric_that_runs_out_counts_each_sample_once(tmp_path):
+    run, metrics = validate(tmp_path / 'guarded', [HOOK], once())
+    assert metrics == validate(tmp_path / 'stock', [], lambda _: None)[1]
+    (event,) = run.events('oom', 'cpu')
+    assert 'Counting' in event['message'] and file_name(3) in event['message']
+    assert 'process' not in vars(run.runner.val_evaluator.metrics[0])
+
+
+@card.needs_cuda
+def test_a_metric_too_large_for_the_gpu_runs_on_the_cpu(tmp_path):
+    _, metrics = validate(tmp_path / 'a', [HOOK], lambda x: x.is_cuda and faults.fail_allocation())
+    assert metrics == validate(tmp_path / 'b', [], lambda _: None)[1]
+
+
+def test_a_metric_that_fits_nowhere_stops_with_the_image_and_its_size(tmp_path):
+    with pytest.raises(TrainingStopped, match=rf'Counting ran out.*{file_name(3)} \(48x48'):
+        validate(tmp_path, [HOOK], faults.fail_allocation, batch=1, sizes={3: 48})
+
+
+def test_any_other_error_of_a_metric_is_left_alone(tmp_path):
+    with pytest.raises(KeyError, match='absent'):
+        validate(tmp_path, [HOOK], lambda _: {}['absent'])
