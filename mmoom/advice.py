@@ -20,6 +20,7 @@ _CHANGES = {
     ('non_finite', 'retry_fp32'): 'steps were run again in fp32',
     ('non_finite', 'skip'): 'random numbers were drawn anew after a skip',
     ('divergence', 'skip'): 'random numbers were drawn anew after a skip',
+    ('divergence', 'trained'): 'it trained on a spike',
     ('divergence', 'rewind'): 'the run was rewound',
     ('rollback', 'incomplete'): 'a failed step was not rolled back whole',
 }
@@ -43,15 +44,18 @@ class Advice:
     changes: dict[str, None] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     first_iteration: int | None = None
+    has_checked_values: bool = False
+    has_stopped: bool = False
 
     def add(self, event: Mapping[str, Any]) -> None:
         kind, action, at = event['kind'], event['action'], event['iter']
         if event['phase'] == 'train' and self.first_iteration is None and kind != 'checkpoint':
             self.first_iteration = at
+        self.has_checked_values |= kind in ('loss', 'non_finite')
         if action == 'sample':
             return
         if action == 'stop':
-            self.stop = self.stop or event.get('message', '')
+            self.stop, self.has_stopped = self.stop or event.get('message', ''), True
         if kind == 'time':
             self.seconds = self.seconds or dict(event.get('seconds', {}))
         is_too_large = kind == 'oom' and action in ('skip', 'stop')
@@ -110,9 +114,13 @@ class Advice:
         if self.changes:
             reasons = ', '.join([*self.changes, *[f'and it had {skipped}'] * bool(count)])
             return f'{weights} differ from those of a run without faults: {reasons}.'
+        if self.has_stopped:  # perhaps because the weights were spoiled
+            return f'Up to the stop, mmoom changed no update{f", but for {skipped}" * bool(count)}.'
         if count:
             return f'{weights} are those of a run that never saw its {skipped}{rounding}.'
-        return f'{weights} are those of a run without faults{rounding}: mmoom changed no update.'
+        unchanged = f'{weights} are those of a run without faults{rounding}: '
+        unchecked = ' Without NaNSkipHook, nothing looked for NaN.' * (not self.has_checked_values)
+        return f'{unchanged}mmoom changed no update.{unchecked}'
 
     def lines(self) -> Iterator[str]:
         yield from (f'{number}. {step}' for number, step in enumerate(self.next_steps(), 1))
@@ -127,7 +135,7 @@ class Advice:
         chunks = dict(event.get('plan', {}).get('recompute', ())).values()
         if any(count > 1 for count in chunks) or (kind, action) == ('oom', 'cpu'):
             self.steps['rounding'].add(at)
-        is_change = event.get('exact') is False or action in ('retry_fp32', 'leave_out')
+        is_change = event.get('exact') is False or action in ('retry_fp32', 'leave_out', 'trained')
         if is_change:
             self.changes[_CHANGES.get((kind, action), 'a rescue was not exact')] = None
 
@@ -141,6 +149,8 @@ def _fixes_for(event: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield f'1 {event.get("cause", action)}', message
     if kind == 'non_finite' and action == 'predictions':
         yield '2 predictions', f'Check the evaluation: {message}'
+    if kind == 'divergence' and action == 'trained':
+        yield '3 spike', "To skip spikes, put in custom_hooks: dict(type='mmoom.DivergenceHook')"
     if kind == 'divergence' and action == 'rewind' and (event.get('lr_scale') or 1) < 1:
         line = f"dict(type='mmoom.DivergenceHook', lr_scale={event['lr_scale']:.3g})"
         yield (

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 from mmoom.advice import Advice
 from mmoom.errors import TrainingStopped
@@ -51,6 +52,17 @@ class Journal:
         self.record(kind, 'stop', message, logging.ERROR, **details)
         self._last_stop = message
         return TrainingStopped(message)
+
+    def conclude(self, everyones: Sequence[Advice]) -> None:
+        """The log's last lines, from each rank's `advice`."""
+        with self.optional('say what to do next'):
+            advice = copy.deepcopy(everyones[0])
+            for other in everyones[1:]:
+                advice.merge(other)
+            advice.stop = ''  # it has just been logged, and the traceback ends with it
+            has_steps = bool(advice.next_steps())
+            if lines := ['what to do next:'] * has_steps + list(advice.lines()):
+                self.say('\n'.join(lines), logging.WARNING if has_steps else logging.INFO)
 
     @contextmanager
     def recording_stops(self) -> Iterator[None]:

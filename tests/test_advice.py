@@ -69,6 +69,18 @@ def test_a_healthy_run_says_that_nothing_was_changed(train):
     ]
 
 
+def test_a_run_that_trained_on_a_spike_is_not_called_free_of_faults(train):
+    spike = faults.Inject('criterion', [12], lambda value: value * 1e3)
+    fix, weights = last_lines(train('toy', [*ALL_HOOKS, spike], iters=14))
+    assert "dict(type='mmoom.DivergenceHook')" in fix and weights.endswith('trained on a spike.')
+
+
+@pytest.mark.parametrize('hook', ['AutoBatchHook', 'MemoryLeakHook'])
+def test_a_run_without_checks_for_nan_says_so(train, hook):
+    (weights,) = last_lines(train('toy', [dict(type=hook)], dataset=dict(faults={3: 'nan'})))
+    assert weights.startswith('The weights') and weights.endswith('nothing looked for NaN.')
+
+
 def advice_on(*events):
     advice = Advice()
     for event in events:

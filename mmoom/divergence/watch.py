@@ -39,11 +39,15 @@ class SpikeWatch(Policy):
         elif context.doubt is None:
             samples = step.samples()
             mark_bright(samples, self._history.largest_input)
-            account = SpikeReport([RankReport(spikes, samples)]).account()
+            report = SpikeReport([RankReport(spikes, samples)])
             on_rank = f' on rank {context.peers.rank}' * (context.peers.size > 1)
-            text = f'Iteration {context.journal.iteration} trained on a spike{on_rank}: {account}'
+            at = context.journal.iteration
+            text = f'Iteration {at} trained on a spike{on_rank}: {report.account()}'
             is_explained = any(sample.flaws for sample in samples)
-            context.doubt = context.journal.iteration, not is_explained, text
+            context.doubt = at, not is_explained, text
+            details = dict(report.details(), ranks=[context.peers.rank])
+            message = f'{text} DivergenceHook would have skipped it.'
+            context.journal.record('divergence', 'trained', message, **details)
         if self._calm_steps >= WINDOW:
             context.doubt = None
         return outcome

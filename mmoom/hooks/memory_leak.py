@@ -8,6 +8,7 @@ from mmengine.hooks import Hook, LoggerHook
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import Runner
 
+from mmoom.hooks.base import GuardHook
 from mmoom.integrations.mmengine.checkpoint import (
     bytes_to_save,
     remember_epoch_start,
@@ -99,6 +100,9 @@ class MemoryLeakHook(Hook):
 
     def after_train(self, runner: Runner) -> None:
         self._watch = None
+        if not any(isinstance(hook, GuardHook) for hook in runner.hooks):  # or that one does it
+            journal = journal_of(runner)
+            journal.conclude(peers_of(runner).gather(journal.advice))
 
     def _watch_results(self, runner: Runner, phase: str, batch_idx: int) -> None:
         journal = journal_of(runner, phase, batch_idx)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import logging
 import time
 from typing import Any, Sequence
 
-from mmoom.advice import Advice
 from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.step.context import RunContext
@@ -29,9 +27,13 @@ class GuardedStep:
         self.context = context
         self._policies = policies
         self._timing = Timing()
+        self._has_started = False
 
     def __call__(self, work: Work) -> Any:
         step = None
+        if not self._has_started:  # after a resume, the events say nothing of earlier iterations
+            self._has_started = True
+            self.context.journal.record('time', 'start', 'guarding from here on.', logging.DEBUG)
         with self.context.journal.recording_stops():
             try:
                 step = Transaction(self.context, work, self._policies)
@@ -88,29 +90,18 @@ class GuardedStep:
         for policy in self._policies:
             policy.summarise()
         self._note_time()
-        self._advise(self.context.peers.gather(self.context.journal.advice))
+        journal = self.context.journal
+        journal.conclude(self.context.peers.gather(journal.advice))
 
     def conclude_after_error(self) -> None:
-        """Other ranks may be gone, so it tells what this one knows. The error itself comes next."""
+        """Other ranks may be gone, so it tells what this one knows."""
         self._note_time()
-        advice = copy.copy(self.context.journal.advice)
-        advice.stop = ''
-        self._advise([advice])
+        self.context.journal.conclude([self.context.journal.advice])
 
     def _note_time(self) -> None:
         if seconds := self._timing.as_data():
             message = 'Seconds in training steps, and those lost to faults.'
             self.context.journal.record('time', 'summary', message, logging.DEBUG, seconds=seconds)
-
-    def _advise(self, everyones: Sequence[Advice]) -> None:
-        with self.context.journal.optional('say what to do next'):
-            advice = copy.deepcopy(everyones[0])
-            for other in everyones[1:]:
-                advice.merge(other)
-            has_steps = bool(advice.next_steps())
-            if lines := ['what to do next:'] * has_steps + list(advice.lines()):
-                level = logging.WARNING if has_steps else logging.INFO
-                self.context.journal.say('\n'.join(lines), level)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, so that a checkpoint loads without mmoom. docs/events.md has the format."""

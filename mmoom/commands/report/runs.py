@@ -19,6 +19,7 @@ _LABELS = {
     ('non_finite', 'overflow'): 'fp16 overflow: left to GradScaler',
     ('divergence', 'skip'): 'spike: skipped',
     ('divergence', 'rewind'): 'diverged: rewound',
+    ('divergence', 'trained'): 'spike: trained on',
     ('divergence', 'warn'): 'divergence: warning',
     ('oom', 'collect'): 'out of memory: retried',
     ('oom', 'recompute'): 'out of memory: recomputed',

@@ -10,6 +10,14 @@ def test_the_summary_counts_a_step_once_however_many_ranks_record_it(tmp_path):
     (run,) = find_runs(tmp_path)
     assert [line.strip() for line in summarize(run).splitlines()] == [
         'Run 20250301_090000: 2 ranks, recorded up to iteration 60',
+        'What to do:',
+        '1. The run stopped. Memory is about to run out.',
+        '2. Fix or remove these samples: data/flat.png (Box 1 has no area.). `mmoom check CONFIG` '
+        'looks for others.',
+        '3. Clear or bound `model.history`, which keeps growing.',
+        '4. Evaluation batches did not fit. To spare the retries, add --cfg-options '
+        'val_dataloader.batch_size=1',
+        'Up to the stop, mmoom changed no update, but for 2 skipped batches.',
         '2 x non-finite: skipped',
         '1 x out of memory: recomputed',
         '1 x out of memory: split the batch',
@@ -20,7 +28,7 @@ def test_the_summary_counts_a_step_once_however_many_ranks_record_it(tmp_path):
         'Plan: recompute 2 blocks (exact), iteration 20',
         'Plan: split the batch in 2 (approximate), val batch 3 after iteration 30',
         'Sample: data/flat.png: Box 1 has no area.',
-        'Stopped at iteration 60: Memory is about to run out.',
+        'Stopped at iteration 60.',
     ]
 
 
@@ -61,7 +69,8 @@ def test_only_a_sample_that_no_plan_fitted_is_blamed_for_memory(tmp_path):
 
 def test_growth_that_is_no_leak_is_not_called_one(tmp_path):
     events_of(tmp_path).write('leak', 'train', 9, 'report', gauge='device', cause='fragmentation')
-    assert summarize(find_runs(tmp_path)[0]).splitlines()[1:] == ['  1 x fragmentation grows']
+    summary = summarize(find_runs(tmp_path)[0])
+    assert summary.endswith('\n  1 x fragmentation grows') and 'leak' not in summary.lower()
 
 
 def test_kinds_and_fields_from_a_later_mmoom_do_no_harm(tmp_path):
