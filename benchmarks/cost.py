@@ -1,4 +1,4 @@
-"""What the three hooks cost on a healthy step, alone and under DDP.
+"""What the hooks cost on a healthy step, alone and under DDP.
 
     python3 -m benchmarks cost [--pairs N] [narrowed] [control] [full] [scaling] [ddp] [votes]
     python3 -m benchmarks --device cuda cost gpu
@@ -95,7 +95,7 @@ def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) ->
             loop.run_iter(batch)
             wait_for_the_device()
             row[side] = time.perf_counter() - start
-    assert not run.events('non_finite', 'skip') and not run.events('oom')
+    assert not run.events('non_finite', 'skip') and not any(map(run.events, ('oom', 'divergence')))
     if devices.name() != 'cuda':  # a GPU's default kernels don't repeat themselves
         runs.assert_same(*(runner.model.state_dict() for runner in both))
     return times[WARM_UP:]
@@ -172,7 +172,8 @@ def control(pairs: int) -> Iterator[str]:
 
 def full(pairs: int) -> Iterator[str]:
     for name, size in (('rtmdet_tiny', 640), ('faster_rcnn_r50', 320)):
-        yield row_for(f'{name}, 2 x {size} px', alone(name, pairs, batch=2, size=size))
+        times = alone(name, pairs, [*runs.ALL_HOOKS, runs.DIVERGENCE], batch=2, size=size)
+        yield row_for(f'{name}, 2 x {size} px, with DivergenceHook too', times)
 
 
 def scaling(pairs: int) -> Iterator[str]:

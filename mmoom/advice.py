@@ -39,6 +39,7 @@ class Advice:
 
     stop: str = ''
     files: dict[str, str] = field(default_factory=dict)
+    spike_files: dict[str, int] = field(default_factory=dict)  # and the iteration that named each
     steps: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     fixes: dict[str, str] = field(default_factory=dict)
     changes: dict[str, None] = field(default_factory=dict)
@@ -61,8 +62,14 @@ class Advice:
         is_too_large = kind == 'oom' and action in ('skip', 'stop')
         for sample in event.get('samples', ()):
             flaws = sample.get('flaws') or ["doesn't fit in memory"] * is_too_large
-            if flaws and sample.get('file') and len(self.files) < _MOST_KEPT:
-                self.files.setdefault(sample['file'], ' and '.join(flaws))
+            file = sample.get('file')
+            if flaws and file and file not in self.files and len(self.files) < _MOST_KEPT:
+                self.files[file] = ' and '.join(flaws)
+                self.spike_files.update({file: at} if kind == 'divergence' else {})
+        # Those spikes came from weights that had diverged, and not from their samples.
+        for file, named_at in list(self.spike_files.items()) if action == 'rewind' else ():
+            if event.get('since', at) <= named_at <= at:
+                del self.files[file], self.spike_files[file]
         self.fixes.update(_fixes_for(event))
         if event['phase'] == 'train':
             self._note_change(event)
@@ -155,7 +162,7 @@ def _fixes_for(event: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         line = f"dict(type='mmoom.DivergenceHook', lr_scale={event['lr_scale']:.3g})"
         yield (
             '3 rate',
-            f'The learning rate was too high. For a new run, put in custom_hooks: {line}',
+            f'The learning rate had to be lowered. For a new run, put in custom_hooks: {line}',
         )
     if kind == 'leak' and event.get('holder') and event.get('cause') != 'shortage':
         fix = (

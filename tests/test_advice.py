@@ -88,6 +88,15 @@ def advice_on(*events):
     return advice
 
 
+def test_samples_are_not_blamed_for_the_spikes_of_weights_that_had_diverged():
+    def spike(at):
+        samples = [dict(file=f'{at}.jpg', flaws=['a high loss'])]
+        return dict(kind='divergence', action='skip', iter=at, samples=samples)
+
+    rewind = dict(kind='divergence', action='rewind', iter=32, since=30, to=1)
+    assert list(advice_on(spike(9), spike(30), spike(31), rewind).files) == ['9.jpg']
+
+
 def test_the_most_important_step_comes_first():
     flawed = [dict(file=f'{number}.jpg', flaws=['has NaN pixels']) for number in range(7)]
     steps = advice_on(

@@ -242,8 +242,8 @@ class DivergencePolicy(SpikeWatch):
                 f' It has happened before, so the learning rate is now {self._lr_scale:.3g} of '
                 'the one that the log shows.'
             )
-        details: dict[str, Any] = dict(to=state.iteration, lr_scale=self._lr_scale, exact=False)
-        self._journal.record('divergence', 'rewind', message, **details)
+        details: dict[str, Any] = dict(since=since, to=state.iteration, lr_scale=self._lr_scale)
+        self._journal.record('divergence', 'rewind', message, exact=False, **details)
         return Outcome(recipe, Status.SPIKE)
 
     def _investigate(self, step: Transaction, spikes: list[Spike]) -> SpikeReport:

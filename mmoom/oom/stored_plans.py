@@ -20,7 +20,9 @@ def cache_as_data(cache: PlanCache) -> list[dict[str, Any]]:
 def exact_as_data(plans: Sequence[Plan] | None) -> dict[str, Any]:
     if plans is None:
         return dict(exact=None)
-    return dict(exact=[one.recompute for one in plans], on_device=[one.on_device for one in plans])
+    allowances = [one.on_device for one in plans]
+    offloading = dict(on_device=allowances) if any(one is not None for one in allowances) else {}
+    return dict(exact=[one.recompute for one in plans], **offloading)
 
 
 def exact_from_data(state: dict[str, Any]) -> list[Plan]:

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from mmoom import Guard
+from mmoom.cli import main
 from mmoom.commands.report.write import write_report
 from mmoom.events import read_events
-from tests.support.runs import ALL_HOOKS, Call
+from tests.commands.fit.configs import write_config
+from tests.support.runs import ALL_HOOKS, DIVERGENCE, Call
 
 HERE = Path(__file__).parent
 
@@ -20,6 +22,7 @@ HERE = Path(__file__).parent
     [
         ('events_v1.jsonl', ['image_0007.png', 'model.head.history', 'recompute']),
         ('events_v1_rarer.jsonl', ['fp32', 'split', 'CPU', 'stopped']),
+        ('events_v1_with_divergence.jsonl', ['image_0023.png', 'rewound', 'lr_scale=0.5', 'took']),
     ],
 )
 def test_events_of_version_1_are_read_and_reported(tmp_path, name, words):
@@ -45,7 +48,8 @@ def resumed_with(state, train, tmp_path):
         runner.call_hook('before_save_checkpoint', checkpoint=saved)
 
     resume = dict(resume=True, load_from=str(tmp_path / 'stored.pth'))
-    run = train('toy', [*ALL_HOOKS, Call(before_train_epoch=save)], iters=2, **resume)
+    hooks = [*ALL_HOOKS, *[DIVERGENCE] * ('divergence' in state), Call(before_train_epoch=save)]
+    run = train('toy', hooks, iters=2, **resume)
     return run, saved['mmoom']
 
 
@@ -60,6 +64,8 @@ def sample(name):
         ('state_v2', 'state_v2'),
         ('state_v1_with_plans', 'state_v2_with_plans'),
         ('state_v2_with_plans', 'state_v2_with_plans'),
+        ('state_v2_with_offloading', 'state_v2_with_offloading'),
+        ('state_v2_with_divergence', 'state_v2_with_divergence'),
     ],
 )
 def test_checkpoint_state_is_taken_back_whole(train, tmp_path, stored, expected):
@@ -73,6 +79,13 @@ def test_a_guards_state_is_taken_back_whole(stored):
     guard = Guard(model, torch.optim.SGD(model.parameters(), lr=0.1))
     guard.load_state_dict(sample(stored))
     assert guard.state_dict() == sample('guard_state_v2')
+
+
+def test_a_saved_step_of_version_1_is_replayed(tmp_path, capsys):
+    config = ['--config', str(write_config(tmp_path)), '--cfg-options', 'model.depth=1']
+    assert main(['replay', str(HERE / 'step_v1.step'), *config]) == 0
+    said = capsys.readouterr().out
+    assert 'The fault came back' in said and 'The sample: data/image_0003.png.' in said
 
 
 def test_state_from_a_newer_release_is_passed_over_with_a_warning(train, tmp_path):

@@ -97,7 +97,8 @@ def test_a_stored_sample_resumes_with_its_plans_and_counters(train, tmp_path):
     settings = dict(batch=4, size=32, dataset=dataset, changes=dict(dropout=0.0, frozen_norm=True))
     first_block = faults.Inject('backbone.0.0', {2}, lambda _: None)
     run = resumed(train, tmp_path, state, first_block, **settings)
-    assert [event['action'] for event in run.events('oom')] == ['summary']
+    kept, _ = run.events('oom')
+    assert 'kept the plan from before the resume' in kept['message'] and 'error' not in kept
     summary = run.events('oom')[0]
     assert (summary['recomputed_batches'], summary['split_batches'], first_block.fired) == (2, 2, 2)
     assert_same(run.weights, train('toy', epochs=2, iters=2, **settings).weights, atol=1e-6)
