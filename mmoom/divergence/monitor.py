@@ -58,8 +58,7 @@ class SpikeMonitor(Monitor):
         terms = [
             (name, value, loss.weight)
             for loss in self._losses
-            for name, value in {'loss': loss.total, **loss.terms}.items()
-            if 'loss' in str(name) and isinstance(value, Tensor)
+            for name, value in {'loss': loss.total, **_loss_terms(loss)}.items()
         ]
         leap = scale * 0 if self._before is None else growth(self._joined(), self._before).max()
 
@@ -88,3 +87,9 @@ class SpikeMonitor(Monitor):
 
     def _joined(self) -> Tensor:
         return torch.cat(list(self._now.values()))
+
+
+def _loss_terms(loss: Loss) -> dict[str, Tensor]:
+    """A model also logs accuracies, and may log plain numbers."""
+    terms = loss.terms.items()
+    return {name: one for name, one in terms if 'loss' in str(name) and isinstance(one, Tensor)}

@@ -68,9 +68,8 @@ class DivergencePolicy(SpikeWatch):
     def _lr_scale(self) -> float:
         return self._options.lr_scale * 0.5**self._halvings
 
-    def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
+    def _judge(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         at = self._journal.iteration
-        self._note_first_inputs(step)
         if not step.has_failed and (rewound := self._before_step(step, recipe, inner)):
             return rewound
         outcome = inner(recipe)

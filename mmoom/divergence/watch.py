@@ -29,6 +29,12 @@ class SpikeWatch(Policy):
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         self._note_first_inputs(step)
+        try:
+            return self._judge(step, recipe, inner)
+        finally:
+            self._monitor = None  # it would keep the step's batch and copies alive
+
+    def _judge(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         outcome = inner(recipe)
         if not outcome.done or self._monitor is None:
             return outcome
@@ -45,7 +51,7 @@ class SpikeWatch(Policy):
             text = f'Iteration {at} trained on a spike{on_rank}: {report.account()}'
             is_explained = any(sample.flaws for sample in samples)
             context.doubt = at, not is_explained, text
-            details = dict(report.details(), ranks=[context.peers.rank])
+            details: dict[str, Any] = dict(report.details(), ranks=[context.peers.rank])
             message = f'{text} DivergenceHook would have skipped it.'
             context.journal.record('divergence', 'trained', message, **details)
         if self._calm_steps >= WINDOW:

@@ -81,8 +81,10 @@ class ExactPlans:
         """Is each plan expected to fit now? With no profile, all are."""
         if self._profile is None:
             return [True] * len(plans)
-        room, host_room = self._room(), self._offloader.host_room()
-        too_much = self._too_much if trusts_failures else math.inf
+        too_much, limit = self._too_much, self._stated_limit
+        if not trusts_failures:
+            too_much = limit = math.inf
+        room, host_room = self._room(limit), self._offloader.host_room()
 
         def fits(plan: Plan) -> bool:
             peak, saved = self._estimate(plan, pixels)
@@ -103,10 +105,10 @@ class ExactPlans:
         if self._profile is not None and self._estimate(plan, pixels).peak >= self._too_much:
             self._too_much = self._stated_limit = math.inf
 
-    def _room(self) -> float:
+    def _room(self, stated_limit: float) -> float:
         optimizer = self._context.optimizer
         state = bytes_of(optimizer.state)
-        room = min(self._budget.capacity() - self._budget.in_use(), self._stated_limit - state)
+        room = min(self._budget.capacity() - self._budget.in_use(), stated_limit - state)
         # The next step also has the optimizer's state.
         copies = 1 if isinstance(optimizer, torch.optim.SGD) else 2
         return room if optimizer.state else room - copies * self._gradient_bytes()

@@ -83,6 +83,7 @@ class OOMPolicy(Policy):
         self._counters: Counter[str] = Counter()
         self._exact = ExactPlans(context, budget, self._offloader)
         self._cache = PlanCache()
+        self._fitted: set[Load] = set()  # with the stock step, before memory first ran out
         self._has_run_out = self._is_retrying = self._uses_host_calls = False
         self._optimizer_has_room: bool | None = None
         with context.journal.optional('read memory use'):
@@ -99,6 +100,8 @@ class OOMPolicy(Policy):
             outcome = inner(recipe)
             if outcome.done:
                 self._headroom.after_step(step.work.batch)
+                with self._context.journal.optional("note a batch's size"):
+                    self._fitted.add(Load.of(step.work.batch.loads()))
             elif outcome.status is Status.OUT_OF_MEMORY:
                 self._has_run_out = True
                 outcome = self._search(step, recipe, inner, stock_failure=outcome)
@@ -184,11 +187,15 @@ class OOMPolicy(Policy):
                 collect_garbage()
                 continue
             failed.append(level)
+            if self._own_fault(outcome) and self._has_fitted(load):  # there is less room now
+                self._fitted.clear()
             if level >= known:  # the lighter plans were only tested, and were expected to fail
                 if surprise is None:
                     garbage = self._peers.highest(collect_garbage().tensor_bytes)[0]
                 surprise = outcome
                 self._exact.find(step, self._measurer, size, pixels)
+                if garbage:  # every pass leaves more, the profile's too
+                    collect_garbage()
                 self._messages.activations = self._exact.activations
                 plans = self._candidates(size)
                 expected = self._expected_after(outcome, plans, level, pixels)
@@ -223,10 +230,14 @@ class OOMPolicy(Policy):
     def _needed(self, load: Load, pixels: int, size: int) -> Plan:
         """A new size of batch starts from its estimate, but only a failure can cost exactness."""
         needed = self._cache.needed(load)
-        if load in self._cache.entries:
+        if load in self._cache.entries or self._has_fitted(load):
             return needed
         plans = self._candidates(size)
         return max(needed, plans[first_fitting(plans, self._exact.fitting(plans, pixels))])
+
+    def _has_fitted(self, load: Load) -> bool:
+        """Counts of instances vary from batch to batch, and only a crowd takes much memory."""
+        return any(map(load._replace(instances=load.instances - 1).within, self._fitted))
 
     def _agree_on_opening(
         self, load: Load, pixels: int, size: int, need: Plan

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mmoom.utils.tensors import floats_in, values_of
@@ -84,12 +86,17 @@ def listed(names: Sequence[str], most: int = _MOST_NAMED) -> str:
 
 
 def largest_value(images: Sequence[Tensor]) -> float:
-    """The largest finite magnitude."""
-    found = [values for image in images if (values := values_of(image)) is not None]
-    sizes = [
-        one.detach().abs() if one.is_complex() else one.detach().float().abs() for one in found
-    ]
-    return max((float(one.nan_to_num(posinf=0).max()) for one in sizes if one.numel()), default=0.0)
+    """The largest magnitude in the finite images. It makes no copy, since memory may be full."""
+    found = (values_of(image) for image in images if not image.is_complex())
+    ends = [end for one in found if one is not None and one.numel() for end in _ends(one.detach())]
+    return max((abs(end) for end in ends if math.isfinite(end)), default=0.0)
+
+
+def _ends(values: Tensor) -> tuple[float, float]:
+    try:
+        return float(values.min()), float(values.max())
+    except RuntimeError:  # torch has no such kernel for some types, such as uint16
+        return _ends(values.float()) if values.dtype != torch.float32 else (0.0, 0.0)
 
 
 def value_flaws(tensor: Tensor, noun: str) -> list[str]:

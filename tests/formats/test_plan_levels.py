@@ -99,6 +99,6 @@ def test_a_stored_sample_resumes_with_its_plans_and_counters(train, tmp_path):
     run = resumed(train, tmp_path, state, first_block, **settings)
     kept, _ = run.events('oom')
     assert 'kept the plan from before the resume' in kept['message'] and 'error' not in kept
-    summary = run.events('oom')[0]
+    (summary,) = run.events('oom', 'summary')
     assert (summary['recomputed_batches'], summary['split_batches'], first_block.fired) == (2, 2, 2)
     assert_same(run.weights, train('toy', epochs=2, iters=2, **settings).weights, atol=1e-6)

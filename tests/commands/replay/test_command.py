@@ -13,7 +13,7 @@ from tests.support.toy import Toy
 
 
 @MODELS.register_module(force=True)
-class Faulty(Toy):
+class Buggy(Toy):
     """It has a bug that only sample 5 meets, and a mask that is infinite on purpose."""
 
     def __init__(self, bug):
@@ -43,7 +43,7 @@ def replay(capsys):
 
 
 def saved_step(folder, model='toy', bug=None, hooks=('NaNSkipHook',), length=8, **dataset):
-    more = dict(model=dict(type='Faulty', bug=bug)) if bug else {}
+    more = dict(model=dict(type='Buggy', bug=bug)) if bug else {}
     path = write_config(folder, model if not bug else 'toy', 2, dict(length=length, **dataset))
     options = dict(more, custom_hooks=[dict(type=f'mmoom.{name}') for name in hooks])
     if bug == 'error':
@@ -88,7 +88,7 @@ def test_an_error_is_narrowed_to_its_sample_and_line(tmp_path, replay, monkeypat
     monkeypatch.setattr('pdb.post_mortem', opened.append)
     said = replay(saved_step(tmp_path, bug='error'), '--debug')
     assert 'IndexError: no such class' in said and f'The sample: data/{file_name(5)}.' in said
-    assert f'raised in the model (Faulty), at {__file__}:' in said and len(opened) == 1
+    assert f'raised in the model (Buggy), at {__file__}:' in said and len(opened) == 1
 
 
 def test_the_debugger_opens_at_the_bad_operator(tmp_path, replay, monkeypatch):
