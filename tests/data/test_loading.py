@@ -1,0 +1,163 @@
+"""A sample that can't be loaded is left out and named. Any other error reaches the user."""
+
+import pickle
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from mmengine.dataset import DefaultSampler
+from mmengine.registry import DATA_SAMPLERS
+from PIL import Image
+
+from mmoom import TrainingStopped
+from mmoom.commands.report.write import write_report
+from mmoom.data.files import bad_file_behind
+from mmoom.data.loading import TolerantDataset
+from tests.support import faults
+from tests.support.image_files import cut, picture, save, write_set
+from tests.support.runs import assert_same
+
+HOOK = dict(type='NaNSkipHook')
+
+
+@DATA_SAMPLERS.register_module(force=True)
+class OwnSampler(DefaultSampler):
+    pass
+
+
+def loader(dataset, batch=2, workers=0, sampler='DefaultSampler', **more):
+    sampler = dict(type=sampler, **{'shuffle': False, **more.pop('order', {})})
+    return dict(dataset=dataset, batch_size=batch, num_workers=workers, sampler=sampler, **more)
+
+
+class Without(faults.AroundStep):
+    """The reference: these files never reach the model."""
+
+    def __init__(self, *names):
+        super().__init__()
+        self.names = names
+
+    def around(self, runner, step, data, optim_wrapper):
+        kept = [not s.img_path.endswith(self.names) for s in data['data_samples']]
+        data = {key: [v for v, keep in zip(data[key], kept) if keep] for key in data}
+        return step(data, optim_wrapper=optim_wrapper)
+
+
+@pytest.mark.parametrize(
+    ('workers', 'sampler', 'loop'),
+    [
+        (0, 'OwnSampler', {}),
+        (1, 'InfiniteSampler', {}),
+        (1, 'OwnSampler', dict(epochs=1)),
+    ],
+)
+def test_damaged_and_missing_files_are_left_out_and_named(train, tmp_path, workers, sampler, loop):
+    settings = dict(train_dataloader=loader(write_set(tmp_path), 2, workers, sampler), **loop)
+    reference = train('toy', [Without('3.png', '4.png')], **settings)
+    cut(tmp_path / '3.png')
+    (tmp_path / '4.png').unlink()
+    run = train('toy', [HOOK], **settings)
+    assert_same(run.weights, reference.weights)
+    assert [
+        (event['iter'], sample['file'], sample['flaws'])
+        for event in run.events('data', 'leave_out')
+        for sample in event['samples']
+    ] == [
+        (2, str(tmp_path / '3.png'), ["a file that can't be decoded"]),
+        (3, str(tmp_path / '4.png'), ['a file that is missing']),
+    ]
+    assert '2 x bad data: left samples out' in write_report(Path(run.runner.work_dir))
+
+
+@pytest.mark.parametrize(('batch', 'workers'), [(1, 0), (2, 1)])
+def test_a_batch_that_is_lost_whole_is_skipped(train, tmp_path, batch, workers):
+    """Workers that already run with a sampler of the user's own can't be replaced."""
+    settings = dict(train_dataloader=loader(write_set(tmp_path), batch, workers, 'OwnSampler'))
+    reference = train('toy', [faults.Omit({2 // batch})], **settings)
+    cut(tmp_path / '2.png')
+    run = train('toy', [HOOK], **settings)
+    assert_same(run.weights, reference.weights)
+    assert '2.png' in run.events('data', 'skip')[0]['message']
+
+
+def test_replaced_workers_draw_the_same_samples_and_random_numbers(train, tmp_path):
+    dataset = write_set(tmp_path, noise=True)
+    given = loader(dataset, 2, 1, 'InfiniteSampler', order=dict(shuffle=True))
+    run = train('toy', [HOOK], train_dataloader=given)
+    assert_same(run.weights, train('toy', train_dataloader=given).weights)
+    assert type(run.runner.train_dataloader.dataset).__name__ == 'Pictures'
+
+
+def test_mmdets_batches_by_aspect_ratio_keep_their_order_with_new_workers(train, tmp_path):
+    pytest.importorskip('mmdet.datasets')
+    dataset = write_set(tmp_path, changes={i: dict(width=9) for i in (0, 3, 7)})
+    batches = dict(type='mmdet.AspectRatioBatchSampler')
+    settings = dict(
+        train_dataloader=loader(dataset, 2, 1, 'InfiniteSampler', batch_sampler=batches)
+    )
+    reference = train('toy', [Without('4.png')], **settings)
+    cut(tmp_path / '4.png')
+    assert_same(train('toy', [HOOK], **settings).weights, reference.weights)
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_a_bug_in_a_transform_reaches_the_user(train, tmp_path, workers):
+    dataset = write_set(tmp_path, changes={3: dict(seg_map_path='never_opened.png')}, bug=3)
+    with pytest.raises(KeyError, match='a bug'):
+        train('toy', [HOOK], train_dataloader=loader(dataset, workers=workers))
+
+
+def test_a_wrong_folder_stops_the_run_with_advice(train, tmp_path):
+    dataset = dict(write_set(tmp_path), data_prefix=dict(img_path='elsewhere'))
+    with pytest.raises(TrainingStopped, match=r'3 batches in a row.*is missing.*data_prefix'):
+        train('toy', [dict(HOOK, max_consecutive=3)], train_dataloader=loader(dataset))
+
+
+def test_validation_goes_on_without_a_damaged_file(train, tmp_path):
+    given = loader(write_set(tmp_path, 4), batch=1)
+    cut(tmp_path / '1.png')
+    validation = dict(val_dataloader=given, val_evaluator=dict(type='Predictions'), val_cfg={})
+    run = train('toy', [HOOK], iters=1, **validation)
+    seen = run.runner.val_evaluator.metrics[0].seen
+    assert [sample['img_path'][-5:] for sample in seen] == ['0.png', '2.png', '3.png']
+    (event,) = run.events('data', 'leave_out')
+    assert (event['phase'], event['iter']) == ('val', 2) and '1.png' in event['message']
+
+
+def blamed(read, *args):
+    try:
+        read(*args)
+    except Exception as error:
+        return bad_file_behind(error)
+    raise AssertionError('it did not raise')
+
+
+@pytest.mark.parametrize(
+    'read',
+    [
+        lambda path: Image.open(path).convert('RGB'),
+        lambda path: cv2.imread(str(path)).shape,
+        lambda path: np.load(path.with_suffix('.npy')),
+    ],
+)
+def test_a_file_is_blamed_whichever_library_reads_it(tmp_path, read):
+    path = save(tmp_path / 'with space.png', picture())
+    np.save(path.with_suffix('.npy'), picture())
+    cut(path), cut(path.with_suffix('.npy'))
+    assert blamed(read, path).path.startswith(str(tmp_path / 'with space.'))
+
+
+def test_sound_files_and_a_machines_faults_are_not_blamed(tmp_path):
+    def out_of_handles(path):
+        raise OSError(24, 'Too many open files', str(path))
+
+    path = save(tmp_path / 'a.png', picture())
+    assert blamed(lambda path: cv2.imread(str(path))[99, 99], path) is None
+    assert blamed(lambda record: open('palette.txt'), dict(img_path=str(path))) is None  # noqa: SIM115
+    assert blamed(out_of_handles, tmp_path / 'absent.png') is None
+
+
+def test_the_stand_in_for_a_dataset_reaches_a_spawned_worker():
+    copied = pickle.loads(pickle.dumps(TolerantDataset([4, 5])))
+    assert type(copied) is TolerantDataset and isinstance(copied, list) and copied[1] == 5
