@@ -20,6 +20,7 @@ BENCHMARKS = {
     'divergence': (stacks.STABLE, 'runs that diverge, and false alarms; it takes that folder too'),
     'sweep': (stacks.STABLE, "the toolboxes' shipped configs"),
     'leak_detection': (stacks.STABLE, 'how soon leaks are named, and false alarms'),
+    'check': (stacks.STABLE, "`mmoom check`'s time and memory, and the look at a step's targets"),
     'explain_stream': (stacks.STABLE, '`mmoom explain` on long logs'),
 }
 

@@ -27,8 +27,7 @@ def limits_of(parts: Iterable[tuple[str, Mapping[str, Any]]]) -> ClassLimits:
     for name, settings in parts:
         if name.startswith('language_model'):  # its labels are places in a prompt
             return ClassLimits(None, None, frozenset([_USUAL_IGNORED]))
-        count = settings.get('num_classes')
-        if type(count) is int and count > 0 and not _AGNOSTIC.search(name):
+        if (count := _count_in(settings)) and not _AGNOSTIC.search(name):
             counts[name] = count
         if type(settings.get('ignore_index')) is int:
             ignored.add(settings['ignore_index'])
@@ -36,11 +35,26 @@ def limits_of(parts: Iterable[tuple[str, Mapping[str, Any]]]) -> ClassLimits:
     heads = {name: n for name, n in counts.items() if 'head' in name.lower()} or counts
     if not heads:
         return ClassLimits(None, None, frozenset(ignored | {_USUAL_IGNORED}))
-    sparse = [n for name, n in heads.items() if not _DENSE.search(name)] or heads.values()
+    sparse = [n for name, n in heads.items() if not _DENSE.search(name)] or [*heads.values()]
+    dense = [n for name, n in heads.items() if _DENSE.search(name)] or [max(sparse)]
     if all(value < 0 for value in ignored):  # such as torch's own default, -100
         ignored.add(_USUAL_IGNORED)
     # A mask for one sigmoid output holds 0 and 1.
-    return ClassLimits(max(sparse), max(2, *heads.values()), frozenset(ignored))
+    return ClassLimits(_tightest(sparse), max(2, _tightest(dense)), frozenset(ignored))
+
+
+def _count_in(settings: Mapping[str, Any]) -> int:
+    """A panoptic head reads masks of all classes, though it may predict fewer."""
+    own, things, stuff = (
+        count if type(count := settings.get(f'num_{kind}classes')) is int else 0
+        for kind in ('', 'things_', 'stuff_')
+    )
+    return max(own, things + stuff, 0)
+
+
+def _tightest(counts: Sequence[int]) -> int:
+    """Targets must fit every head, but for the binary ones, which predict edges or objectness."""
+    return min((count for count in counts if count > 2), default=max(counts))
 
 
 def class_names_of(dataset: Any) -> Sequence[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Callable, ContextManager
 
-from mmoom.step.recipe import Recipe, Status, Until
+from mmoom.step.recipe import Recipe, Until
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Part
 
@@ -34,20 +34,23 @@ def is_about_a_lone_value(text: str) -> bool:
 
 
 def rejected_alone(
-    step: Transaction, allowing_one: Callable[[], ContextManager[None]]
-) -> tuple[dict[int, str], bool]:
-    """Run each sample alone. Returns this rank's rows that are rejected again, with the errors,
-    and whether any sample of any rank ran through. All ranks make the same number of passes.
+    step: Transaction, allowing_one: Callable[[], ContextManager[None]], has_trained: bool
+) -> dict[int, str] | None:
+    """Run each sample alone, and return this rank's rows that are rejected again, with the errors.
+
+    None, on all ranks, unless that shows samples to be the cause: some fail, and others run.
+    With batches of one, the others are those that the model `has_trained` on.
     """
-    size, peers = step.work.batch.size, step.context.peers
-    rejected, any_ran = {}, False
+    batch, peers = step.work.batch, step.context.peers
+    size, rejected = batch.size, {}
+    any_ran = has_trained and size == 1 and batch.is_understood
     for row in range(peers.highest(size)[0]):
         # A rank with fewer samples repeats its last.
         row = min(row, size - 1)
         part = Part([row]) if size > 1 else Part()
         outcome = step.attempt(Recipe([part], Until.LOSS).within(allowing_one))
-        any_ran |= outcome.status is Status.HEALTHY
+        any_ran |= all(fault.rank != peers.rank for fault in outcome.faults)
         for fault in outcome.faults:
             if fault.rank == peers.rank and is_about_a_sample(fault.text):
                 rejected[row] = fault.text
-    return rejected, any_ran
+    return rejected if all(peers.highest(bool(rejected), any_ran)) else None

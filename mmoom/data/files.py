@@ -8,6 +8,7 @@ import os
 import re
 import traceback
 import warnings
+from types import FrameType
 from typing import Any, Iterator, NamedTuple
 
 import cv2
@@ -19,6 +20,8 @@ _LOOKS_LIKE_A_FILE = re.compile(r'[^\n\0]{1,4000}\.[A-Za-z]\w{1,4}')
 _IN_A_MESSAGE = re.compile(r"""(?='([^'\n]+)')|(?="([^"\n]+)")|(?=: (.+)$)|(\S+)""", re.MULTILINE)
 # They say something about the process or the machine, and nothing about a file.
 _OF_THE_MACHINE = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EPIPE, errno.EINTR)
+# cv2.imread returns None for a missing file, and the next line fails on that.
+_GOT_NOTHING = re.compile(r'NoneType|\.empty\(\)')
 _RECORD_KEYS = ('img_path', 'filename', 'file_name')
 MISSING = 'a file that is missing'
 
@@ -54,10 +57,10 @@ def bad_file_behind(error: Exception) -> BadFile | None:
         ]
     for path in dict.fromkeys(candidates):
         flaw = file_flaw(path)
-        # A bare name that isn't a file here may be relative to a folder that we don't know.
-        if flaw and (flaw != MISSING or record or _is_missed(path, error)):
+        if flaw and (flaw != MISSING or _is_missed(path, error)):
             return BadFile(path, flaw)
-    if record is None and _is_a_failed_read(error):
+    # As for bytes from an archive or a database. Pillow's errors about them have no errno.
+    if isinstance(error, OSError) and not error.errno and _is_pillow_decoding(frames):
         return BadFile('', f'a file that raised "{type(error).__name__}: {error}"'[:300])
     return None
 
@@ -131,11 +134,17 @@ def _filenames(error: BaseException) -> list[str]:
 
 
 def _is_missed(path: str, error: Exception) -> bool:
-    return path in _paths_in(error) or os.path.isdir(os.path.dirname(path))
+    """A path may be absent without harm: it is optional, or a key in another storage."""
+    is_named = path in str(error) or path in _filenames(error)
+    if isinstance(error, OSError):
+        return is_named
+    got_nothing = isinstance(error, AssertionError) or bool(_GOT_NOTHING.search(str(error)))
+    return (is_named or got_nothing) and os.path.isdir(os.path.dirname(path))
 
 
-def _is_a_failed_read(error: Exception) -> bool:
-    return isinstance(error, OSError) and not isinstance(error, (ConnectionError, TimeoutError))
+def _is_pillow_decoding(frames: list[FrameType]) -> bool:
+    own = [one.f_code.co_name for one in frames if one.f_globals.get('__package__') == 'PIL']
+    return 'open' in own or 'load' in own
 
 
 def _paths_in(error: BaseException) -> Iterator[str]:

@@ -162,10 +162,9 @@ class DataPolicy(Policy, Monitor):
                     break
                 recipe, is_allowed = recipe.within(self._allowing_one), True
             else:
-                rejected, any_ran = complaints.rejected_alone(step, self._allowing_one)
-                # If no sample has ever run, the fault is more likely in the model.
-                is_shown = any_ran or self._limit.ever_trained
-                if not (self._peers.highest(bool(rejected))[0] and is_shown):
+                has_trained = self._limit.ever_trained
+                rejected = complaints.rejected_alone(step, self._allowing_one, has_trained)
+                if rejected is None:
                     failure = f'rank {culprit.rank} failed: {culprit.text}'
                     raise error or self._journal.stop('error', failure)
                 bad = {row: [f'what raised "{text[:200]}"'] for row, text in rejected.items()}

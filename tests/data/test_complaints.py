@@ -48,9 +48,15 @@ def test_batches_of_one_are_skipped_until_the_limit():
         trained(F.cross_entropy, good, bad, bad, max_consecutive=2)
 
 
-def test_a_complaint_about_every_sample_from_the_start_is_the_users_own():
+@pytest.mark.parametrize('earlier', [[], [(X, GOOD)]])
+def test_a_complaint_about_every_sample_is_the_users_own(earlier):
     with pytest.raises(IndexError, match='Target 3 is out of bounds'):
-        trained(F.cross_entropy, (X, GOOD + 3))
+        trained(F.cross_entropy, *earlier, (X, GOOD + 3))
+
+
+def test_a_complaint_about_a_batch_that_cannot_be_split_is_the_users_own():
+    with pytest.raises(IndexError, match='Target 5 is out of bounds'):
+        trained(F.cross_entropy, (X, GOOD), (X, BAD, torch.ones(7)))
 
 
 def test_a_complaint_that_no_sample_causes_alone_is_the_users_own():

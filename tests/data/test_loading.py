@@ -1,5 +1,6 @@
 """A sample that can't be loaded is left out and named. Any other error reaches the user."""
 
+import io
 import pickle
 from pathlib import Path
 
@@ -14,9 +15,10 @@ from mmoom import TrainingStopped
 from mmoom.commands.report.write import write_report
 from mmoom.data.files import bad_file_behind
 from mmoom.data.loading import TolerantDataset
+from mmoom.integrations.mmengine.private import started_iterator
 from tests.support import faults
 from tests.support.image_files import cut, picture, save, write_set
-from tests.support.runs import assert_same
+from tests.support.runs import Call, assert_same
 
 HOOK = dict(type='NaNSkipHook')
 
@@ -24,6 +26,17 @@ HOOK = dict(type='NaNSkipHook')
 @DATA_SAMPLERS.register_module(force=True)
 class OwnSampler(DefaultSampler):
     pass
+
+
+@pytest.fixture
+def train(train):
+    """A worker that is left to the garbage collector takes five seconds to end."""
+    runners = []
+    yield lambda model, hooks=(), **more: train(
+        model, [*hooks, Call(before_run=runners.append)], **more
+    )
+    for runner in runners:
+        getattr(started_iterator(runner.train_loop), '_shutdown_workers', lambda: None)()
 
 
 def loader(dataset, batch=2, workers=0, sampler='DefaultSampler', **more):
@@ -156,6 +169,23 @@ def test_sound_files_and_a_machines_faults_are_not_blamed(tmp_path):
     assert blamed(lambda path: cv2.imread(str(path))[99, 99], path) is None
     assert blamed(lambda record: open('palette.txt'), dict(img_path=str(path))) is None  # noqa: SIM115
     assert blamed(out_of_handles, tmp_path / 'absent.png') is None
+
+
+def test_a_bug_is_not_blamed_on_a_file_that_is_absent_without_harm(tmp_path):
+    def fails(error, *_):
+        raise error
+
+    in_a_database = dict(img_path='train/1.jpg')
+    assert blamed(fails, KeyError('a bug'), in_a_database) is None
+    assert blamed(fails, KeyError('a bug'), str(tmp_path / 'optional_mask.png')) is None
+    assert blamed(fails, PermissionError('the cache is read-only')) is None
+    assert blamed(lambda path: cv2.imread(path).shape, str(tmp_path / 'absent.png'))
+
+
+def test_bytes_that_pillow_cannot_decode_are_blamed_without_a_name(tmp_path):
+    content = save(tmp_path / 'a.png', picture()).read_bytes()[:200]
+    bad = blamed(lambda: Image.open(io.BytesIO(content)).convert('RGB'))
+    assert not bad.path and 'truncated' in bad.flaw
 
 
 def test_the_stand_in_for_a_dataset_reaches_a_spawned_worker():

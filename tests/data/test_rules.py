@@ -43,8 +43,16 @@ def test_values_outside_the_classes(dtype):
         ({'roi_head.bbox_head X': 80, 'roi_head.semantic_head X': 183}, (80, 183)),
         ({'backbone.timm_model X': 1000, 'head LinearClsHead': 10}, (10, 10)),
         ({'decode_head X': 1}, (1, 2)),
+        ({'decode_head X': 150, 'auxiliary_head X': 19}, (19, 19)),
+        ({'decode_head X': 19, 'auxiliary_head.2 STDCHead': 2}, (19, 19)),
         ({'bbox_head X': 80, 'language_model BertModel': None}, (None, None)),
     ],
 )
 def test_the_number_of_classes_comes_from_the_heads_that_read_them(parts, expected):
     assert limits_of((name, dict(num_classes=n)) for name, n in parts.items())[:2] == expected
+
+
+def test_a_panoptic_head_reads_masks_of_things_and_stuff():
+    semantic = dict(num_classes=54, num_things_classes=80, num_stuff_classes=53)
+    parts = [('bbox_head X', dict(num_classes=80)), ('semantic_head X', semantic)]
+    assert limits_of(parts)[:2] == (80, 133)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Hashable, NamedTuple, Sequence
+from typing import Container, Hashable, NamedTuple, Sequence
 
 MOST_FILES = 1000
 MOST_PICTURES = 24
@@ -35,6 +35,10 @@ class Group:
         self.count += other.count
         for entry in other.entries:
             self._keep(entry)
+
+    def discard(self, files: Container[str]) -> None:
+        kept = [entry for entry in self.entries if entry.file not in files]
+        self.count, self.entries = self.count - len(self.entries) + len(kept), kept
 
     def _keep(self, entry: Entry) -> None:
         if len(self.entries) < MOST_FILES:

@@ -24,8 +24,8 @@ class Finding(NamedTuple):
 
     @property
     def heading(self) -> str:
-        count = f', {self.group.count:,}' if self.kind.fix else ''
-        return f'{self.kind.title} ({self.split}{count})'
+        count = f'{self.group.count:,} in ' if self.kind.fix else ''
+        return f'{self.kind.title} ({count}{self.split})'
 
 
 def findings_of(splits: Sequence[Split]) -> list[Finding]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from typing import Any, Callable
+from typing import Any, BinaryIO, Callable
 
 import numpy as np
 from PIL import Image
@@ -16,7 +16,9 @@ from mmoom.data.files import file_flaw
 # In powers of two. An 8-bit image is 7 or 8 of them from one of 0 to 1, and 4 from a 12-bit one.
 _BRIGHTER, _DARKER = 4, 7
 _MODES = {'1': 'black and white', 'L': 'grey', 'LA': 'grey with alpha', 'P': 'a palette'}
-_END_OF_JPEG = b'\xff\xd9'
+_START_OF_JPEG, _END_OF_JPEG = b'\xff\xd8', b'\xff\xd9'
+_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
+_JPEG_MODES = {1: 'grey', 3: 'RGB', 4: 'CMYK'}
 
 
 def note_pixels(image: np.ndarray, file: str, findings: Findings) -> None:
@@ -29,28 +31,44 @@ def note_pixels(image: np.ndarray, file: str, findings: Findings) -> None:
     if not math.isfinite(peak):
         findings.add('pixel-range', Entry(file, 'it has NaN or infinite values'))
     elif peak:  # a black tile says nothing about its range
-        detail = f'its {image.dtype} values reach {peak:.6g}'
+        detail = f'its {image.dtype.type.__name__} values reach {peak:.6g}'
         findings.looks['pixel-range', math.floor(math.log2(peak))].add(Entry(file, detail))
 
 
 def note_file(path: str, findings: Findings) -> None:
     """Look at the file's own format, which a loader hides, and for a JPEG that is cut off."""
     try:
-        with open(path, 'rb') as file, warnings.catch_warnings():
-            warnings.simplefilter('ignore')
+        with open(path, 'rb') as file:
             start = file.read(26)
-            image = Image.open(file)
-            file.seek(max(0, os.fstat(file.fileno()).st_size - 64))
-            may_be_cut = image.format == 'JPEG' and _END_OF_JPEG not in file.read()
+            is_jpeg = start.startswith(_START_OF_JPEG)
+            mode = _jpeg_mode(file) if is_jpeg else _mode(file, start)
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 64))
+            may_be_cut = is_jpeg and _END_OF_JPEG not in file.read()
     except Exception:  # it is on another storage, or in a format that only its loader knows
         return
-    mode = _MODES.get(image.mode, image.mode)
-    # Pillow reads a 16-bit colour PNG as 8-bit.
-    if image.mode.startswith('I;16') or (image.format == 'PNG' and start[24] == 16):
-        mode = '16-bit'
     findings.looks['converted', mode].add(Entry(path, f'it is {mode}'))
     if may_be_cut and file_flaw(path):  # OpenCV may fill the missing rows with grey
         findings.add('damaged-file', Entry(path, 'a JPEG file that is cut off'))
+
+
+def _mode(file: BinaryIO, start: bytes) -> str:
+    with warnings.catch_warnings():
+        warnings.simplefilter('ignore')
+        image = Image.open(file)
+    # Pillow reads a 16-bit colour PNG as 8-bit.
+    if image.mode.startswith('I;16') or (image.format == 'PNG' and start[24] == 16):
+        return '16-bit'
+    return _MODES.get(image.mode, image.mode)
+
+
+def _jpeg_mode(file: BinaryIO) -> str:
+    """Pillow takes a sixth of a small file's decoding time to read this one byte."""
+    place = file.seek(2)
+    while (segment := file.read(10))[0] == 0xFF and segment[1] != 0xFF:
+        if segment[1] in _JPEG_FRAMES:
+            return _JPEG_MODES[segment[9]]
+        place = file.seek(place + 2 + int.from_bytes(segment[2:4], 'big'))
+    return _mode(file, b'')  # there is padding between its segments
 
 
 def judge_pixels(findings: Findings) -> None:
@@ -64,9 +82,7 @@ def judge_pixels(findings: Findings) -> None:
     )
     named = {e.file for kind in ('channels', 'pixel-range') for e in _entries(findings, kind)}
     _judge(findings, 'converted', lambda own, usual: True, '{detail}, and most are {usual}')
-    if group := findings.groups.get('converted'):  # those that it doesn't convert are faults
-        kept = [entry for entry in group.entries if entry.file not in named]
-        group.count, group.entries = group.count - len(group.entries) + len(kept), kept
+    findings.groups['converted'].discard(named)  # those that it doesn't convert are faults
     findings.looks.clear()
 
 

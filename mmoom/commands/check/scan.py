@@ -7,6 +7,7 @@ from typing import Any, Mapping
 from mmoom.commands.check.annotations import source_of
 from mmoom.commands.check.datasets import Split, sources_of
 from mmoom.commands.check.findings import Entry, Findings, Group
+from mmoom.commands.check.kinds import KINDS
 from mmoom.commands.check.parallel import run_on_all_cores
 from mmoom.commands.check.pipeline import PipelineCheck
 from mmoom.commands.check.pixels import judge_pixels
@@ -38,9 +39,7 @@ def scan(split: Split, limits: ClassLimits) -> None:
     found = run_on_all_cores(check_whole, indices, f'{split.name}: pipeline')
     if split.name == 'train' and 'no-targets' not in findings.groups:
         _note_no_targets(found, source_of(sources[0][0]), 'after the pipeline')
-    # A fault that the records have shown would be listed twice, or under a mosaic's main image.
-    for kind in findings.groups:
-        found.groups.pop(kind, None)
+    _drop_repeats(found, findings)
     findings.merge(found)
     findings.totals['samples'] += 0 if has_records else count
     findings.totals['through the pipeline'] = len(indices)
@@ -60,6 +59,15 @@ def note_last_batch(split: Split, loader: Mapping[str, Any]) -> None:
     if size > 1 and len(split.dataset) % size == 1:
         detail = f'{len(split.dataset):,} samples at a batch size of {size}'
         split.findings.add('last-batch', Entry('train_dataloader', detail))
+
+
+def _drop_repeats(found: Findings, earlier: Findings) -> None:
+    """A fault that the records have shown would be listed twice, or under a mosaic's main image."""
+    for kind in earlier.groups:
+        found.groups.pop(kind, None)
+    faulty = (group for kind, group in earlier.groups.items() if KINDS[kind].is_fault)
+    named = {entry.file for group in faulty for entry in group.entries}
+    found.groups['pipeline'].discard(named)
 
 
 def _note_no_targets(found: Findings, source: str, where: str) -> None:

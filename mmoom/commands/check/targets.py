@@ -53,9 +53,8 @@ def _note_labels(
 
 def _note_overhang(found: np.ndarray, size: Sequence[int], file: str, findings: Findings) -> None:
     """Formats differ by one pixel in where they count from."""
-    left, top = found[:, :2].min(0)
-    right, bottom = found[:, 2:].max(0)
-    if (most := max(-left, -top, right - size[1], bottom - size[0])) > 1:
+    left, top, right, bottom = found.T.tolist()
+    if (most := max(-min(left), -min(top), max(right) - size[1], max(bottom) - size[0])) > 1:
         findings.add('overhang', Entry(file, f'by {most:.3g} pixels'))
 
 
