@@ -16,7 +16,9 @@ _ABOUT_A_SAMPLE = re.compile(
     r'|bounding boxes should have positive height and width|Expected target boxes to be a tensor'
     r'|boxes\d must be in .x0, y0, x1, y1|assert \(boxes\d\[:, 2:\] >= boxes\d\[:, :2\]\)'
 )
-_ABOUT_AN_INDEX = re.compile(r'^IndexError|out of (bounds|range)')
+_ABOUT_AN_INDEX_OR_SIZE = re.compile(
+    r"^IndexError|out of (bounds|range)|equal size|size mismatch|must match|sizes? don't match"
+)
 _ABOUT_A_LONE_VALUE = re.compile('Expected more than 1 value per channel when training')
 
 
@@ -24,8 +26,9 @@ def is_about_a_sample(text: str) -> bool:
     return bool(_ABOUT_A_SAMPLE.search(text))
 
 
-def is_about_an_index(text: str) -> bool:
-    return bool(_ABOUT_AN_INDEX.search(text)) or is_about_a_sample(text)
+def may_be_about_a_target(text: str) -> bool:
+    """Bugs raise these too, so they count only where a target is known to be flawed."""
+    return bool(_ABOUT_AN_INDEX_OR_SIZE.search(text)) or is_about_a_sample(text)
 
 
 def is_about_a_lone_value(text: str) -> bool:

@@ -139,7 +139,7 @@ class DataPolicy(Policy, Monitor):
             outcome = step.attempt(trial.within(IndexChecks().applied))
             if outcome.status is Status.OUT_OF_MEMORY:
                 outcome = step.attempt(trial.within(torch.no_grad).within(IndexChecks().applied))
-            failed = any(complaints.is_about_an_index(fault.text) for fault in outcome.faults)
+            failed = any(complaints.may_be_about_a_target(one.text) for one in outcome.faults)
             if self._screen and (failed or outcome.status is Status.HEALTHY):
                 self._screen.note_trial(flaws, failed)
             flaws = flaws if failed else []
@@ -167,7 +167,7 @@ class DataPolicy(Policy, Monitor):
                 if rejected is None:
                     failure = f'rank {culprit.rank} failed: {culprit.text}'
                     raise error or self._journal.stop('error', failure)
-                bad = {row: [f'what raised "{text[:200]}"'] for row, text in rejected.items()}
+                bad = {row: [messages.rejected_with(text)] for row, text in rejected.items()}
                 if not self._leave_out(step, bad, Contents(step.work.batch.size)):
                     break
             self._error, outcome = None, inner(recipe)

@@ -38,6 +38,7 @@ class Screen:
 
     def flaws(self, samples: Sequence[HostTargets]) -> list[Flaw]:
         found = [flaw for row, one in enumerate(samples) for flaw in self._flaws_of(row, one)]
+        found += _misfit_masks(samples)
         return [flaw for flaw in found if flaw.is_certain or self._is_open(flaw.kind)]
 
     def note_trial(self, flaws: Sequence[Flaw], failed: bool) -> None:
@@ -64,6 +65,17 @@ class Screen:
             for kind, rows in boxes.box_flaws(targets.boxes, targets.size).items():
                 if kind in ('non-finite', 'outside'):  # a head may turn them into an index
                     yield Flaw(row, kind, boxes.in_words(kind, len(rows)))
+
+
+def _misfit_masks(samples: Sequence[HostTargets]) -> list[Flaw]:
+    """If no mask has its image's size, the pipeline scales them on purpose."""
+    shapes = {row: one.mask.shape for row, one in enumerate(samples) if one.mask is not None}
+    misfits = {row: shape for row, shape in shapes.items() if shape[-2:] != samples[row].size}
+    return [
+        Flaw(row, 'mask size', f"a mask of shape {shape}, which doesn't fit its image")
+        for row, shape in misfits.items()
+        if len(misfits) < len(shapes)
+    ]
 
 
 def has_targets(samples: Sequence[HostTargets]) -> bool | None:

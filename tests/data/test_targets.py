@@ -8,7 +8,7 @@ from mmengine.structures import PixelData
 from torch import nn
 
 from mmoom import TrainingStopped
-from tests.support import faults
+from tests.support import faults, syncs
 from tests.support.data import file_name
 from tests.support.runs import Call, assert_same
 from tests.support.toy import Toy
@@ -53,9 +53,9 @@ def labelled(value, *ids):
     return changed(lambda sample: sample.gt_instances.labels.fill_(value), *ids)
 
 
-def masked(value, *ids):
+def masked(value, *ids, side=16):
     def add(sample):
-        sample.gt_sem_seg = PixelData(data=torch.zeros(1, 16, 16, dtype=torch.long))
+        sample.gt_sem_seg = PixelData(data=torch.zeros(1, side, side, dtype=torch.long))
         sample.gt_sem_seg.data[0, 0, :2] = torch.tensor([255, value])
 
     return changed(add, *ids)
@@ -93,6 +93,7 @@ def counted(train, hooks, transforms=(), model=None, **settings):
             'the label 2 (the classes are 0 to 1)',
         ),
         (dict(reads='masks'), [masked(2), masked(300, 3)], 'the mask value 300 (the classes are 0'),
+        (dict(reads='masks'), [masked(2), masked(2, 3, side=8)], 'a mask of shape (1, 8, 8)'),
         (dict(reads='boxes'), [moved(torch.nan, 3)], 'a non-finite box'),
         (dict(reads='boxes'), [moved(40, 3)], 'a box outside the image'),
     ],
@@ -128,6 +129,22 @@ def test_a_model_that_takes_other_labels_trains_as_without_the_hook_and_is_soon_
     reference = counted(train, [], model=model, iters=14, transforms=[labelled(2)])
     assert_same(run.weights, reference.weights)
     assert not run.events('data') and passes.fired == 14 + 10
+
+
+@pytest.mark.parametrize('side', [16, 8])
+def test_looking_at_sound_masks_adds_no_pass_and_no_wait_for_the_device(train, side):
+    stock, guarded = syncs.EachIteration(), syncs.EachIteration()
+    counted(train, [stock], [masked(2, side=side)], iters=5)
+    counted(train, [HOOK, guarded], [masked(2, side=side)], iters=5)
+    assert guarded.counts[3:] == [count + 2 for count in stock.counts[3:]]
+
+
+def test_an_unrelated_error_in_a_batch_with_a_bad_sample_reaches_the_user(train):
+    def bug(_):
+        raise IndexError('a bug')
+
+    with pytest.raises(IndexError, match='a bug'):
+        counted(train, [HOOK, faults.Inject('head', {1}, bug)], [moved(40, 3)])
 
 
 def test_bad_labels_and_nan_count_towards_one_limit(train):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import card, plain, zoo
+from tests.support import bad_data, card, plain, zoo
 from tests.support import distributed as jobs
 
 pytestmark = pytest.mark.xdist_group('ranks')  # one worker keeps the processes
@@ -136,6 +136,25 @@ def test_promises_never_span_a_bucket_in_unusual_models(on_ranks, kind):
 
 def test_an_error_that_a_failed_ranks_zeros_caused_does_not_end_the_run(on_ranks):
     assert on_ranks(2, jobs.zeros_raise_on_the_healthy_rank) == [1, 0]
+
+
+@pytest.mark.parametrize('counts', [1, 2])
+def test_a_bad_label_on_one_rank_is_skipped_by_all(on_ranks, counts):
+    assert on_ranks(2, bad_data.label_on_one_rank, counts=counts) == [[(1, 1), (4, 0)]] * 2
+
+
+def test_damaged_files_on_one_rank_are_skipped_and_named_by_all(on_ranks):
+    assert on_ranks(2, bad_data.damaged_files_on_one_rank) == [[['5.png', '7.png'], ['8.png']]] * 2
+
+
+def test_a_fault_that_stays_on_one_rank_stops_all(on_ranks):
+    first, second = on_ranks(2, bad_data.labels_that_stay_bad)
+    assert first == second and '(rank 1) has the label 7' in first
+
+
+@pytest.mark.only_on('cpu', reason='on a device, a label out of range is an assert')
+def test_a_complaint_under_guard_is_answered_by_all_ranks_together(on_ranks):
+    on_ranks(2, bad_data.complaints_under_guard)
 
 
 def test_a_sharded_optimizer_works_and_is_saved_by_all_ranks_together(on_ranks):
