@@ -45,7 +45,7 @@ class Cost(NamedTuple):
 
 @DATASETS.register_module()
 class OnDemand:
-    """It holds no records, so any growth is the check's own. Every sample has a fault."""
+    """It holds no records, so any growth is the check's own. One sample in 80 has a fault."""
 
     def __init__(self, length: int) -> None:
         self.length = length
@@ -54,7 +54,7 @@ class OnDemand:
         return self.length
 
     def get_data_info(self, index: int) -> dict[str, Any]:
-        instances = [dict(bbox=[0, 0, 9, 9], bbox_label=len(CLASSES))]
+        instances = [dict(bbox=[0, 0, 9, 9], bbox_label=1 + index % len(CLASSES))]
         return dict(img_path=f'{index}.jpg', height=480, width=640, instances=instances)
 
     __getitem__ = get_data_info
@@ -165,7 +165,7 @@ def memory(folder: Path) -> None:
     for length in (COCO_IMAGES, 10 * COCO_IMAGES):
         dataset = dict(type='mmengine.OnDemand', length=length)
         cost = cost_of(run_check, folder, dataset, length, 'faults')
-        print(f'{length:,} bad samples: {cost.largest_process_mib:.0f} MiB, {cost.seconds:.0f} s.')
+        print(f'{length:,} samples: {cost.largest_process_mib:.0f} MiB, {cost.seconds:.0f} s.')
 
 
 def step(_: Path) -> None:
