@@ -6,31 +6,20 @@ from dataclasses import dataclass
 
 from mmoom.diagnose.allocator import Reading
 from mmoom.diagnose.findings import Finding
+from mmoom.diagnose.remedies import (
+    DEFRAGMENT,
+    FREE_THE_DEVICE,
+    RAISE_THE_CAP,
+    SHRINK_THE_TENSOR,
+    SMALLER_STEP,
+    USE_LESS,
+)
 from mmoom.utils.units import format_bytes as size
 
 _GIB = 2**30
 # A CUDA context with its kernels and NCCL's buffers can take this much outside the allocator.
 _LARGEST_CONTEXT = 2 * _GIB
 _LARGER_THAN_ANY_DEVICE = 1024 * _GIB
-
-USE_LESS = (
-    'Recompute activations (AutoBatchHook, with_cp=True or torch.utils.checkpoint): the result '
-    'stays the same.',
-    'Use mixed precision, or a smaller batch with gradient accumulation, or smaller inputs.',
-    'If it ran for a long time first, look for a leak (MemoryLeakHook) or one outsized sample.',
-)
-FREE_THE_DEVICE = (
-    'Run nvidia-smi, then stop the process that holds the memory or pick a free GPU with '
-    'CUDA_VISIBLE_DEVICES.',
-    "If those are this job's own ranks, set each rank's device before its first CUDA call, and "
-    "load checkpoints with map_location='cpu'.",
-)
-SHRINK_THE_TENSOR = (
-    "Print the shapes at the traceback's last line: look for an unintended broadcast, an "
-    'all-pairs matrix or a huge input.',
-    'Compute that tensor in chunks. A smaller batch helps only if the batch is one of its '
-    'dimensions.',
-)
 
 
 def judge(reading: Reading) -> list[Finding]:
@@ -63,7 +52,7 @@ def _memory_limit(reading: Reading) -> Finding:
             f'{size(reading.allocated)} of tensors + {size(reading.request)} requested is more '
             f'than the {size(reading.allowed)} that memory_limit allows on the CPU.'
         )
-    return Finding('process-cap', reason, ('Raise or remove memory_limit.', USE_LESS[1]), True)
+    return Finding('process-cap', reason, ('Raise or remove memory_limit.', SMALLER_STEP), True)
 
 
 @dataclass
@@ -119,8 +108,7 @@ class _Device:
             f'{size(self.reserved)} reserved + {size(self.request)} requested is more than this '
             f'process is allowed: {self._share(allowed)}.'
         )
-        advice = 'Raise or remove the cap: set_per_process_memory_fraction, or memory_limit.'
-        return Finding('process-cap', reason, (advice, USE_LESS[1]), certain=True)
+        return Finding('process-cap', reason, RAISE_THE_CAP, certain=True)
 
     def _enough_was_free(self, free: int) -> Finding:
         reason = (
@@ -192,12 +180,7 @@ class _Device:
             f'On {self.reading.device}, {size(self.reserved)} reserved - {size(self.allocated)} '
             f'in use = {size(spare)} is spare, but in pieces too small for {size(self.request)}.'
         )
-        advice = (
-            'Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (torch 2.1 or later, on Linux), '
-            'or else max_split_size_mb:128.',
-            "Pad inputs to fewer different sizes. empty_cache() won't help: torch tried that.",
-        )
-        return [(spare, Finding('fragmentation', reason, advice, certain=True))]
+        return [(spare, Finding('fragmentation', reason, DEFRAGMENT, certain=True))]
 
     def _tensors(self) -> Finding:
         reason = f'Live tensors take {self._share(self.allocated)}'

@@ -15,7 +15,9 @@ Cause = Literal[
     'process-cap',
     'host-memory',
     'shared-memory',
+    'leak',
     'non-finite',
+    'divergence',
     'not-memory',
 ]
 

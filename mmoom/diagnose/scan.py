@@ -3,151 +3,25 @@
 from __future__ import annotations
 
 import io
+import math
 import re
-from dataclasses import dataclass, field, replace
-from typing import Iterator, TextIO, get_args
+from typing import Iterator, TextIO
 
-from mmoom.diagnose import signatures
-from mmoom.diagnose.allocator import ANCHORS, Reading, read_message
-from mmoom.diagnose.arithmetic import judge
-from mmoom.diagnose.findings import Cause, Diagnosis, Finding
-from mmoom.diagnose.places import Place, at_place, judge_bare_error, place_of
-from mmoom.diagnose.signatures import Rank, Signature
-from mmoom.diagnose.text import CONTEXT_CHARS, Window, quote, squeeze, windows
-from mmoom.utils.units import format_bytes, parse_bytes
+from mmoom.diagnose.allocator import ANCHORS, read_message
+from mmoom.diagnose.failure import Failure
+from mmoom.diagnose.findings import Diagnosis, Finding
+from mmoom.diagnose.loss_curves import LossCurves
+from mmoom.diagnose.losses import FINITE_LOSS, NON_FINITE_LOSS, NON_FINITE_NORM, Loss, LossReader
+from mmoom.diagnose.own_hooks import for_a_user_of, hooks_in
+from mmoom.diagnose.signatures import SIGNATURES
+from mmoom.diagnose.signatures.base import Rank, Signature
+from mmoom.diagnose.signatures.exceptions import EXCEPTION, SECOND_HAND
+from mmoom.diagnose.signatures.own import LEAK_WARNING
+from mmoom.diagnose.text import Site, Window, quote, windows
 
 _MAX_DEVICES = 64
-_HOST_REQUEST = re.compile(r'toallocate(\d{1,20}(?:\.\d{0,6})?(?:bytes|[kmgtpe]i?b))')
-_LARGER_THAN_MOST_HOSTS = 2**40
-_ITERATION = re.compile(r'(?:Epoch|Iter)(?:\(train\))?\s*(?:\[[\d\s/]{1,24}\]){1,2}')
 _EXCEPT_CLAUSE = re.compile(r'\bexcept [\w.]*$')
-_ABOUT_MEMORY = re.compile(
-    r'out ?of ?memory|\boom\b|alloc|leak|(?:enough|insufficient) memory', re.I
-)
-
-
-@dataclass(frozen=True)
-class _TextPosition:
-    text: str
-    index: int
-
-    @property
-    def before(self) -> str:
-        return self.text[max(0, self.index - CONTEXT_CHARS) : self.index]
-
-    @property
-    def after(self) -> str:
-        return self.text[self.index : self.index + CONTEXT_CHARS]
-
-
-@dataclass
-class Failure:
-    """The errors between two signs of healthy training, taken as one failure."""
-
-    readings: dict[str, tuple[Reading, _TextPosition]] = field(default_factory=dict)
-    known: dict[Signature, _TextPosition] = field(default_factory=dict)
-    exception: str | None = None
-    second_hand: str | None = None
-    first_bad_loss: _TextPosition | None = None
-
-    @property
-    def is_first_hand(self) -> bool:
-        known = any(signature.rank < Rank.AFTERMATH for signature in self.known)
-        return bool(known or self.readings or self.exception or self.first_bad_loss)
-
-    @property
-    def has_figures(self) -> bool:
-        return any(reading.total for reading, _ in self.readings.values())
-
-    @property
-    def bare_error_place(self) -> Place | None:
-        site = self.known.get(signatures.BARE_CUDA)
-        return place_of(site.before) if site else None
-
-    def findings(self) -> list[Finding]:
-        ranks = [signature.rank for signature in self.known]
-        ranks += [Rank.SPECIFIC] if self.readings else []
-        ranks += [Rank.EXCEPTION] if self.exception else []
-        best = min(ranks, default=Rank.AFTERMATH)
-
-        found = self._device_findings()
-        for signature, site in self.known.items():
-            if signature.rank == best:
-                found += self._known_findings(signature, site)
-        if self.first_bad_loss and not any(item.cause == 'non-finite' for item in found):
-            found.append(_bad_loss_finding(self.first_bad_loss))
-        if best == Rank.EXCEPTION and self.exception:
-            found.append(_exception_finding(self.exception, after_bad_loss=bool(found)))
-        if not found and self.second_hand:
-            reason = f'"{self.second_hand}" reports that another process failed, but not why.'
-            found.append(Finding(None, reason, ("Pass the whole log, with every rank's output.",)))
-        return found
-
-    def _device_findings(self) -> list[Finding]:
-        """Ranks that failed for the same cause share one finding."""
-        alike: dict[str | None, list[tuple[str, Finding]]] = {}
-        for device, (reading, site) in sorted(self.readings.items()):
-            for finding in judge(reading):
-                if finding.cause is None and not reading.total and self.has_figures:
-                    continue
-                placed = at_place(finding, place_of(site.before))
-                alike.setdefault(finding.cause, []).append((device, placed))
-        found = []
-        for (_, first), *rest in alike.values():
-            also = f' Likewise {", ".join(device for device, _ in rest)}.' if rest else ''
-            found.append(replace(first, reason=first.reason + also))
-        return found
-
-    def _known_findings(self, signature: Signature, site: _TextPosition) -> list[Finding]:
-        if signature is signatures.BARE_CUDA:
-            return [judge_bare_error(self.bare_error_place)]
-        if signature is signatures.HOST_ALLOCATION:
-            return [_host_finding(site)]
-        if signature is signatures.OWN_STOP:
-            return [] if self.readings else _findings_from_hook_message(site) or [signature.finding]
-        return [signature.finding]
-
-
-def _findings_from_hook_message(site: _TextPosition) -> list[Finding]:
-    """Repeat the hooks' own diagnosis, which was based on measurements during the run."""
-    message = squeeze(site.after[:2000]).decode()
-    reason = 'mmoom stopped the run when memory ran out, and found this cause from live figures.'
-    advice = ('Follow the advice in its message, which also says who holds the memory.',)
-    return [
-        Finding(cause, reason, advice, certain=not match[1])
-        for cause in get_args(Cause)
-        if (match := re.search(rf'{cause}(\(likely\))?:', message))
-    ]
-
-
-def _host_finding(site: _TextPosition) -> Finding:
-    finding = signatures.HOST_ALLOCATION.finding
-    match = _HOST_REQUEST.search(squeeze(site.after[:300]).decode())
-    request = parse_bytes(match[1]) if match else 0
-    if not request:
-        return finding
-    advice = finding.advice
-    if request >= 2**30:
-        check = "Check the shapes at the traceback's last line, and compute that array in chunks."
-        advice = (check,) if request >= _LARGER_THAN_MOST_HOSTS else (check, *advice)
-    reason = f'The host refused {format_bytes(request)} of RAM. No GPU memory is involved.'
-    return replace(finding, reason=reason, advice=advice)
-
-
-def _bad_loss_finding(site: _TextPosition) -> Finding:
-    iterations = _ITERATION.findall(site.before[-300:])
-    when = f', first at {quote(" ".join(iterations[-1].split()))}' if iterations else ''
-    reason = f'The log shows a loss that is NaN or infinite{when}.'
-    return Finding('non-finite', reason, signatures.FIND_THE_NAN, certain=True)
-
-
-def _exception_finding(line: str, after_bad_loss: bool) -> Finding:
-    advice = ("Start from the traceback's last line in your own code.",)
-    if after_bad_loss:
-        return Finding(None, f'whether that led to "{line}".', advice)
-    if _ABOUT_MEMORY.search(line):
-        return Finding(None, f'"{line}" is about memory, but has no figures we can read.', advice)
-    return Finding('not-memory', f'"{line}" is no memory or NaN error that we know.', advice)
+_CAN_BE_A_LEAK = {'batch-too-large', 'process-cap', 'host-memory', 'shared-memory'}
 
 
 class Scan:
@@ -158,52 +32,85 @@ class Scan:
         self._current = Failure()
         self._earlier: Failure | None = None
         self._bad_norm = False
+        self._loss_reader, self._curves = LossReader(), LossCurves()
+        self._hooks: set[str] = set()
+        # What the run survived, but which may explain its end.
+        self._warnings: dict[Signature, list[Finding]] = {}
         for window in windows(stream):
             self._read(window)
         self._training_continued = self.failure.is_first_hand and not self._current.is_first_hand
         self._end_failure()
 
     def diagnosis(self) -> Diagnosis:
-        findings = self.failure.findings()
+        findings = self._findings()
         notes = []
         if self._training_continued:
             notes.append('The log goes on with a finite loss after this.')
-        earlier = Diagnosis(tuple(self._earlier.findings())).causes if self._earlier else []
-        others = [cause for cause in earlier if cause not in {item.cause for item in findings}]
-        if others:
+        earlier = self._earlier.findings() if self._earlier else []
+        causes = Diagnosis((*earlier, *self._warnings_of(Rank.OWN_WARNING))).causes
+        if others := [cause for cause in causes if cause not in Diagnosis(findings).causes]:
             notes.append(f'Earlier in the log, training went on after: {", ".join(others)}.')
+        if not findings and (spike := self._curves.note()):
+            notes.append(spike)
         if self._bad_norm and not findings:
+            is_guarded = self._hooks & {'NaNSkipHook', 'DivergenceHook'}
             notes.append(
-                'grad_norm is NaN or infinite in places. Under fp16 that is routine now and then; '
-                'if it stays so, add NaNSkipHook.'
+                'grad_norm is NaN or infinite in places. Under fp16 that is routine now and then'
+                + ('.' if is_guarded else '; if it stays so, add NaNSkipHook.')
             )
-        return Diagnosis(tuple(findings), tuple(notes))
+        return Diagnosis(findings, tuple(notes))
+
+    def _findings(self) -> tuple[Finding, ...]:
+        """The failure's, with what the rest of the log shows. A cause comes before its effect."""
+        found = self.failure.findings()
+        causes = {item.cause for item in found}
+        if (curve := self._curves.finding(self._bad_norm)) and (
+            curve.cause == 'not-memory' or curve.cause not in causes
+        ):
+            is_main = self._training_continued or (found and found[0].cause == 'non-finite')
+            found.insert(0 if is_main else len(found), curve)
+        if causes & _CAN_BE_A_LEAK:
+            found += self._warnings.get(LEAK_WARNING, [])
+        found = found or self._warnings_of(Rank.OWN_WARNING) or self._warnings_of(Rank.SYMPTOM)
+        return tuple(for_a_user_of(self._hooks, item) for item in found)
+
+    def _warnings_of(self, rank: Rank) -> list[Finding]:
+        return [item for one, found in self._warnings.items() if one.rank == rank for item in found]
 
     def _read(self, window: Window) -> None:
-        self._bad_norm = self._bad_norm or any(
-            any(window.find(pattern)) for pattern in signatures.NON_FINITE_NORM
-        )
+        self._bad_norm = self._bad_norm or any(any(window.find(one)) for one in NON_FINITE_NORM)
+        self._hooks.update(hooks_in(window))
+        losses = self._loss_reader.read(window)
+        for loss in losses:
+            self._curves.add(loss.name, loss.value, window.text, loss.row)
+
         position = window.start
-        for index, what in sorted(_matches(window), key=lambda hit: hit[0]):
-            if signatures.FINITE_LOSS.search(window.text, position, index):
+        for index, what in sorted([*_matches(window), *_signs_in(losses)], key=lambda hit: hit[0]):
+            if FINITE_LOSS.search(window.text, position, index):
                 self._end_failure()
-            self._add(what, _TextPosition(window.text, index))
+            self._add(what, Site(window.text, index))
             position = index
-        healthy = signatures.FINITE_LOSS.search(window.text, position)
+        healthy = FINITE_LOSS.search(window.text, position)
         if healthy and healthy.start() < window.end:
             self._end_failure()
 
-    def _add(self, what: Signature | str, site: _TextPosition) -> None:
+    def _add(self, what: Signature | str, site: Site) -> None:
         failure = self._current
         if isinstance(what, Signature):
-            failure.known.setdefault(what, site)
+            self._hooks.update([what.hook] if what.hook else [])
+            if what.rank < Rank.OWN_WARNING:
+                failure.known.setdefault(what, site)
+            elif not self._warnings.get(what):
+                self._warnings[what] = what.findings(site)
+        elif what == 'finite row':
+            self._end_failure()
         elif what == 'loss':
             failure.first_bad_loss = failure.first_bad_loss or site
         elif what == 'exception':
             line = quote(site.after[:400])
             if _EXCEPT_CLAUSE.search(site.before[-60:]):
                 return
-            if signatures.SECOND_HAND.search(line):
+            if SECOND_HAND.search(line):
                 failure.second_hand = line
             else:
                 failure.exception = line
@@ -226,9 +133,9 @@ class Scan:
 
 _PATTERNS: list[tuple[Signature | str, tuple]] = [
     ('allocator', ANCHORS),
-    ('loss', signatures.NON_FINITE_LOSS),
-    ('exception', signatures.EXCEPTION),
-    *((signature, signature.patterns) for signature in signatures.SIGNATURES),
+    ('loss', NON_FINITE_LOSS),
+    ('exception', EXCEPTION),
+    *((signature, signature.patterns) for signature in SIGNATURES),
 ]
 
 
@@ -237,6 +144,15 @@ def _matches(window: Window) -> Iterator[tuple[int, Signature | str]]:
         for pattern in patterns:
             for match in window.find(pattern):
                 yield match.start(), what
+
+
+def _signs_in(losses: list[Loss]) -> Iterator[tuple[int, str]]:
+    """Rows with a bad loss, and healthy rows of a table, which FINITE_LOSS can't see."""
+    bad = {loss.row for loss in losses if not math.isfinite(loss.value)}
+    yield from ((row, 'loss') for row in bad)
+    yield from (
+        (row, 'finite row') for row in {one.row for one in losses if one.is_in_a_table} - bad
+    )
 
 
 def explain_stream(stream: TextIO) -> Diagnosis:

@@ -9,7 +9,7 @@ from typing import Iterator, TextIO
 
 BLOCK_CHARS = 2**18
 # The text kept before a match, for its traceback, and after it, for its numbers.
-CONTEXT_CHARS = 6000
+CONTEXT_CHARS = 10_000
 
 # Separate patterns, as `re` skips ahead quickly only when a pattern starts with a fixed character.
 _COLOURS_AND_RANK_TAGS = [
@@ -70,6 +70,22 @@ def phrase(text: str) -> Pattern:
     return Pattern(re.compile(regex + ending, re.IGNORECASE | re.DOTALL), needles)
 
 
+@dataclass(frozen=True)
+class Site:
+    """Where in a window something was found."""
+
+    text: str
+    index: int
+
+    @property
+    def before(self) -> str:
+        return self.text[max(0, self.index - CONTEXT_CHARS) : self.index]
+
+    @property
+    def after(self) -> str:
+        return self.text[self.index : self.index + CONTEXT_CHARS]
+
+
 class Window:
     """A match belongs to the window if it starts in `text[start:end]`. The rest is context."""
 
@@ -78,12 +94,14 @@ class Window:
         self._squeezed = squeeze(text)
         self._has: dict[bytes, bool] = {}
 
+    def has(self, needle: bytes) -> bool:
+        if needle not in self._has:
+            self._has[needle] = needle in self._squeezed
+        return self._has[needle]
+
     def find(self, pattern: Pattern) -> Iterator[re.Match[str]]:
-        for needle in pattern.needles:
-            if needle not in self._has:
-                self._has[needle] = needle in self._squeezed
-            if not self._has[needle]:
-                return
+        if not all(map(self.has, pattern.needles)):
+            return
         for match in pattern.regex.finditer(self.text, self.start):
             if match.start() >= self.end:
                 return

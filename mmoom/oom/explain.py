@@ -10,10 +10,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mmoom.diagnose.allocator import Reading
-from mmoom.diagnose.arithmetic import FREE_THE_DEVICE, judge
+from mmoom.diagnose.arithmetic import judge
+from mmoom.diagnose.failure import Failure
 from mmoom.diagnose.findings import Finding
+from mmoom.diagnose.own_hooks import for_a_user_of
 from mmoom.diagnose.places import SCATTER
-from mmoom.diagnose.scan import Failure, Scan
+from mmoom.diagnose.remedies import FREE_THE_DEVICE
+from mmoom.diagnose.scan import Scan
 from mmoom.memory.cuda import Gpu, read_gpus
 from mmoom.utils.tensors import bytes_of
 from mmoom.utils.units import format_bytes as size
@@ -52,6 +55,7 @@ def explain_out_of_memory(
     if gpus and not failure.has_figures and not any(item.certain for item in findings):
         findings = _judge_fullest(gpus) or findings
 
+    findings = [for_a_user_of(['AutoBatchHook'], item) for item in findings]
     lines = [' '.join([item.headline, *item.advice[:1]]) for item in findings]
     lines += _describe_model(model, optimizer, activations, failure)
     lines += [_describe_gpu(gpu) for gpu in gpus]

@@ -63,6 +63,27 @@ BAD_LABEL = (
 )
 UNCLEAR = []
 
+
+def log_of(*losses):
+    return ''.join(progress(50 * (i + 1), loss) for i, loss in enumerate(losses))
+
+
+def yolo_rows(*rows):
+    return ''.join(
+        f'{f"{epoch}/80":>11}{"5.31G":>11}{"".join(f"{cell:>11}" for cell in row)}{57:>11}{512:>11}'
+        ': 100%|####| 90/90 [00:40<00:00,  2.21it/s]\n'
+        for epoch, row in enumerate(rows, 1)
+    )
+
+
+def detector_log(*box_losses):
+    return ''.join(
+        f'05/02 11:40:19 - mmengine - INFO - Epoch(train) [1][{50 * (i + 1)}/700]  loss: 0.4100  '
+        f'loss_cls: 0.4100  loss_bbox: {loss}\n'
+        for i, loss in enumerate(box_losses)
+    )
+
+
 # name: (text, exactly its causes in order)
 CASES = {
     'full': (FULL, ['batch-too-large']),
@@ -245,6 +266,28 @@ CASES = {
     'nan-in-the-log': (progress(50) + progress(100, 'nan'), ['non-finite']),
     'loss-is-inf': ('Loss is inf, stopping training', ['non-finite']),
     'nan-then-out-of-memory': (progress(50, 'nan') + FULL, ['batch-too-large', 'non-finite']),
+    'nan-after-a-space': (
+        'Epoch: [4][ 30/500] Time 0.41 Loss nan (nan) Acc@1 0.00',
+        ['non-finite'],
+    ),
+    'yolo-rows': (yolo_rows(('0.081', '0.04', '0.02'), ('nan',) * 3), ['non-finite']),
+    'yolo-rows-rising': (yolo_rows((1.61, 2.52, 1.43), (1.72, 8412.5, 1.51)), ['divergence']),
+    'yolo-rows-without-boxes': (yolo_rows(*[(0, 93.41, 0)] * 3), ['not-memory']),
+    'blown-up': (log_of('1.2011', '0.9140', '57.3302', '90210.4418'), ['divergence']),
+    'blown-up-with-exponents': (log_of('6.91e+00', '6.40e+00', '3.12e+07'), ['divergence']),
+    'blown-up-before-the-paste': (log_of(*['84119035220713881.5000'] * 2), ['divergence']),
+    'blown-up-then-nan': (log_of('1.2011', '7731.0420', 'nan'), ['divergence', 'non-finite']),
+    'blown-up-then-out-of-memory': (
+        log_of('1.2011', '7731.0420') + FULL,
+        ['batch-too-large', 'divergence'],
+    ),
+    'no-boxes': (detector_log('0.0000', '0.0000', '0.0000'), ['not-memory']),
+    'one-class': (log_of('0.2103', '0.0000', '0.0000', '0.0000'), ['not-memory']),
+    'zero-from-an-overflow': (progress(1, '0.0', 'nan') * 3, ['non-finite']),
+    'killed-beside-a-bar': (
+        '[>>>  ] 310/900, 4.0 task/s, elapsed: 77s, ETA: 147sKilled',
+        ['host-memory'],
+    ),
     'key-error': (traceback('data.py', "x = row['bbox']") + "KeyError: 'bbox'", ['not-memory']),
     'unknown-memory-error': ('ResourceExhaustedError: OOM when making a tensor', UNCLEAR),
 }

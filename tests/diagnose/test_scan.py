@@ -1,7 +1,6 @@
 import io
 import json
 import re
-import textwrap
 import tracemalloc
 from pathlib import Path
 
@@ -23,46 +22,9 @@ from tests.diagnose.cases import (
     progress,
     traceback,
 )
+from tests.diagnose.pastings import PASTINGS
 
-SHARED = Path(__file__).parents[3] / 'shared' / 'cases' / 'messages.json'
-
-
-def each_line(change):
-    return lambda message: '\n'.join(change(line) for line in message.split('\n'))
-
-
-def wrapped(width):
-    return each_line(lambda line: textwrap.fill(line, width, break_long_words=False))
-
-
-def cut_every(width):
-    return each_line(
-        lambda line: '\n'.join(line[i : i + width] for i in range(0, len(line), width))
-    )
-
-
-def prefixed(prefix):
-    return lambda message: textwrap.indent(wrapped(60)(message), prefix)
-
-
-PASTINGS = {
-    'as-is': str,
-    'crlf': lambda message: message.replace('\n', '\r\n'),
-    'one-line': lambda message: ' '.join(message.split()),
-    'wrapped': wrapped(40),
-    'cut-by-a-terminal': cut_every(80),
-    'cut-by-a-narrow-terminal': cut_every(47),
-    'coloured-words': lambda message: message.replace(' ', '\x1b[0m \x1b[1;31m'),
-    'rank-prefix': prefixed('[rank12]: '),
-    'srun-prefix': prefixed(' 3: '),
-    'quoted': prefixed('> '),
-    'time-prefix': prefixed('2025-03-01T09:00:00.1234567Z '),
-    'compose-prefix': prefixed('trainer-1  | '),
-    'boxed': prefixed('│ '),
-    'no-break-spaces': lambda message: message.replace(' ', '\xa0'),
-    'json-string': lambda message: json.dumps({'log': message}, ensure_ascii=False),
-    'inside-a-log': lambda message: progress(1) * 100 + message + '\nDone.\n' * 2000,
-}
+SHARED = Path(__file__).parents[3] / 'shared' / 'cases'
 
 
 @pytest.mark.parametrize('pasting', PASTINGS)
@@ -75,14 +37,18 @@ def test_each_case_gives_its_causes_however_it_is_pasted(pasting):
 
 @pytest.mark.skipif(not SHARED.exists(), reason='../shared is not beside this checkout')
 @pytest.mark.parametrize('pasting', PASTINGS)
-def test_the_shared_cases_give_what_they_must(pasting):
-    cases = json.loads(SHARED.read_text(encoding='utf-8'))
+@pytest.mark.parametrize('file', ['messages.json', 'advice.json'])
+def test_the_shared_cases_give_what_they_must(file, pasting):
+    cases = json.loads((SHARED / file).read_text(encoding='utf-8'))
     assert cases
     for case in cases:
         answer = explain(PASTINGS[pasting](case['text']))
         assert answer.findings, case['name']
         assert set(case['must']) <= set(answer.causes), case['name']
         assert not set(case['must_not']) & set(answer.causes), case['name']
+        printed = json.dumps(answer.as_json())
+        assert re.search(case.get('says', ''), printed), case['name']
+        assert not re.search(case.get('never_says', '$^'), printed), case['name']
 
 
 @pytest.mark.parametrize(
@@ -120,20 +86,6 @@ def test_a_bare_error_in_scatter_is_only_likely_and_no_smaller_batch_is_advised(
 def test_an_earlier_traceback_is_not_taken_for_the_errors_own():
     earlier = traceback('scatter_gather.py', 'pass') + traceback('train.py', 'loss.backward()')
     assert 'DataParallel' not in explain(earlier + BARE).as_text()
-
-
-@pytest.mark.parametrize(
-    'frames, advice',
-    [
-        (traceback('adamw.py', "state['exp_avg'] = zeros_like(p)"), 'foreach=False'),
-        (traceback('serialization.py', 'return obj.cuda(device)'), 'map_location'),
-        (traceback('max_iou_assigner.py', 'overlaps = iou(gt, priors)'), 'gpu_assign_thr'),
-        (traceback('base_model.py', 'self(data)', 'val_step'), 'no_grad'),
-        (traceback('train.py', 'loss.backward()'), 'Recompute'),
-    ],
-)
-def test_the_best_advice_depends_on_where_memory_ran_out(frames, advice):
-    assert advice in explain(frames + FULL).findings[0].advice[0]
 
 
 def test_ranks_that_fail_alike_share_a_finding_and_others_get_their_own():

@@ -1,0 +1,54 @@
+"""What a signature is, and which one counts when several occur together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Callable, List
+
+from mmoom.diagnose.findings import Finding
+from mmoom.diagnose.text import Pattern, Site, phrase
+
+Reader = Callable[[Finding, Site], List[Finding]]
+
+
+class Rank(IntEnum):
+    """One error causes others. Among errors that occur together, the lowest rank is the cause."""
+
+    OWN_STOP = 0  # it quotes other errors, and knows more than they do
+    KERNEL_ASSERTION = 1
+    SPECIFIC = 2
+    BROKEN_CONTEXT = 3
+    BARE_CUDA = 4
+    VAGUE = 5
+    KILLED = 6
+    EXCEPTION = 7
+    AFTERMATH = 8
+    # The run goes on after these.
+    OWN_WARNING = 9
+    SYMPTOM = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """`read` fits the finding to the text around a match. `hook` writes such a message."""
+
+    rank: Rank
+    finding: Finding
+    patterns: tuple[Pattern, ...]
+    read: Reader | None = None
+    hook: str | None = None
+
+    def findings(self, site: Site) -> list[Finding]:
+        return self.read(self.finding, site) if self.read else [self.finding]
+
+
+def signature(
+    rank: Rank,
+    finding: Finding,
+    *wordings: str | Pattern,
+    read: Reader | None = None,
+    hook: str | None = None,
+) -> Signature:
+    patterns = (phrase(item) if isinstance(item, str) else item for item in wordings)
+    return Signature(rank, finding, tuple(patterns), read, hook)
