@@ -26,13 +26,17 @@ LITE_MMDET = (
 
 @dataclass(frozen=True)
 class Stack:
-    """A recipe: conda-forge packages (none means a venv), then one pip call a line."""
+    """A recipe: conda-forge packages (none means a venv), then one pip call a line.
+
+    A stack `over` another is a venv that borrows all the packages that it doesn't install.
+    """
 
     name: str
     takes: str
     conda: str
     pip: tuple[str, ...]
     device: str = 'cpu'
+    over: Stack | None = None
 
 
 _CONDA_COMMON = (
@@ -72,6 +76,19 @@ LATEST = Stack(
     '',
     (f'{_TORCH} mmengine==0.11.0rc3 {_TEST_TOOLS} {_LINTERS}', _HEADLESS_OPENCV),
 )
+# The oldest versions that the README promises, without toolboxes.
+OLDEST = Stack(
+    'oldest',
+    'about a minute',
+    'python=3.8 pytorch=1.13.1=cpu* pip',
+    (
+        'matplotlib==3.7.0 psutil scipy addict pyyaml rich termcolor yapf==0.40.1 '
+        f'opencv-python-headless==4.10.0.84 {_TEST_TOOLS}',
+        '--no-deps mmengine==0.7.3',
+    ),
+)
+# The maintained fork, which imports as mmengine, and here hides the other stack's.
+FORK = Stack('fork', 'a few seconds', '', ('--no-deps onedl-mmengine==0.10.12',), over=LATEST)
 SOURCE = Stack(
     'source',
     'about 20 minutes on two cores, since mmcv is compiled (micromamba, mamba or conda on '
@@ -103,7 +120,9 @@ BENCH = Stack(
         f'numpy<2 setuptools<80 {_TEST_TOOLS}',
     ),
 )
-STACKS = {stack.name: stack for stack in (STABLE, LEGACY, LATEST, SOURCE, SIMULATED, BENCH)}
+STACKS = {
+    stack.name: stack for stack in (STABLE, LEGACY, LATEST, OLDEST, FORK, SOURCE, SIMULATED, BENCH)
+}
 
 
 def find_conda() -> str | None:
@@ -117,6 +136,8 @@ def mmdet_stack() -> Stack:
 
 def ensure(stack: Stack) -> Path:
     """Return the stack's Python, after building the stack if it is missing or outdated."""
+    if stack.over:
+        ensure(stack.over)
     prefix = STACKS_DIR / stack.name
     python = prefix / 'bin' / 'python'
     stamp = prefix / 'recipe.txt'
@@ -126,7 +147,7 @@ def ensure(stack: Stack) -> Path:
         return python
 
     log = STACKS_DIR / f'{stack.name}.log'
-    commands = [_create_command(stack, prefix)]
+    commands = _create_commands(stack, prefix)
     pip_install = [str(python), '-m', 'pip', 'install']
     commands += [pip_install + line.split() for line in stack.pip]
     commands.append([*pip_install, '--no-deps', '--no-build-isolation', '-e', str(ROOT)])
@@ -174,16 +195,26 @@ def device_environ(device: str, *python_path: object) -> dict[str, str]:
     return {**variables, 'PYTHONPATH': os.pathsep.join(map(str, python_path))}
 
 
-def _create_command(stack: Stack, prefix: Path) -> list[str]:
+def _create_commands(stack: Stack, prefix: Path) -> list[list[str]]:
+    if stack.over:
+        base = STACKS_DIR / stack.over.name
+        packages = sorted(base.glob('lib/python3.*/site-packages'))[-1]
+        listing = prefix / packages.relative_to(base) / 'borrowed.pth'
+        python = str(base / 'bin' / 'python')
+        write = 'import pathlib, sys; pathlib.Path(sys.argv[1]).write_text(sys.argv[2])'
+        return [
+            [python, '-m', 'venv', '--without-pip', str(prefix)],
+            [python, '-c', write, str(listing), str(packages)],
+        ]
     if not stack.conda:
         if sys.version_info < (3, 10):
             sys.exit(f'The {stack.name} stack has torch 2.13: run this with Python 3.10 or later.')
-        return [sys.executable, '-m', 'venv', str(prefix)]
+        return [[sys.executable, '-m', 'venv', str(prefix)]]
     conda = find_conda()
     if conda is None:
         sys.exit(f'The {stack.name} stack needs micromamba, mamba or conda on PATH.')
     channel = ['--override-channels', '-c', 'conda-forge']
-    return [conda, 'create', '-y', '-p', str(prefix), *channel, *stack.conda.split()]
+    return [[conda, 'create', '-y', '-p', str(prefix), *channel, *stack.conda.split()]]
 
 
 if __name__ == '__main__':

@@ -1,6 +1,7 @@
 """`explain` on what the hooks really write, so that a reworded message fails a test."""
 
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,15 @@ def faulty(kind, samples):
     return dict(faults=dict.fromkeys(samples, kind))
 
 
+def unreadable(samples):
+    def load(packed):
+        if packed['data_samples'].img_id in samples:
+            Path(packed['data_samples'].img_path).read_bytes()
+        return packed
+
+    return dict(transforms=[load])
+
+
 # name: (makes the hooks, the dataset, the causes, words of the best advice)
 STOPS = {
     'nan-pixels': (lambda: [NAN_SKIP], faulty('nan', SAMPLES), ['non-finite'], 'Fix or remove'),
@@ -48,7 +58,7 @@ STOPS = {
     ),
     'diverged': (lambda: [DIVERGENCE, spoil_weights_from(13)], {}, ['divergence'], 'mmoom replay'),
     'spikes': (lambda: [DIVERGENCE], faulty('bright', SAMPLES[41::2]), ['divergence'], 'Fix or'),
-    'bad-boxes': (lambda: [NAN_SKIP], faulty('nan_box', SAMPLES), ['not-memory'], 'Fix or remove'),
+    'missing-files': (lambda: [NAN_SKIP], unreadable(SAMPLES[4:]), ['not-memory'], 'Fix or remove'),
     'no-room': (
         lambda: [dict(type='AutoBatchHook', memory_limit='1MiB')],
         dict(size=256),
@@ -88,7 +98,7 @@ def test_a_stop_is_explained_without_suggesting_the_hook_that_made_it(tmp_path, 
     'hook, dataset, cause',
     [
         (NAN_SKIP, faulty('nan', [5]), 'non-finite'),
-        (NAN_SKIP, faulty('nan_box', [5]), 'not-memory'),
+        (NAN_SKIP, unreadable([5]), 'not-memory'),
         (DIVERGENCE, faulty('bright', [27]), 'divergence'),
         (dict(type='AutoBatchHook', memory_limit='4MiB'), dict(sizes={5: 64}), 'process-cap'),
     ],
