@@ -15,11 +15,12 @@ _CHANGES = {
     ('oom', 'split'): 'batches were split',
     ('oom', 'skip'): 'samples that did not fit were left out',
     ('data', 'leave_out'): 'bad samples were left out of their batches',
+    ('data', 'skip'): 'batches with a bad sample were skipped',
     ('data', 'retry'): 'BatchNorm used its running statistics for a lone sample',
-    ('oom', 'cpu'): 'a call drew other random numbers on the CPU',
     ('non_finite', 'retry_fp32'): 'steps were run again in fp32',
     ('non_finite', 'skip'): 'random numbers were drawn anew after a skip',
     ('divergence', 'skip'): 'random numbers were drawn anew after a skip',
+    ('divergence', 'trained'): 'it trained on a spike',
     ('divergence', 'rewind'): 'the run was rewound',
     ('rollback', 'incomplete'): 'a failed step was not rolled back whole',
 }
@@ -38,27 +39,37 @@ class Advice:
 
     stop: str = ''
     files: dict[str, str] = field(default_factory=dict)
+    spike_files: dict[str, int] = field(default_factory=dict)  # and the iteration that named each
     steps: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     fixes: dict[str, str] = field(default_factory=dict)
     changes: dict[str, None] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     first_iteration: int | None = None
+    has_checked_values: bool = False
+    has_stopped: bool = False
 
     def add(self, event: Mapping[str, Any]) -> None:
         kind, action, at = event['kind'], event['action'], event['iter']
         if event['phase'] == 'train' and self.first_iteration is None and kind != 'checkpoint':
             self.first_iteration = at
+        self.has_checked_values |= kind in ('loss', 'non_finite')
         if action == 'sample':
             return
         if action == 'stop':
-            self.stop = self.stop or event.get('message', '')
+            self.stop, self.has_stopped = self.stop or event.get('message', ''), True
         if kind == 'time':
             self.seconds = self.seconds or dict(event.get('seconds', {}))
         is_too_large = kind == 'oom' and action in ('skip', 'stop')
         for sample in event.get('samples', ()):
             flaws = sample.get('flaws') or ["doesn't fit in memory"] * is_too_large
-            if flaws and sample.get('file') and len(self.files) < _MOST_KEPT:
-                self.files.setdefault(sample['file'], ' and '.join(flaws))
+            file = sample.get('file')
+            if flaws and file and file not in self.files and len(self.files) < _MOST_KEPT:
+                self.files[file] = ' and '.join(flaws)
+                self.spike_files.update({file: at} if kind == 'divergence' else {})
+        # Those spikes came from weights that had diverged, and not from their samples.
+        for file, named_at in list(self.spike_files.items()) if action == 'rewind' else ():
+            if event.get('since', at) <= named_at <= at:
+                del self.files[file], self.spike_files[file]
         self.fixes.update(_fixes_for(event))
         if event['phase'] == 'train':
             self._note_change(event)
@@ -110,9 +121,13 @@ class Advice:
         if self.changes:
             reasons = ', '.join([*self.changes, *[f'and it had {skipped}'] * bool(count)])
             return f'{weights} differ from those of a run without faults: {reasons}.'
+        if self.has_stopped:  # perhaps because the weights were spoiled
+            return f'Up to the stop, mmoom changed no update{f", but for {skipped}" * bool(count)}.'
         if count:
             return f'{weights} are those of a run that never saw its {skipped}{rounding}.'
-        return f'{weights} are those of a run without faults{rounding}: mmoom changed no update.'
+        unchanged = f'{weights} are those of a run without faults{rounding}: '
+        unchecked = ' Without NaNSkipHook, nothing looked for NaN.' * (not self.has_checked_values)
+        return f'{unchanged}mmoom changed no update.{unchecked}'
 
     def lines(self) -> Iterator[str]:
         yield from (f'{number}. {step}' for number, step in enumerate(self.next_steps(), 1))
@@ -120,16 +135,16 @@ class Advice:
 
     def _note_change(self, event: Mapping[str, Any]) -> None:
         kind, action, at = event['kind'], event['action'], event['iter']
-        if action == 'skip' and kind != 'oom':
+        if action == 'skip' and kind in ('non_finite', 'divergence'):
             self.steps['skipped'].add(at)
         if action == 'retry_fp32':
             self.steps['fp32'].add(at)
         chunks = dict(event.get('plan', {}).get('recompute', ())).values()
         if any(count > 1 for count in chunks) or (kind, action) == ('oom', 'cpu'):
             self.steps['rounding'].add(at)
-        is_change = event.get('exact') is False or action in ('retry_fp32', 'leave_out')
-        if is_change and (kind, action) in _CHANGES:
-            self.changes[_CHANGES[kind, action]] = None
+        is_change = event.get('exact') is False or action in ('retry_fp32', 'leave_out', 'trained')
+        if is_change:
+            self.changes[_CHANGES.get((kind, action), 'a rescue was not exact')] = None
 
 
 def _fixes_for(event: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -141,11 +156,13 @@ def _fixes_for(event: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield f'1 {event.get("cause", action)}', message
     if kind == 'non_finite' and action == 'predictions':
         yield '2 predictions', f'Check the evaluation: {message}'
+    if kind == 'divergence' and action == 'trained':
+        yield '3 spike', "To skip spikes, put in custom_hooks: dict(type='mmoom.DivergenceHook')"
     if kind == 'divergence' and action == 'rewind' and (event.get('lr_scale') or 1) < 1:
         line = f"dict(type='mmoom.DivergenceHook', lr_scale={event['lr_scale']:.3g})"
         yield (
             '3 rate',
-            f'The learning rate was too high. For a new run, put in custom_hooks: {line}',
+            f'The learning rate had to be lowered. For a new run, put in custom_hooks: {line}',
         )
     if kind == 'leak' and event.get('holder') and event.get('cause') != 'shortage':
         fix = (

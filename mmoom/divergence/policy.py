@@ -68,9 +68,8 @@ class DivergencePolicy(SpikeWatch):
     def _lr_scale(self) -> float:
         return self._options.lr_scale * 0.5**self._halvings
 
-    def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
+    def _judge(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         at = self._journal.iteration
-        self._note_first_inputs(step)
         if not step.has_failed and (rewound := self._before_step(step, recipe, inner)):
             return rewound
         outcome = inner(recipe)
@@ -242,8 +241,8 @@ class DivergencePolicy(SpikeWatch):
                 f' It has happened before, so the learning rate is now {self._lr_scale:.3g} of '
                 'the one that the log shows.'
             )
-        details: dict[str, Any] = dict(to=state.iteration, lr_scale=self._lr_scale, exact=False)
-        self._journal.record('divergence', 'rewind', message, **details)
+        details: dict[str, Any] = dict(since=since, to=state.iteration, lr_scale=self._lr_scale)
+        self._journal.record('divergence', 'rewind', message, exact=False, **details)
         return Outcome(recipe, Status.SPIKE)
 
     def _investigate(self, step: Transaction, spikes: list[Spike]) -> SpikeReport:
