@@ -14,6 +14,7 @@ from typing import Sequence, TextIO
 
 from mmoom.commands.failure import describe_error
 from mmoom.diagnose.scan import explain_stream
+from mmoom.utils.mmengine_version import lack_of_mmengine
 from mmoom.version import __version__
 
 # As shells report them: 128 plus the number of SIGINT or SIGPIPE.
@@ -117,6 +118,7 @@ _COMMANDS = {
     'replay': ('run a saved step again, and find its fault', _declare_replay, _replay),
     'report': ("summarize a run's events, and write an HTML page", _declare_report, _report),
 }
+_BUILD_A_RUNNER = ('check', 'fit', 'replay')
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -130,6 +132,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=run)
     args = parser.parse_args(argv)
     try:
+        if args.command in _BUILD_A_RUNNER and (lack := lack_of_mmengine()):
+            raise ValueError(f'this command {lack}')
         answer = args.run(args)
         text, status = answer if isinstance(answer, tuple) else (answer, 0)
         if text is not None:

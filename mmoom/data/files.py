@@ -10,7 +10,6 @@ import traceback
 import warnings
 from typing import Any, Iterator, NamedTuple
 
-import cv2
 import numpy as np
 from PIL import Image
 
@@ -89,11 +88,19 @@ def _decodes(path: str, content: bytes) -> bool:
         with warnings.catch_warnings():
             warnings.simplefilter('ignore')  # of large images and odd metadata
             Image.open(io.BytesIO(content)).load()
-        return cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED) is not None
+        return _opencv_decodes(content)
     except (MemoryError, Image.DecompressionBombError):
         return True
     except Exception:  # a damaged file can raise nearly anything in a decoder
         return False
+
+
+def _opencv_decodes(content: bytes) -> bool:
+    try:
+        import cv2
+    except ImportError:  # it comes with mmengine, and a plain PyTorch loop may have neither
+        return True
+    return cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED) is not None
 
 
 def _is_record(value: Any) -> bool:

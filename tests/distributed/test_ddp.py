@@ -97,7 +97,7 @@ def test_all_ranks_use_the_plan_of_the_one_that_is_short(on_ranks, share, splits
     ('size', 'set_up'),
     [
         (2, 'find_unused'),
-        (2, 'erratic'),
+        pytest.param(2, 'erratic', marks=pytest.mark.slow),
         pytest.param(3, 'erratic_find_unused', marks=pytest.mark.slow),
         pytest.param(2, 'static_graph', marks=pytest.mark.slow),
         pytest.param(3, 'accumulation', marks=pytest.mark.slow),

@@ -17,7 +17,7 @@ from tools.stacks import device_environ
 ROOT = Path(__file__).resolve().parents[2]
 BCCD = ROOT.parent / 'shared' / 'data' / 'bccd'
 HOOK_NAMES = ('NaNSkipHook', 'AutoBatchHook', 'MemoryLeakHook')
-PREFIXED_HOOKS = [dict(type=f'mmoom.{name}') for name in HOOK_NAMES]
+PREFIXED_HOOKS = [dict(type=f'mmoom.{name}') for name in (*HOOK_NAMES, 'DivergenceHook')]
 
 
 @dataclass

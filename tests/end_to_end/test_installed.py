@@ -1,6 +1,7 @@
 """mmoom as a user gets it: installed by pip beside a torch and mmdet that they already have."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,6 @@ import venv
 from pathlib import Path
 from typing import NamedTuple
 
-import mmengine
 import pytest
 import torch
 
@@ -22,7 +22,8 @@ pytestmark = [
     pytest.mark.only_on('cpu', reason='other devices put the checkout on the import path'),
 ]
 
-# Without an index pip can't fetch another torch, so it fails if it wants one.
+# Without an index pip fails if it wants another torch, or an mmengine by that name: conda-forge
+# records its own as mmengine-lite, as the fork records itself as onedl-mmengine.
 OFFLINE = ('--no-index', '--no-build-isolation', '--no-cache-dir')
 
 
@@ -34,6 +35,8 @@ class Install(NamedTuple):
         origins = json.loads((run.work_dir / 'origins.json').read_text())
         assert origins.pop('torch') == torch.__file__
         assert 'mmoom.hooks.nan_skip' in origins
+        hooks = set(re.findall(r'^\(\w+ *\) (\w+Hook) *$', run.log, re.MULTILINE))
+        assert hooks >= {'NaNSkipHook', 'DivergenceHook', 'AutoBatchHook', 'MemoryLeakHook'}
         assert all(self.site_packages in Path(file).parents for file in origins.values())
 
 
@@ -55,15 +58,6 @@ def committed_copy(folder):
     return folder / 'source'
 
 
-def declare_mmengine(folder):
-    """conda-forge records its mmengine as mmengine-lite, so pip would want to fetch a second."""
-    record = folder / f'mmengine-{mmengine.__version__}.dist-info'
-    record.mkdir(parents=True)
-    fields = f'Metadata-Version: 2.1\nName: mmengine\nVersion: {mmengine.__version__}\n'
-    (record / 'METADATA').write_text(fields)
-    return folder
-
-
 @pytest.fixture(scope='module', params=['wheel', 'git'])
 def install(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
@@ -72,8 +66,7 @@ def install(request, tmp_path_factory):
     python = folder / 'env' / 'bin' / 'python'
     (site_packages,) = (folder / 'env' / 'lib').glob('*/site-packages')
     # This lends the stack's packages but not its .pth files, so not its editable mmoom.
-    lent = sysconfig.get_path('purelib'), str(declare_mmengine(folder / 'records'))
-    (site_packages / 'stack.pth').write_text('\n'.join(lent))
+    (site_packages / 'stack.pth').write_text(sysconfig.get_path('purelib'))
     assert subprocess.run(
         [python, '-c', 'import mmoom'], cwd=folder, capture_output=True
     ).returncode

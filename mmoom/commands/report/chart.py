@@ -11,7 +11,7 @@ from typing import Any
 from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from mmoom.commands.report.runs import Run
 from mmoom.commands.report.summary import printable
@@ -31,6 +31,7 @@ _MARK_RESOLUTION = 400
 # More vertical guide lines than this would hide the curves.
 _MAX_GUIDES = 40
 _MAX_LABELS = 6
+_MAX_POWERS_OF_TEN = 8
 _GAUGE_TITLES = {
     'device': 'GPU tensors between steps',
     'device_peak': 'GPU peak in a step',
@@ -165,6 +166,8 @@ def _draw_curve(
         axes.ticklabel_format(axis='y', useOffset=False)
     elif values[0] > 0 and values[-1] > 50 * values[len(values) // 2]:
         axes.set_yscale('log')  # one spike would flatten the rest
+        # Older matplotlib would label only every other power of ten on so low a panel.
+        axes.yaxis.set_major_locator(LogLocator(numticks=_MAX_POWERS_OF_TEN))
         # The default labels are formulas, which _STYLE turns off.
         axes.yaxis.set_major_formatter(StrMethodFormatter('{x:g}'))
         axes.yaxis.set_minor_formatter(NullFormatter())
