@@ -114,7 +114,8 @@ class LossCurves:
             'The loss stays at exactly 0, as it does when all labels are one class, or ignored.'
         )
         advice = (
-            'Masks must hold class numbers from 0, since 255 is ignored. Check num_classes too.'
+            'Masks must hold class numbers from 0, since 255 is ignored. num_classes must count '
+            'the background too.'
         )
         if boxes:
             reason = 'Every box loss stays at exactly 0, so no image seems to have a box.'

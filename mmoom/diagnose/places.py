@@ -48,6 +48,21 @@ SCATTER = Place(
     before_the_model_runs=True,
 )
 PINNING = Place('pinning host memory', ('pin_memory.py', '.pin_memory(', 'pin memory thread'))
+_METRIC = Place(
+    'computing a metric',
+    (
+        *('evaluator.process(', 'metric.process(', 'evaluator.evaluate(', 'compute_metrics'),
+        *('evaluator.update(', 'metric.update(', 'dataset.evaluate(', 'in pre_eval'),
+        *('torchmetrics', 'cocoeval.py', 'mmoom: The metric', 'TrainingStopped: The metric'),
+    ),
+    (
+        'Give the metric its tensors on the CPU, and compare masks in chunks.',
+        'Add AutoBatchHook: it runs a metric that ran out of memory again on the CPU.',
+        'If it fails late in the evaluation, results pile up: keep counts, not predictions.',
+    ),
+    _KEEP_FEWER_RESULTS,
+    progress=rb'evaluating(?:bbox|segm|keypoints)|loadingandpreparingresults|runningperimageeval',
+)
 
 # The first match is used, so the more specific places come first.
 _PLACES = (
@@ -58,7 +73,7 @@ _PLACES = (
     ),
     Place(
         'loading a sample',
-        ('_utils/fetch.py', '_utils\\fetch.py', 'in __getitem__', 'in prepare_data'),
+        ('_utils/fetch.py', '_utils\\fetch.py', 'self.dataset[idx]', 'base_dataset.py'),
         ('Keep the dataset and its transforms on the CPU: each worker takes GPU memory.',),
         ('`mmoom check CONFIG` names the largest and the most crowded images.', *USE_LESS_RAM),
     ),
@@ -104,7 +119,7 @@ _PLACES = (
         'the optimizer was updating the weights',
         (
             *('_init_group', "state['exp_avg", 'state["exp_avg', '_tensor_adam', '_tensor_sgd'),
-            *('optim/adam', 'optim/sgd.py', "in the optimizer's step"),
+            "in the optimizer's step",
         ),
         (
             'Pass foreach=False to the optimizer, which then needs less scratch memory.',
@@ -120,22 +135,7 @@ _PLACES = (
         ),
         _KEEP_FEWER_RESULTS,
     ),
-    Place(
-        'computing a metric',
-        (
-            *('evaluator.process(', 'metric.process(', 'evaluator.evaluate(', 'compute_metrics'),
-            *('evaluator.update(', 'metric.update(', 'dataset.evaluate(', 'in pre_eval'),
-            *('torchmetrics', 'cocoeval.py', 'metric.py', 'metrics.py', 'mmoom: The metric'),
-            'TrainingStopped: The metric',
-        ),
-        (
-            'Give the metric its tensors on the CPU, and compare masks in chunks.',
-            'Add AutoBatchHook: it runs a metric that ran out of memory again on the CPU.',
-            'If it fails late in the evaluation, results pile up: keep counts, not predictions.',
-        ),
-        _KEEP_FEWER_RESULTS,
-        progress=rb'evaluating(?:bbox|segm|keypoints)|loadingandpreparingresults|runningperimageeval',
-    ),
+    _METRIC,
     Place(
         'assigning boxes to targets',
         ('iou2d_calculator.py', 'bbox_overlaps', '_assigner.py', 'get_assignments', 'utils/tal.py'),
@@ -147,6 +147,8 @@ _PLACES = (
             '`mmoom check CONFIG` names the most crowded images.',
         ),
     ),
+    # Assigners take their IoU from files with such names too.
+    replace(_METRIC, frames=('metric.py', 'metrics.py')),
     Place(
         "resizing predicted masks to the image's own size",
         ('_do_paste_mask', 'paste_masks_in_image', 'postprocess_result', 'instance_postprocess'),

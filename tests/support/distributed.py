@@ -232,13 +232,16 @@ def votes_in_each_step(folder, model, **settings):
         votes[-1] += 1
         return highest(*values)
 
-    hooks = [Call(before_train_iter=lambda _: votes.append(0)), *ALL_HOOKS[:2]]
+    def count_anew(_):
+        votes.append(0)
+
+    hooks = [Call(before_train_iter=count_anew, after_train=count_anew), *ALL_HOOKS[:2]]
     start = Call('LOWEST', before_train=lambda _: setattr(peers, 'highest', counting))
     with patched(peers, 'highest', highest):
         run = train(folder, model, [*hooks, start], dict(bucket_cap_mb=25), iters=6, **settings)
     stock = train(folder, model, [], dict(bucket_cap_mb=25), iters=6, **settings)
     assert_same(run.weights, stock.weights)
-    return votes
+    return votes[:-1]  # the last are those of the run's summary
 
 
 def zeros_raise_on_the_healthy_rank(folder):
