@@ -60,6 +60,12 @@ def tensors_on_device():
 
 
 @pytest.fixture
+def without_offloading(monkeypatch):
+    """The plans of a device that shares the host's memory, so that blocks must be recomputed."""
+    monkeypatch.setattr('mmoom.oom.exact_plans.is_apart_from_host', lambda _: False)
+
+
+@pytest.fixture
 def train(tmp_path):
     """`support.runs.train`, with a new work folder for each call."""
     from tests.support import runs

@@ -43,7 +43,9 @@ class ExactPlans:
         self._profile: tuple[Call, int] | None = None  # and its pixels
         self._has_looked = False
         self._unfit = Unfit()
-        self._stated_limit = self._too_much = math.inf
+        self._stated_limit = math.inf
+        # The lowest estimate that failed, by the count of parts. What it misses shrinks in a split.
+        self._too_much: dict[int, float] = {}
         self._estimates: dict[tuple[int, int, int], Estimate] = {}
 
     def candidates(self, size: int) -> list[Plan]:
@@ -81,16 +83,17 @@ class ExactPlans:
         """Is each plan expected to fit now? With no profile, all are."""
         if self._profile is None:
             return [True] * len(plans)
-        too_much, limit = self._too_much, self._stated_limit
-        if not trusts_failures:
-            too_much = limit = math.inf
+        too_much, limit = (
+            (self._too_much, self._stated_limit) if trusts_failures else ({}, math.inf)
+        )
         room, host_room = self._room(limit), self._offloader.host_room()
 
         def fits(plan: Plan) -> bool:
             peak, saved = self._estimate(plan, pixels)
             moved = 0 if plan.on_device is None else saved - plan.on_device
             margin = _UNSEEN if plan.parts == 1 else _HOPE_FOR_A_SPLIT
-            return peak < too_much and peak * margin <= room and moved <= host_room
+            is_untried = peak < too_much.get(plan.parts, math.inf)
+            return is_untried and peak * margin <= room and moved <= host_room
 
         return list(map(fits, plans))
 
@@ -99,11 +102,13 @@ class ExactPlans:
         readings = Scan(io.StringIO(error)).failure.readings.values()
         self._stated_limit = min((one.allowed or math.inf for one, _ in readings), default=math.inf)
         if self._profile is not None:
-            self._too_much = min(self._too_much, self._estimate(plan, pixels).peak)
+            peak = self._estimate(plan, pixels).peak
+            self._too_much[plan.parts] = min(self._too_much.get(plan.parts, math.inf), peak)
 
     def note_success(self, plan: Plan, pixels: int) -> None:
-        if self._profile is not None and self._estimate(plan, pixels).peak >= self._too_much:
-            self._too_much = self._stated_limit = math.inf
+        too_much = self._too_much.get(plan.parts, math.inf)
+        if self._profile is not None and self._estimate(plan, pixels).peak >= too_much:
+            self._too_much, self._stated_limit = {}, math.inf
 
     def _room(self, stated_limit: float) -> float:
         optimizer = self._context.optimizer

@@ -165,7 +165,7 @@ class OOMPolicy(Policy):
         size, opening = self._agree_on_opening(load, pixels, size, own_need)
         plans, known = self._candidates(size), opening[-1]
         failed: list[int] = []
-        surprise, garbage, expected = None, 0, 0
+        surprise, failed_call, garbage, expected = None, None, 0, 0
 
         while (level := next_level(plans, opening, failed, garbage > 0, expected)) is not None:
             self._host_calls.is_last_resort = bool(failed) and not any(
@@ -183,7 +183,7 @@ class OOMPolicy(Policy):
                 self._cache = PlanCache()
                 return self._search(step, recipe, inner, kept, stock_failure=surprise)
             if any(fault.where == 'call' for fault in outcome.culprits):
-                self._uses_host_calls = True
+                self._uses_host_calls, failed_call = True, outcome
                 collect_garbage()
                 continue
             failed.append(level)
@@ -203,6 +203,7 @@ class OOMPolicy(Policy):
             return outcome
 
         plan = plans[level]
+        used_host = self._uses_host_calls and self._peers.highest(len(self._host_calls.runs))[0]
         is_whole = kept is None and not recipe.full_precision and outcome.status <= Status.OVERFLOW
         # An attempt that raised an exception didn't reach its peak, so it proves nothing.
         if all(fault.where != 'exception' for fault in outcome.faults):
@@ -212,18 +213,15 @@ class OOMPolicy(Policy):
                 self._cache.record(load, plan if is_own else min(plan, own_need))
             collected = garbage if level == known else None
             rescue = Rescue(plan, is_whole, collected, self._measurer.checked_growth)
-            if surprise:
-                self._messages.rescued(step, rescue, surprise)
+            # A call that was made ready for the host may have fitted on the device after all.
+            if cause := surprise or (None if used_host else failed_call):
+                self._messages.rescued(step, rescue, cause)
             elif level < known:
                 self._messages.relaxed(step, rescue)
             self._messages.keeps_plan(step, rescue)
         if outcome.done and level:
             self._counters[_COUNTERS[plan.action]] += 1
-        if (
-            outcome.done
-            and self._uses_host_calls
-            and self._peers.highest(len(self._host_calls.runs))[0]
-        ):
+        if outcome.done and used_host:
             self._messages.ran_on_host(step, self._host_calls.runs, is_whole and plan.parts == 1)
         return outcome
 

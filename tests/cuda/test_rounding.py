@@ -51,7 +51,7 @@ def test_other_rounding_keeps_the_exact_rescue(train, rounded):
     [lambda x: x * 1.01, lambda x: x.roll(1, 0), lambda x: x.roll(1, -1)],
     ids=['scaled', 'samples_swapped', 'shifted'],
 )
-def test_a_block_that_computes_something_else_is_still_caught(train, other):
+def test_a_block_that_computes_something_else_is_still_caught(train, without_offloading, other):
     hooks = [EXACT, in_second_runs(changed_in_place(other))]
     settings = dict(batch=4, size=32)
     assert stock_and_capped(train, 'toy', 0.6, **settings)[1].events('oom', 'recompute')

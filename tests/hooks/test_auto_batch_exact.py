@@ -35,7 +35,7 @@ TOY = dict(batch=4, size=32)
 )
 def test_real_detectors_reach_the_same_weights_in_a_share_of_the_memory(train, model, share):
     stock, capped = stock_and_capped(train, model, share, iters=3, batch=8, size=192)
-    assert capped.events('oom', 'recompute')
+    assert capped.events('oom', 'recompute') or capped.events('oom', 'offload')
     assert_same(capped.weights, stock.weights, atol=1e-6)
 
 
@@ -153,7 +153,7 @@ def test_blocks_with_hidden_state_stay_right(train, layer):
     assert_same(capped.weights, stock.weights)
 
 
-def test_a_block_runs_in_chunks_unless_it_mixes_samples_however_faintly(train):
+def test_a_block_runs_in_chunks_unless_it_mixes_samples_however_faintly(train, without_offloading):
     @MODELS.register_module(force=True)
     class Deep(Toy):
         def __init__(self, mixes):
