@@ -31,11 +31,9 @@ _NOT_A_LOSS = re.compile(
 _YOLO_ROW = Pattern(
     re.compile(rf'/[\d\n]{{1,7}}\s+[\d.\n]{{1,7}}G((?:\s+{_NUMBER}){{2,10}})'), (b'g',)
 )
-_HEADER = Pattern(
-    re.compile(r'\n[ \t|"]*(?i:epoch|step|iter)[^\n:=\[]{0,600}(?i:loss)[^\n=\[]{0,600}'),
-    (b'loss',),
-)
-_ROW = Pattern(re.compile(r'\n[ \t|"]*\d+(?:/\d+|\.\d+)?"?[ \t|,;][^\n]{1,2000}'), ())
+_HEADER = Pattern(re.compile(r'\n[^\n:=\[]{0,600}?(?i:loss)[^\n:=\[]{0,600}$', re.M), (b'loss',))
+_COUNTER = re.compile('epochs?|steps?|iter(?:s|ations?)?', re.IGNORECASE)
+_ROW = Pattern(re.compile(r'\n[ \t|"]*(?:\d|(?i:nan|inf)\b)[^\n]{1,2000}'), ())
 _SEPARATORS = [
     re.compile(r'\s*[|;\t]\s*'),
     re.compile(r'\s*,\s*'),
@@ -71,10 +69,7 @@ class LossReader:
         for match in sorted([*headers, *rows], key=lambda match: match.start()):
             line = match[0].replace('"', '').strip(' \t\n|')
             if match.re is _HEADER.regex:
-                self._separator = next(
-                    (one for one in _SEPARATORS if one.search(line)), self._separator
-                )
-                self._columns = self._separator.split(line)
+                self._read_header(line)
                 continue
             cells = self._separator.split(line)
             if len(cells) != len(self._columns):  # a wide number leaves only one space
@@ -83,6 +78,12 @@ class LossReader:
                 name, cell = name.lower(), cell.replace(',', '.')
                 if 'loss' in name and not _NOT_A_LOSS.search(name) and re.fullmatch(_NUMBER, cell):
                     yield Loss(match.start(), name, float(cell), True)
+
+    def _read_header(self, line: str) -> None:
+        """A sentence about the loss is no header: it lacks a column that counts the rows."""
+        separator = next((one for one in _SEPARATORS if one.search(line)), None)
+        if separator and any(map(_COUNTER.fullmatch, columns := separator.split(line))):
+            self._separator, self._columns = separator, columns
 
 
 def _fields(window: Window) -> Iterator[Loss]:

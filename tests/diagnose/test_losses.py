@@ -13,6 +13,7 @@ TABLES = {
     'spaces': ('epoch     train_loss  accuracy  time', '{}         {}    0.91  00:41'),
     'markdown': ('| Epoch | Loss | Accuracy |\n|---|---|---|', '| {} | {} | 0.91 |'),
     'csv': ('epoch,train/box_loss,metrics/mAP50(B)', '{},{},0.31'),
+    'loss-first': ('loss,grad_norm,step', '{1},0.5,{0}'),
     'csv-of-a-spreadsheet': ('"epoch";"train/box_loss";"lr"', '"{}";"{}";"0,01"'),
 }
 
