@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Callable, ContextManager
 
-from mmoom.step.recipe import Recipe, Status, Until
+from mmoom.step.recipe import Recipe, Until
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Part
 
@@ -16,7 +16,9 @@ _ABOUT_A_SAMPLE = re.compile(
     r'|bounding boxes should have positive height and width|Expected target boxes to be a tensor'
     r'|boxes\d must be in .x0, y0, x1, y1|assert \(boxes\d\[:, 2:\] >= boxes\d\[:, :2\]\)'
 )
-_ABOUT_AN_INDEX = re.compile(r'^IndexError|out of (bounds|range)')
+_ABOUT_AN_INDEX_OR_SIZE = re.compile(
+    r"^IndexError|out of (bounds|range)|equal size|size mismatch|must match|sizes? don't match"
+)
 _ABOUT_A_LONE_VALUE = re.compile('Expected more than 1 value per channel when training')
 
 
@@ -24,8 +26,9 @@ def is_about_a_sample(text: str) -> bool:
     return bool(_ABOUT_A_SAMPLE.search(text))
 
 
-def is_about_an_index(text: str) -> bool:
-    return bool(_ABOUT_AN_INDEX.search(text)) or is_about_a_sample(text)
+def may_be_about_a_target(text: str) -> bool:
+    """Bugs raise these too, so they count only where a target is known to be flawed."""
+    return bool(_ABOUT_AN_INDEX_OR_SIZE.search(text)) or is_about_a_sample(text)
 
 
 def is_about_a_lone_value(text: str) -> bool:
@@ -34,20 +37,23 @@ def is_about_a_lone_value(text: str) -> bool:
 
 
 def rejected_alone(
-    step: Transaction, allowing_one: Callable[[], ContextManager[None]]
-) -> tuple[dict[int, str], bool]:
-    """Run each sample alone. Returns this rank's rows that are rejected again, with the errors,
-    and whether any sample of any rank ran through. All ranks make the same number of passes.
+    step: Transaction, allowing_one: Callable[[], ContextManager[None]], has_trained: bool
+) -> dict[int, str] | None:
+    """Run each sample alone, and return this rank's rows that are rejected again, with the errors.
+
+    None, on all ranks, unless that shows samples to be the cause: some fail, and others run.
+    With batches of one, the others are those that the model `has_trained` on.
     """
-    size, peers = step.work.batch.size, step.context.peers
-    rejected, any_ran = {}, False
+    batch, peers = step.work.batch, step.context.peers
+    size, rejected = batch.size, {}
+    any_ran = has_trained and size == 1 and batch.is_understood
     for row in range(peers.highest(size)[0]):
         # A rank with fewer samples repeats its last.
         row = min(row, size - 1)
         part = Part([row]) if size > 1 else Part()
         outcome = step.attempt(Recipe([part], Until.LOSS).within(allowing_one))
-        any_ran |= outcome.status is Status.HEALTHY
+        any_ran |= all(fault.rank != peers.rank for fault in outcome.faults)
         for fault in outcome.faults:
             if fault.rank == peers.rank and is_about_a_sample(fault.text):
                 rejected[row] = fault.text
-    return rejected, any_ran
+    return rejected if all(peers.highest(bool(rejected), any_ran)) else None

@@ -139,7 +139,7 @@ class DataPolicy(Policy, Monitor):
             outcome = step.attempt(trial.within(IndexChecks().applied))
             if outcome.status is Status.OUT_OF_MEMORY:
                 outcome = step.attempt(trial.within(torch.no_grad).within(IndexChecks().applied))
-            failed = any(complaints.is_about_an_index(fault.text) for fault in outcome.faults)
+            failed = any(complaints.may_be_about_a_target(one.text) for one in outcome.faults)
             if self._screen and (failed or outcome.status is Status.HEALTHY):
                 self._screen.note_trial(flaws, failed)
             flaws = flaws if failed else []
@@ -162,13 +162,12 @@ class DataPolicy(Policy, Monitor):
                     break
                 recipe, is_allowed = recipe.within(self._allowing_one), True
             else:
-                rejected, any_ran = complaints.rejected_alone(step, self._allowing_one)
-                # If no sample has ever run, the fault is more likely in the model.
-                is_shown = any_ran or self._limit.ever_trained
-                if not (self._peers.highest(bool(rejected))[0] and is_shown):
+                has_trained = self._limit.ever_trained
+                rejected = complaints.rejected_alone(step, self._allowing_one, has_trained)
+                if rejected is None:
                     failure = f'rank {culprit.rank} failed: {culprit.text}'
                     raise error or self._journal.stop('error', failure)
-                bad = {row: [f'what raised "{text[:200]}"'] for row, text in rejected.items()}
+                bad = {row: [messages.rejected_with(text)] for row, text in rejected.items()}
                 if not self._leave_out(step, bad, Contents(step.work.batch.size)):
                     break
             self._error, outcome = None, inner(recipe)
