@@ -40,6 +40,7 @@ from mmoom.step.transaction import Transaction
 from mmoom.utils.units import parse_bytes
 
 _SMALLEST_LIMIT = 2**16
+_FIRST_STEPS = 8  # only their sizes are noted, since reading a batch's size takes a while
 _COUNTERS = dict(recompute='recomputed_batches', offload='offloaded_batches', split='split_batches')
 
 
@@ -83,7 +84,7 @@ class OOMPolicy(Policy):
         self._counters: Counter[str] = Counter()
         self._exact = ExactPlans(context, budget, self._offloader)
         self._cache = PlanCache()
-        self._fitted: set[Load] = set()  # with the stock step, before memory first ran out
+        self._fitted: list[Load] = []  # with the stock step, before memory first ran out
         self._has_run_out = self._is_retrying = self._uses_host_calls = False
         self._optimizer_has_room: bool | None = None
         with context.journal.optional('read memory use'):
@@ -100,8 +101,9 @@ class OOMPolicy(Policy):
             outcome = inner(recipe)
             if outcome.done:
                 self._headroom.after_step(step.work.batch)
-                with self._context.journal.optional("note a batch's size"):
-                    self._fitted.add(Load.of(step.work.batch.loads()))
+                if len(self._fitted) < _FIRST_STEPS:
+                    with self._context.journal.optional("note a batch's size"):
+                        self._fitted.append(Load.of(step.work.batch.loads()))
             elif outcome.status is Status.OUT_OF_MEMORY:
                 self._has_run_out = True
                 outcome = self._search(step, recipe, inner, stock_failure=outcome)
