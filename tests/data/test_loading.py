@@ -172,7 +172,7 @@ def test_sound_files_and_a_machines_faults_are_not_blamed(tmp_path):
 
 
 def test_a_bug_is_not_blamed_on_a_file_that_is_absent_without_harm(tmp_path):
-    def fails(error, *_):
+    def fails(error, in_hand=None):
         raise error
 
     in_a_database = dict(img_path='train/1.jpg')
