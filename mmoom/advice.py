@@ -21,6 +21,7 @@ _CHANGES = {
     ('non_finite', 'skip'): 'random numbers were drawn anew after a skip',
     ('divergence', 'skip'): 'random numbers were drawn anew after a skip',
     ('divergence', 'trained'): 'it trained on a spike',
+    ('divergence', 'scale'): 'the learning rate was scaled',
     ('divergence', 'rewind'): 'the run was rewound',
     ('rollback', 'incomplete'): 'a failed step was not rolled back whole',
 }
@@ -158,7 +159,7 @@ def _fixes_for(event: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield '2 predictions', f'Check the evaluation: {message}'
     if kind == 'divergence' and action == 'trained':
         yield '3 spike', "To skip spikes, put in custom_hooks: dict(type='mmoom.DivergenceHook')"
-    if kind == 'divergence' and action == 'rewind' and (event.get('lr_scale') or 1) < 1:
+    if kind == 'divergence' and event.get('halvings') and event.get('lr_scale'):
         line = f"dict(type='mmoom.DivergenceHook', lr_scale={event['lr_scale']:.3g})"
         yield (
             '3 rate',

@@ -75,6 +75,11 @@ def test_a_run_that_trained_on_a_spike_is_not_called_free_of_faults(train):
     assert "dict(type='mmoom.DivergenceHook')" in fix and weights.endswith('trained on a spike.')
 
 
+def test_a_scaled_learning_rate_is_a_change_and_needs_no_advice(train):
+    (weights,) = last_lines(train('toy', [dict(type='DivergenceHook', lr_scale=0.25)]))
+    assert weights.endswith('the learning rate was scaled.')
+
+
 @pytest.mark.parametrize('hook', ['AutoBatchHook', 'MemoryLeakHook'])
 def test_a_run_without_checks_for_nan_says_so(train, hook):
     (weights,) = last_lines(train('toy', [dict(type=hook)], dataset=dict(faults={3: 'nan'})))
@@ -102,7 +107,7 @@ def test_the_most_important_step_comes_first():
     steps = advice_on(
         dict(kind='oom', action='split', exact=False),
         dict(kind='leak', action='report', holder='model.history', cause='graph'),
-        dict(kind='divergence', action='rewind', lr_scale=0.25, exact=False),
+        dict(kind='divergence', action='rewind', lr_scale=0.25, halvings=2, exact=False),
         dict(kind='non_finite', action='skip', samples=flawed),
         dict(kind='non_finite', action='stop', message='Too many skips.'),
     ).next_steps()

@@ -56,6 +56,7 @@ class History:
 
     def __init__(self) -> None:
         self.largest_input = 0.0
+        self._is_scaled = False
         self._recent: deque[Reading] = deque(maxlen=WINDOW)
         self._by_kind: dict[str, deque[Reading]] = {}
         self._highest = dict(loss=LEAST_LEVEL, gradient=LEAST_LEVEL)
@@ -69,6 +70,14 @@ class History:
         """The loss of the last few steps."""
         losses = [reading.loss for reading in self._recent][-FEWEST:]
         return max(LEAST_LEVEL, median(losses or [math.inf]))
+
+    def note_scaling(self, is_scaled: bool) -> None:
+        """With a loss scale the norm is another one, so a resume that adds AMP starts it anew."""
+        if is_scaled != self._is_scaled:
+            self._is_scaled, self._highest['gradient'] = is_scaled, LEAST_LEVEL
+            for readings in (self._recent, *self._by_kind.values()):
+                for index, reading in enumerate(list(readings)):
+                    readings[index] = reading._replace(gradient=0.0)
 
     def add(self, reading: Reading) -> None:
         """For a step that was no spike."""
@@ -103,6 +112,7 @@ class History:
             by_kind=by_kind,
             highest=dict(self._highest),
             largest_input=self.largest_input,
+            is_scaled=self._is_scaled,
         )
 
     @classmethod
@@ -111,7 +121,7 @@ class History:
             return deque((Reading(*row) for row in rows), maxlen=WINDOW)
 
         history = cls()
-        history.largest_input = state['largest_input']
+        history.largest_input, history._is_scaled = state['largest_input'], state['is_scaled']
         history._recent, history._highest = readings(state['recent']), dict(state['highest'])
         history._by_kind = {kind: readings(rows) for kind, rows in state['by_kind'].items()}
         return history

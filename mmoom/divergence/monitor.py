@@ -55,6 +55,7 @@ class SpikeMonitor(Monitor):
         if not self._losses:
             return None
         norm, scale = self.step.gradient_norm.scalars
+        self.history.note_scaling(self.step.gradient_norm.is_scaled)
         terms = [
             (name, value, loss.weight)
             for loss in self._losses

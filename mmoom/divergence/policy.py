@@ -22,6 +22,7 @@ from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.samples import listed
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
+from mmoom.utils.patching import patched
 
 _FAULTS = (Status.OVERFLOW, Status.SPIKE, Status.NON_FINITE)
 # After this many faults in a row, the batch is tried with earlier weights.
@@ -62,7 +63,8 @@ class DivergencePolicy(SpikeWatch):
         self._trouble: list[int] = []  # the iterations of the present streak of faults
         self._accepted_level = 0.0
         self._searches = self._last_search = 0
-        self._is_testing = False
+        self._is_testing = self._has_started = False
+        context.has_divergence_policy = True
 
     @property
     def _lr_scale(self) -> float:
@@ -70,6 +72,12 @@ class DivergencePolicy(SpikeWatch):
 
     def _judge(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         at = self._journal.iteration
+        if not self._has_started and self._lr_scale != 1:
+            message = f'the learning rate is {self._lr_scale:.3g} of the one that the log shows.'
+            self._journal.record(
+                'divergence', 'scale', message, exact=False, **self._rate_details()
+            )
+        self._has_started = True
         if not step.has_failed and (rewound := self._before_step(step, recipe, inner)):
             return rewound
         outcome = inner(recipe)
@@ -132,8 +140,10 @@ class DivergencePolicy(SpikeWatch):
         self._halvings, self._last_rewind = state['halvings'], state['last_rewind']
         self._counters = Counter(state['counters'])
         self._kept, self._trouble = KeptStates(self._context), []
-        if self._halvings:
-            self._journal.say(f'the learning rate stays at {self._lr_scale:.3g} of the logged one.')
+        self._has_started = False
+
+    def _rate_details(self) -> dict[str, Any]:
+        return dict(lr_scale=self._lr_scale, halvings=self._halvings)
 
     @contextmanager
     def _scaled_rate(self) -> Iterator[None]:
@@ -158,10 +168,12 @@ class DivergencePolicy(SpikeWatch):
             _DIVERGED * usual < level < math.inf, level > _TOO_HIGH_TO_KEEP * usual
         )
         if has_risen and (state := self._kept.before(at - FEWEST)):
-            if self._is_normal_with(state, recipe, inner, math.sqrt(_DIVERGED) * usual):
+            most = math.sqrt(_DIVERGED) * usual
+            if not self._is_normal_with(state, recipe, inner, most):
+                self._accepted_level = level  # the data or the loss has changed, not the weights
+            elif not self._is_normal(recipe, inner, most):  # or this is just an easy batch
                 cause = f'the loss rose from {usual:.3g} to {level:.3g}'
                 return self._rewind(step, recipe, cause, at - FEWEST)
-            self._accepted_level = level  # the data or the loss has changed, and not the weights
         if is_due and (not is_high or waited >= _MOST_INTERVALS_WAITED):
             self._kept.keep(self._history)
         return None
@@ -196,15 +208,19 @@ class DivergencePolicy(SpikeWatch):
             present = Parameters(self._context.model)
         if self._peers.highest(present is None)[0] or present is None:
             return False
-        history, self._is_testing = self._history, True
+        history = self._history
         try:
             state.load_parameters()
             if (earlier := History.from_state(state.history)).is_settled:
                 self._history = earlier
-            outcome = inner(replace(recipe, until=Until.BACKWARD))
+            return self._is_normal(recipe, inner, most_loss)
         finally:
             present.restore()
-            self._history, self._is_testing = history, False
+            self._history = history
+
+    def _is_normal(self, recipe: Recipe, inner: Attempter, most_loss: float) -> bool:
+        with patched(self, '_is_testing', True):
+            outcome = inner(replace(recipe, until=Until.BACKWARD))
         is_low = (outcome.loss or 0) < most_loss
         return outcome.status <= Status.OVERFLOW and not self._peers.highest(not is_low)[0]
 
@@ -241,7 +257,7 @@ class DivergencePolicy(SpikeWatch):
                 f' It has happened before, so the learning rate is now {self._lr_scale:.3g} of '
                 'the one that the log shows.'
             )
-        details: dict[str, Any] = dict(since=since, to=state.iteration, lr_scale=self._lr_scale)
+        details: dict[str, Any] = dict(self._rate_details(), since=since, to=state.iteration)
         self._journal.record('divergence', 'rewind', message, exact=False, **details)
         return Outcome(recipe, Status.SPIKE)
 

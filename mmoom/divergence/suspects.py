@@ -16,7 +16,9 @@ _BRIGHTER = 15  # a 12-bit image has 16 times the values of an 8-bit one
 
 def mark_bright(samples: Sequence[Sample], usual: float) -> bool:
     """Give a flaw to those whose values are far larger than usual. Return whether any are."""
-    bright = [sample for sample in samples if 0 < _BRIGHTER * usual < sample.largest]
+    # Whole numbers above 1 are 8-bit values, also if the first batch was too dark to reach 255.
+    ceiling = max(usual, 255) if usual > 1 and usual == int(usual) else usual
+    bright = [sample for sample in samples if 0 < _BRIGHTER * ceiling < sample.largest]
     for sample in bright:
         flaw = f'values up to {sample.largest:,.6g}, where others reach {usual:,.6g}'
         sample.flaws = sample.flaws or [flaw]

@@ -74,7 +74,7 @@ class ResultsWatch:
         holders = growing_holders(before.sizes, after, self._memory, before.free - free)
         self._search, self._start = None, (batch, self._free())
         rate = holders[0].grown / (batch - before.batch) if holders else 0
-        if rate * self._batches < _NOTICEABLE * free or not rate:
+        if not rate or _COPIES * rate * self._batches <= before.free:
             return
         self._has_reported, holder, left = True, holders[0].path, self._batches - batch
         end = batch + int(max(free, 0) / rate)

@@ -31,6 +31,10 @@ _ADVICE = (
     'learning rate if needed. To lower the rate yourself, give it lr_scale=0.25: --resume ignores '
     "the config's rate."
 )
+_WITH_THE_HOOK = (
+    'Look for a fault in the loss or the data, which no rewind can mend. To try a lower learning '
+    'rate after --resume, give DivergenceHook lr_scale=0.25.'
+)
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,7 @@ class NonFinitePolicy(Policy):
     ) -> Outcome:
         self._stop_if_weights_are_bad(
             'although the gradients of each update were finite. The learning rate may be too '
-            f"high, or the optimizer's eps too small. {_ADVICE}"
+            f"high, or the optimizer's eps too small. {self._advice()}"
         )
         report = self._investigate(step, failed)
         step.blamed_rank = report.ranks[0]
@@ -205,8 +209,11 @@ class NonFinitePolicy(Policy):
                 f'the model, the loss or the loaded weights.{where}'
             )
         if doubt := self._context.agreed_doubt():
-            return f'This looks like divergence, which began earlier. {doubt} {_ADVICE}'
-        return f'The samples look sound, so this looks like divergence.{where} {_ADVICE}'
+            return f'This looks like divergence, which began earlier. {doubt} {self._advice()}'
+        return f'The samples look sound, so this looks like divergence.{where} {self._advice()}'
+
+    def _advice(self) -> str:
+        return _WITH_THE_HOOK if self._context.has_divergence_policy else _ADVICE
 
     def _stop_if_weights_are_bad(self, when: str) -> None:
         context = self._context

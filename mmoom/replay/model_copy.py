@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmoom.step.context import RunContext
 from mmoom.utils.objects import ATOMS
-from mmoom.utils.tensors import is_strided
+from mmoom.utils.tensors import are_identical, is_strided
 from mmoom.utils.torch_private import own_attributes
 from mmoom.utils.trees import leaves
 
@@ -55,6 +55,19 @@ def load_state(context: RunContext, state: dict[str, Any]) -> None:
     torch.set_rng_state(generators['torch'])
     if generators['cuda'] is not None and context.device.type == 'cuda':
         torch.cuda.set_rng_state(generators['cuda'], context.device)
+
+
+def leave_out_changes(state: dict[str, Any], original: nn.Module, changed: nn.Module) -> None:
+    """The settings in which two new models differ are a fix to try, which `state` would undo."""
+    modules, buffers = dict(original.named_modules()), dict(original.named_buffers())
+    for name, module in changed.named_modules():
+        before = _plain(modules[name]) if name in modules else {}
+        for key, value in _plain(module).items():
+            if before.get(key, value) != value:
+                state['attributes'].get(name, {}).pop(key, None)
+    for name, buffer in changed.named_buffers():
+        if name in buffers and not are_identical(buffer, buffers[name]):
+            state['tensors'].pop(name, None)
 
 
 def _tensors(context: RunContext) -> dict[str, Tensor]:

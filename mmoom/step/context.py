@@ -52,7 +52,7 @@ class RunContext:
         self.window_status = Status.HEALTHY
         self.copies_gradients_to_host = False
         self.changes_images = False
-        self.last_step_raised = False
+        self.last_step_raised = self.has_divergence_policy = False
         self.doubt: tuple[int, bool, str] | None = None
         self.save_step: Callable[..., None] = _save_nothing
         self._all_parameters: tuple[object, int, list[Tensor]] = (None, 0, [])

@@ -61,6 +61,10 @@ class Interception:
             return around(method, *args, **kwargs)
 
         self._patch.enter_context(patched(model, name, intercepted))
+        # If it is never called, one that is armed over it must go first, or it would come back.
+        vars(intercepted)['armed_by'] = self
+        if below := getattr(method, '__dict__', {}).get('armed_by'):
+            below._patch.callback(self.disarm)
 
     def disarm(self) -> None:
         self._patch.close()

@@ -5,7 +5,7 @@ import torch
 from mmengine.hooks import Hook
 
 from mmoom import DivergenceHook, TrainingStopped
-from tests.support import amp, faults, runs
+from tests.support import amp, devices, faults, runs
 from tests.support.data import file_name
 from tests.support.runs import ALL_HOOKS, DIVERGENCE, Call, assert_same
 
@@ -27,7 +27,11 @@ def ema_of(run):
 
 
 def actions(run):
-    return [(e['action'], e['iter']) for e in run.events('divergence') if e['action'] != 'summary']
+    return [
+        (e['action'], e['iter'])
+        for e in run.events('divergence')
+        if e['action'] not in ('summary', 'scale')
+    ]
 
 
 class Spoil(Hook):
@@ -142,6 +146,46 @@ def test_a_slow_rise_of_the_loss_is_rewound_too(train):
     run = train('toy', [DIVERGENCE, Call(before_train_iter=drift)], **settings)
     assert 'the loss rose from' in run.events('divergence', 'rewind')[0]['message']
     assert not run.events('divergence', 'skip')
+
+
+def test_a_stretch_of_hard_batches_is_no_divergence(train):
+    hard = [at for at in range(40, 60) if 2 <= at % 10 < 8]
+    hooks = [faults.Inject('criterion', hard, lambda loss: loss + 25)]
+    run = train('toy', [DIVERGENCE, *hooks], iters=62)
+    assert not actions(run)
+    assert_same(run.weights, train('toy', iters=62).weights)
+
+
+def test_a_dark_first_batch_makes_no_image_bright(train):
+    def darken(packed):
+        is_first = packed['data_samples'].img_id < 2
+        return dict(packed, inputs=packed['inputs'] // 20) if is_first else packed
+
+    hooks = [DIVERGENCE, loss_times(10, [12])]
+    assert not actions(train('toy', hooks, iters=14, dataset=dict(transforms=[darken])))
+
+
+def test_a_resume_that_adds_amp_raises_no_alarm(train, monkeypatch, tmp_path):
+    wide = Call(before_run=lambda runner: runner.model.backbone.append(wide_block()))
+    saving = dict(SAVING, interval=15, save_optimizer=False)
+    train('toy', [wide, DIVERGENCE, saving], iters=15, work_dir=tmp_path)
+    amp.enable(monkeypatch)
+    optim = dict(type='AmpOptimWrapper', loss_scale=dict(init_scale=4.0))
+    run = train('toy', [wide, DIVERGENCE], iters=18, work_dir=tmp_path, resume=True, optim=optim)
+    assert run.runner.iter == 18 and not actions(run)
+
+
+def wide_block():
+    """Its gradients' sum is hundreds of times their norm."""
+    sides = [(8, 1024), (1024, 1024), (1024, 8)]
+    block = torch.nn.Sequential(*(torch.nn.Conv2d(*pair, 1) for pair in sides))
+    return block.to(devices.device())
+
+
+def test_a_stop_does_not_suggest_the_hook_that_is_there(train):
+    with pytest.raises(TrainingStopped, match='give DivergenceHook lr_scale') as stop:
+        train('toy', [DIVERGENCE, faults.Inject('head', range(2, 30), faults.to_nan)], iters=30)
+    assert 'Add dict' not in str(stop.value)
 
 
 def test_the_rate_is_halved_from_the_second_rewind_on_and_stays_so_after_a_resume(train, tmp_path):

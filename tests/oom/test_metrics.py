@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from mmengine.evaluator import BaseMetric
@@ -31,9 +32,10 @@ class Counting(BaseMetric):
         return dict(order=list(results), total=float(self.total), seen=self.seen)
 
 
-def validate(folder, hooks, fails, **val):
+def validate(folder, hooks, fails, state=None, **val):
     run = build('toy', hooks, work_dir=folder, val=dict(length=6, **val), log_level='WARNING')
     run.runner.val_evaluator.metrics[:] = [Counting(fails)]
+    run.runner.val_evaluator.metrics[0].state = state
     run.runner.hooks[:] = [hook for hook in run.runner.hooks if 'mmoom' in type(hook).__module__]
     return run, run.runner.val()
 
@@ -47,8 +49,15 @@ def test_a_metric_that_runs_out_counts_each_sample_once(tmp_path):
     run, metrics = validate(tmp_path / 'guarded', [HOOK], once())
     assert metrics == validate(tmp_path / 'stock', [], lambda _: None)[1]
     (event,) = run.events('oom', 'cpu')
+    assert 'No sample was lost or counted twice' in event['message']
     assert 'Counting' in event['message'] and file_name(3) in event['message']
     assert 'process' not in vars(run.runner.val_evaluator.metrics[0])
+
+
+@pytest.mark.parametrize('state', [np.zeros((200, 200)), {label: [] for label in range(2000)}])
+def test_counts_that_are_too_large_to_copy_are_not_called_whole(tmp_path, state):
+    run, _ = validate(tmp_path, [HOOK], once(), state)
+    assert 'may count twice' in run.events('oom', 'cpu')[0]['message']
 
 
 @card.needs_cuda

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import tempfile
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Callable, Sequence
 
@@ -15,6 +15,7 @@ from mmengine.runner import Runner
 from mmoom.commands.fit.command import load_config
 from mmoom.commands.replay.narrowing import narrow
 from mmoom.commands.replay.saved_step import SavedStep
+from mmoom.replay.model_copy import leave_out_changes
 from mmoom.replay.policy import CONFIG_NAME
 from mmoom.replay.step_file import read_contents, read_header
 
@@ -36,7 +37,13 @@ def replay(
     with tempfile.TemporaryDirectory(prefix='mmoom_replay_') as folder:
         with redirect_stdout(sys.stderr):
             runner = _build(load_config(config_path, given), folder, say)
-        for line in narrow(SavedStep(runner, header, read_contents(path)), header, debugs):
+            contents = read_contents(path)
+            original = str(beside) if beside.exists() else config_path
+            if given or original != config_path:
+                with suppress(Exception):  # the changes may be what makes the model build here
+                    unchanged = _build(load_config(original, ()), folder, lambda _: None)
+                    leave_out_changes(contents, unchanged.model, runner.model)
+        for line in narrow(SavedStep(runner, header, contents), header, debugs):
             say(line)
 
 
@@ -57,8 +64,9 @@ def _build(config: Config, folder: str, say: Callable[[str], None]) -> Runner:
         folder,
         data_preprocessor=config.get('data_preprocessor'),
         default_scope=config.get('default_scope', 'mmengine'),
+        randomness=dict(seed=0),
         log_level='ERROR',
-        experiment_name=Path(folder).name,
+        experiment_name=Path(tempfile.mkdtemp(dir=folder)).name,
     )
     runner.optim_wrapper = runner.build_optim_wrapper(wrapper)
     return runner

@@ -68,7 +68,13 @@ _BY_KIND: dict[str, dict[str, Any]] = dict(
     data=dict(samples=[_SAMPLE]),
     non_finite=dict(samples=[_SAMPLE]),
     divergence=dict(
-        samples=[_SAMPLE], where=_text, value=_figure, since=_count, to=_count, lr_scale=_figure
+        samples=[_SAMPLE],
+        where=_text,
+        value=_figure,
+        since=_count,
+        to=_count,
+        lr_scale=_figure,
+        halvings=_count,
     ),
     oom=dict(samples=[_SAMPLE], plan=dict(recompute=_blocks, parts=_count, on_device=_figure)),
     time=dict(seconds=dict(total=_figure, lost=_figure, slowdown=_figure)),

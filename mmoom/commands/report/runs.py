@@ -20,6 +20,7 @@ _LABELS = {
     ('divergence', 'skip'): 'spike: skipped',
     ('divergence', 'rewind'): 'diverged: rewound',
     ('divergence', 'trained'): 'spike: trained on',
+    ('divergence', 'scale'): 'learning rate: scaled',
     ('divergence', 'warn'): 'divergence: warning',
     ('oom', 'collect'): 'out of memory: retried',
     ('oom', 'recompute'): 'out of memory: recomputed',

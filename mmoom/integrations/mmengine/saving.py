@@ -6,9 +6,9 @@ import errno
 import functools
 import gc
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 import mmengine.runner.runner as runner_module
 import torch
@@ -32,10 +32,14 @@ _TO_SAVE = (
 
 
 class Saving:
-    """`has_unsaved_steps` is set by the caller, and cleared by any checkpoint."""
+    """`has_unsaved_steps` is set by the caller, and cleared by any checkpoint.
+
+    `remove_spare` frees the disk space of a checkpoint that only mmoom wanted.
+    """
 
     def __init__(self, runner: Runner) -> None:
         self.has_unsaved_steps = False
+        self.remove_spare: Callable[[], None] = lambda: None
         self._runner = runner
         self._outdated: dict[str, Callable[[str], None]] = {}
         self._has_warned = False
@@ -70,7 +74,7 @@ class Saving:
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         write = functools.partial(self._write, runner_module.save_checkpoint)
-        with patched(runner_module, 'save_checkpoint', write):
+        with patched(runner_module, 'save_checkpoint', write), self._gathering_once():
             if _runs_out(lambda: save(*args, **kwargs)):
                 # torch.save then takes one tensor at a time to the host.
                 with patched(Tensor, 'cpu', lambda tensor, *_, **__: tensor):
@@ -85,29 +89,39 @@ class Saving:
         self.has_unsaved_steps = False
         self.remove_old_checkpoints()
 
+    def _gathering_once(self) -> ContextManager[None]:
+        """A sharded optimizer's `state_dict` is a collective, which the others won't repeat."""
+        wrapper = self._runner.optim_wrapper
+        if not hasattr(getattr(wrapper, 'optimizer', None), 'consolidate_state_dict'):
+            return nullcontext()
+        return patched(wrapper, 'state_dict', functools.lru_cache(wrapper.state_dict))
+
     def _write(self, stock: Callable[..., None], checkpoint: Any, name: str, **how: Any) -> None:
         """mmengine builds the file in memory, and writes it over the last one of that name."""
-        if '://' in name or any(how.values()):
-            return stock(checkpoint, name, **how)
+        if '://' in name or any(how.values()) or not self._replace(checkpoint, name):
+            stock(checkpoint, name, **how)
+        self._outdated.pop(os.path.abspath(name), None)
+
+    def _replace(self, checkpoint: Any, name: str) -> bool:
+        """False if the file has to be written in place, as mmengine does it."""
         path = Path(os.path.realpath(name))
         partial = path.with_name(f'{path.name}.partial')
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open('wb') as file:
                 torch.save(checkpoint, file)
-            partial.replace(path)
+            with suppress(OSError):  # some cloud mounts can't rename
+                partial.replace(path)
+                return True
         except Exception as error:
-            numbers = [one.errno for one in _chain(error) if isinstance(one, OSError)]
-            is_full = any(number in _DISK_FULL for number in numbers)
-            if not numbers or (is_full and not self._outdated):
+            if not any(getattr(one, 'errno', None) in _DISK_FULL for one in _chain(error)):
                 raise
-            # The disk needs the old one's room, or it can't rename, as some cloud mounts can't.
-            partial.unlink(missing_ok=True)
+            # A run that fits its disk without mmoom must fit with it.
             self.remove_old_checkpoints()
-            stock(checkpoint, name, **how)
+            self.remove_spare()
         finally:
             partial.unlink(missing_ok=True)
-        self._outdated.pop(os.path.abspath(name), None)
+        return False
 
     def _resume(
         self, resume: Callable[..., None], filename: str, *args: Any, **kwargs: Any

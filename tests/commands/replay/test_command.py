@@ -70,6 +70,11 @@ def test_the_first_bad_operator_is_named_and_a_mask_is_not(tmp_path, replay, bug
     assert f'The first bad operator: {operator}' in said and 'Its inputs were finite' in said
 
 
+def test_a_fix_in_the_config_is_tried_on_the_saved_step(tmp_path, replay):
+    said = replay(saved_step(tmp_path, bug='log'), '--cfg-options', 'model.bug=sqrt')
+    assert 'the loss was finite, but the gradients' in said
+
+
 def test_a_fault_that_a_random_number_caused_comes_back(tmp_path, replay):
     saved_step(tmp_path, bug='chance', length=30)
     for file in tmp_path.glob('work/*/mmoom/replay/*.step'):

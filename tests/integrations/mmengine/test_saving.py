@@ -73,6 +73,27 @@ def test_a_save_that_never_fits_is_named_and_the_previous_checkpoint_stays(train
     assert resumed.runner.iter == 4 and 'iter_2.pth' in resumed.log
 
 
+def test_a_disk_error_leaves_the_previous_checkpoint(train, tmp_path):
+    broken = mock.Mock(side_effect=OSError(errno.EIO, 'Input/output error'))
+    with failing_save(broken, times=2), pytest.raises(OSError, match='Input/output'):
+        train('toy', ALL_HOOKS, work_dir=tmp_path, **SETTINGS)
+    assert files_in(tmp_path) == ['iter_2.pth']
+
+
+def test_on_a_full_disk_a_file_is_written_over_as_mmengine_does(train):
+    checkpoint = dict(ONLY_THE_LAST, filename_tmpl='latest.pth', max_keep_ckpts=-1)
+    with failing_save(disk_full, times=1):
+        run = train('toy', ALL_HOOKS, iters=4, default_hooks=dict(checkpoint=checkpoint))
+    assert_same(stored(run, 'latest.pth')['state_dict'], run.weights)
+
+
+@pytest.mark.parametrize('how', [{}, dict(backend_args=dict(backend='local'))])
+def test_a_checkpoint_that_keeps_its_name_is_not_removed_as_the_old_one(train, how):
+    hooks = dict(checkpoint=dict(ONLY_THE_LAST, filename_tmpl='latest.pth', **how))
+    run, stock = (train('toy', ones, default_hooks=dict(hooks)) for ones in (ALL_HOOKS, []))
+    assert files_in(run.runner.work_dir) == files_in(stock.runner.work_dir)
+
+
 @card.needs_cuda
 def test_a_resume_that_fills_the_gpu_loads_on_the_host(train, tmp_path):
     load = torch.load

@@ -61,6 +61,13 @@ def test_validations_that_end_well_leave_nothing_behind(train, tmp_path, checkpo
         assert (tmp_path / 'guarded' / 'last_checkpoint').read_text().endswith('epoch_3.pth')
 
 
+def test_resume_is_not_pointed_at_non_finite_weights(train, tmp_path):
+    hooks = [dict(type='AutoBatchHook'), failing_after(2)]
+    with pytest.raises(KeyError, match='absent'):
+        train('toy', hooks, work_dir=tmp_path, dataset=dict(faults={1: 'nan'}), **BY_EPOCH)
+    assert not saved_in(tmp_path)
+
+
 def test_a_run_goes_on_if_that_checkpoint_cannot_be_written(train):
     with mock.patch('torch.save', side_effect=OSError('Read-only file system')):
         run = train('toy', ALL_HOOKS, **BY_EPOCH)
