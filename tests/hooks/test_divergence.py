@@ -3,11 +3,14 @@
 import pytest
 import torch
 from mmengine.hooks import Hook
+from mmengine.registry import MODELS
+from torch import nn
 
 from mmoom import DivergenceHook, TrainingStopped
-from tests.support import amp, devices, faults, runs
+from tests.support import amp, faults, runs
 from tests.support.data import file_name
 from tests.support.runs import ALL_HOOKS, DIVERGENCE, Call, assert_same
+from tests.support.toy import Toy
 
 EMA = dict(type='EMAHook', momentum=0.1)
 SAVING = dict(type='CheckpointHook', by_epoch=False)
@@ -165,21 +168,23 @@ def test_a_dark_first_batch_makes_no_image_bright(train):
     assert not actions(train('toy', hooks, iters=14, dataset=dict(transforms=[darken])))
 
 
-def test_a_resume_that_adds_amp_raises_no_alarm(train, monkeypatch, tmp_path):
-    wide = Call(before_run=lambda runner: runner.model.backbone.append(wide_block()))
-    saving = dict(SAVING, interval=15, save_optimizer=False)
-    train('toy', [wide, DIVERGENCE, saving], iters=15, work_dir=tmp_path)
-    amp.enable(monkeypatch)
-    optim = dict(type='AmpOptimWrapper', loss_scale=dict(init_scale=4.0))
-    run = train('toy', [wide, DIVERGENCE], iters=18, work_dir=tmp_path, resume=True, optim=optim)
-    assert run.runner.iter == 18 and not actions(run)
-
-
-def wide_block():
+@MODELS.register_module(force=True)
+class WideHead(Toy):
     """Its gradients' sum is hundreds of times their norm."""
-    sides = [(8, 1024), (1024, 1024), (1024, 8)]
-    block = torch.nn.Sequential(*(torch.nn.Conv2d(*pair, 1) for pair in sides))
-    return block.to(devices.device())
+
+    def __init__(self):
+        super().__init__(depth=1)
+        sides = (8, 512, 512, 512, 3)
+        layers = [(nn.Tanh(), nn.Linear(*pair)) for pair in zip(sides, sides[1:])]
+        self.head = nn.Sequential(*(layer for pair in layers for layer in pair))
+
+
+def test_a_resume_that_adds_amp_raises_no_alarm(train, monkeypatch, tmp_path):
+    amp.enable(monkeypatch)
+    model, optim = dict(type='WideHead'), dict(type='AmpOptimWrapper')
+    train(model, [DIVERGENCE, dict(SAVING, interval=15)], iters=15, work_dir=tmp_path)
+    run = train(model, [DIVERGENCE], iters=18, work_dir=tmp_path, resume=True, optim=optim)
+    assert run.runner.iter == 18 and not actions(run)
 
 
 def test_a_stop_does_not_suggest_the_hook_that_is_there(train):
