@@ -2,6 +2,7 @@ import errno
 from pathlib import Path
 from unittest import mock
 
+import mmengine
 import pytest
 import torch
 
@@ -11,6 +12,10 @@ from tests.support.runs import ALL_HOOKS, Call, assert_same, build
 
 ONLY_THE_LAST = dict(type='CheckpointHook', by_epoch=False, interval=2, max_keep_ckpts=1)
 SETTINGS = dict(iters=4, default_hooks=dict(checkpoint=ONLY_THE_LAST))
+DELETES_FIRST = pytest.mark.skipif(
+    mmengine.version_info < (0, 8),
+    reason='this mmengine deletes the old checkpoint only after a save, so no room can be made',
+)
 
 
 def failing_save(fault, times):
@@ -55,7 +60,10 @@ def test_checkpoints_are_those_of_a_run_without_the_hooks(train):
     assert not {'save_checkpoint', 'resume', 'load_or_resume'} & set(vars(run.runner))
 
 
-@pytest.mark.parametrize('fault', [faults.fail_allocation, as_the_zip_writer_fails, disk_full])
+@pytest.mark.parametrize(
+    'fault',
+    [faults.fail_allocation, as_the_zip_writer_fails, pytest.param(disk_full, marks=DELETES_FIRST)],
+)
 def test_a_save_that_fails_once_is_made_again(train, fault):
     with failing_save(fault, times=1):
         run = train('toy', ALL_HOOKS, **SETTINGS)
