@@ -128,7 +128,7 @@ class Attempt:
             raise self._context.journal.stop(
                 'unsupported',
                 f"{type(self._context.model).__name__} {what}, and a step can't be rolled back. "
-                'Remove NaNSkipHook and AutoBatchHook.',
+                "Remove mmoom's hooks. Only MemoryLeakHook can stay.",
             )
 
     @property

@@ -10,7 +10,7 @@ from mmengine.runner import Runner
 from mmoom.errors import TrainingStopped
 
 _SHARDING = re.compile('FullySharded|FSDP|DeepSpeed|Colossal|Apex', re.IGNORECASE)
-_ADVICE = 'Remove NaNSkipHook and AutoBatchHook from this config.'
+_ADVICE = "Remove mmoom's hooks from this config. Only MemoryLeakHook can stay."
 
 
 def refuse_other_runners(runner: object) -> None:
