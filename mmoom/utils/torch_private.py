@@ -193,7 +193,7 @@ def storage_id(storage: Any) -> int:
 
 
 def is_shared(storage: Any) -> bool:
-    """Does a tensor still use it? Before torch 2.1 that can't be known, and the answer is no."""
+    """Does a tensor still use it? No, before torch 2.1 (2.8 without CUDA), which can't tell."""
     count = getattr(torch._C, '_storage_Use_Count', None)
     return count is not None and count(storage._cdata) > 1
 

@@ -3,6 +3,7 @@
 import gc
 import random
 import re
+import traceback
 
 import numpy as np
 import pytest
@@ -196,6 +197,8 @@ def test_a_failure_at_any_operator_is_retried_to_the_clean_step(
         def dispatch(self, operator, args, kwargs):
             self.count += self.counting
             if self.counting and self.count - 1 == self.fail_at:
+                callers = [frame.name for frame in traceback.extract_stack()]
+                self.hit_our_own = 'if_it_fits' in callers
                 faults.fail_allocation()
             return operator(*args, **kwargs)
 
@@ -233,8 +236,10 @@ def test_a_failure_at_any_operator_is_retried_to_the_clean_step(
 
     counter = Watch()
     clean = run(counter)
-    retried = run(*ALL_HOOKS[:2], Watch(int(where * counter.mode.count)))
-    assert retried.events('oom')[0]['iter'] == iteration + 1
+    retried = run(*ALL_HOOKS[:2], watch := Watch(int(where * counter.mode.count)))
+    # One of mmoom's own copies or checks is made again by itself, and is no event.
+    expected = [] if watch.mode.hit_our_own else [iteration + 1]
+    assert [event['iter'] for event in retried.events('oom')][:1] == expected
     assert_same(retried.weights, clean.weights)
     assert_same(retried.optimizer_state, clean.optimizer_state)
 

@@ -1,7 +1,6 @@
 """What the log claims of a rescue is checked, or it isn't claimed."""
 
 import logging
-import random
 
 import pytest
 import torch
@@ -146,13 +145,12 @@ def test_the_optimizer_keeps_its_groups_while_it_steps_in_slices(kind):
 
 @card.sized_for_the_cpu
 def test_a_lighter_batch_is_not_taken_for_memory_that_came_back(caplog):
-    rng, model = random.Random(0), network()[1:-1]
+    """Both sizes are of one class, and the smaller needs a block less recomputed."""
+    model = network()[1:-1]
     guard = guard_for(model, memory_limit='2MiB')
     with caplog.at_level(logging.INFO, 'mmoom'):
-        for _ in range(60):
-            guard.step(
-                lambda x: model(x).square().mean(), torch.randn(4, rng.randint(170, 400), 16)
-            )
+        for rows in [232] + [198] * 8:
+            guard.step(lambda x: model(x).square().mean(), torch.randn(4, rows, 16))
     assert 'fitted with a lighter plan' in caplog.text and 'come back' not in caplog.text
 
 

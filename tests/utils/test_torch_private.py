@@ -94,7 +94,8 @@ def test_the_collectives_that_models_use_are_found():
 def test_a_storage_is_shared_while_a_tensor_uses_it():
     tensor = torch.ones(4)
     storage = private.storage_of(tensor)
-    assert private.is_shared(storage) == (torch.__version__ >= '2.1')
+    first_release = '2.1' if torch.version.cuda else '2.8'
+    assert private.is_shared(storage) == (torch.__version__ >= first_release)
     del tensor
     assert not private.is_shared(storage)
 
