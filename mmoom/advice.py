@@ -108,8 +108,8 @@ class Advice:
         text = (
             f'Faults and their rescues took {lost:,.1f} s, or {lost / total:.1%} of training time.'
         )
-        if slower:
-            text += f' A step with a memory plan took {slower:.2f} times as long as one without.'
+        if slower and slower > 1:  # their batches may also be larger
+            text += f' Steps with a memory plan took {slower:.2f} times as long as the others.'
         return text
 
     def on_weights(self) -> str | None:

@@ -1,6 +1,7 @@
 """The log's last lines and the report's first say the same: what to do, and about the weights."""
 
 import html
+import re
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ def last_lines(run):
     lines = run.log.rsplit('mmoom: ', 1)[1].replace('what to do next:\n', '').splitlines()
     summary = write_report(Path(run.runner.work_dir))
     page = html.unescape((Path(run.runner.work_dir) / PAGE_NAME).read_text(encoding='utf-8'))
-    top = page[: page.index('class="tally"')]
+    top = re.sub('</?code>', '`', page[: page.index('class="tally"')])
     assert lines and all(line in summary and line.split('. ', 1)[-1] in top for line in lines)
     return lines
 

@@ -13,7 +13,8 @@ from .summary import Result, read_result
 
 _ROOT = Path(__file__).resolve().parents[2]
 _CONSOLE = 'console.log'
-_WORTH_SHOWING = re.compile(r' - mmengine - \w+ - ((mmoom: |Epoch\().*)')
+# The report's summary, which ends the demo, has the list of what to do.
+_WORTH_SHOWING = re.compile(r' - mmengine - \w+ - ((mmoom: (?!what to do)|Epoch\().*)')
 _CLUTTER = re.compile(r' +(base_lr|lr|time|data_time|loss_\w+): \S+')
 
 

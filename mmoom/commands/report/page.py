@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
@@ -44,9 +45,15 @@ def _section(run: Run, anchor: str) -> Element:
 
 
 def _what_to_do(run: Run) -> list[Element]:
-    steps = [tag('li', step) for step in run.advice.next_steps()]
+    steps = [tag('li', *_with_code(step)) for step in run.advice.next_steps()]
     todo = [tag('h3', 'What to do'), tag('ol', *steps, css='todo')] if steps else []
     return [*todo, *(tag('p', verdict, css='verdict') for verdict in summary.verdicts(run))]
+
+
+def _with_code(text: str) -> list[Element | str]:
+    """The log puts names and commands between backticks."""
+    parts = re.split('`([^`]+)`', text)
+    return [tag('code', part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _chart(run: Run, curves: list[str]) -> list[Element]:
