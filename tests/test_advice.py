@@ -55,7 +55,7 @@ def test_a_resumed_run_speaks_only_of_its_own_iterations_and_still_of_its_splits
     assert last_lines(run)[-1].startswith('From iteration 3 on, the weights differ')
 
 
-def test_a_resumed_run_still_says_that_its_plan_rounds_otherwise(train, tmp_path):
+def test_a_resumed_run_still_says_that_its_plan_rounds_otherwise(train, without_offloading):
     settings = dict(changes=dict(dropout=0, frozen_norm=True), batch=8, size=64, iters=2)
     hooks = [EXACT, dict(type='CheckpointHook', by_epoch=False, interval=2)]
     _, first = stock_and_capped(train, 'toy', 0.3, hooks, **settings)

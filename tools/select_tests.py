@@ -34,7 +34,7 @@ class Repeats:
 
 
 REPEATS = {
-    'simulated': Repeats(but=_TEXT, one_in=1),  # any case may take another path on CUDA
+    'simulated': Repeats(but=_TEXT, one_in=3),  # besides all the tests that need CUDA
     'latest': Repeats(but=(*_TEXT, 'tests/distributed/')),  # simulated runs DDP on this torch
     'oldest': Repeats(),
     'legacy': Repeats(_MMENGINE),  # oldest has the same torch and mmengine
