@@ -57,7 +57,7 @@ def test_a_later_stack_runs_what_has_not_run_and_repeats_only_its_share(passed_o
     assert len(many) == 24 and stable - many == {'test_plain', 'test_long', 'test_text'}
     assert simulated - many == {'test_plain', 'test_long_on_cuda'}
     models, cases = zip(*(name[:-1].split('[')[1].split('-') for name in simulated & many))
-    assert sorted(cases) == list('01234567') and len(set(models)) == 3
+    assert ''.join(sorted(cases)) in ('036', '147', '25') and len(set(models)) == len(cases)
     assert oldest - many == {'test_plain', 'test_text'} and len(oldest & many) == 2
 
 

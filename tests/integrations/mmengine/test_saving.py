@@ -13,7 +13,7 @@ from tests.support.runs import ALL_HOOKS, Call, assert_same, build
 ONLY_THE_LAST = dict(type='CheckpointHook', by_epoch=False, interval=2, max_keep_ckpts=1)
 SETTINGS = dict(iters=4, default_hooks=dict(checkpoint=ONLY_THE_LAST))
 DELETES_FIRST = pytest.mark.skipif(
-    mmengine.version_info < (0, 8),
+    mmengine.__version__.startswith('0.7.'),
     reason='this mmengine deletes the old checkpoint only after a save, so no room can be made',
 )
 
