@@ -11,6 +11,7 @@ import numpy as np
 _AGNOSTIC = re.compile(r'rpn', re.IGNORECASE)
 _DENSE = re.compile(r'seg|semantic|decode_head|auxiliary_head', re.IGNORECASE)
 _USUAL_IGNORED = 255
+_FEW_VALUES = 64  # for which Python is faster than NumPy
 
 
 class ClassLimits(NamedTuple):
@@ -65,8 +66,9 @@ def class_names_of(dataset: Any) -> Sequence[str]:
 
 def values_outside(values: np.ndarray, count: int, ignored: Iterable[int] = ()) -> list[int]:
     """The distinct values that are neither one of `count` classes nor ignored."""
-    if not values.size:
-        return []
+    if values.size <= _FEW_VALUES:
+        found = {value for value in values.ravel().tolist() if not 0 <= value < count}
+        return sorted(found.difference(ignored)) if found else []
     # Read as unsigned, a negative value is huge, so one pass finds both kinds.
     highest = int(values.view(f'u{values.itemsize}').max())
     if highest < count:

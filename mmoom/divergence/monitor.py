@@ -17,6 +17,7 @@ from mmoom.memory.allocation_errors import with_second_try
 from mmoom.step.policy import Check, Monitor
 from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.step.transaction import Transaction
+from mmoom.utils.tensors import summed
 
 MEASURES = ('loss', 'gradient', 'variance')
 
@@ -61,7 +62,7 @@ class SpikeMonitor(Monitor):
             for loss in self._losses
             for name, value in {'loss': loss.total, **_loss_terms(loss)}.items()
         ]
-        leap = scale * 0 if self._before is None else growth(self._joined(), self._before).max()
+        leap = scale if self._before is None else growth(self._joined(), self._before).max()
 
         def judge(values: list[float]) -> Fault | None:
             sums: dict[str, float] = {}
@@ -77,7 +78,7 @@ class SpikeMonitor(Monitor):
             refused = [spike for spike in self.spikes if spike.measure in self.refuses]
             return Fault(Status.SPIKE, refused[0].measure, [refused[0].name]) if refused else None
 
-        scalars = [(one.sum() if one.dim() else one).to(norm) for _, one, _ in terms]
+        scalars = [summed(values, self.step.context.device) for _, values, _ in terms]
         return Check([norm, scale, leap, *scalars], judge)
 
     def around_update(self) -> ContextManager[None]:

@@ -27,6 +27,7 @@ from mmoom.utils.tensors import (
     has_finite_norm,
     is_finite,
     is_strided,
+    summed,
     total_norm,
 )
 from mmoom.utils.torch_private import BatchNorm, buffer_named, vetted_autocast
@@ -67,8 +68,8 @@ class NonFiniteMonitor(Monitor):
                 return None
             return Fault(Status.NON_FINITE, 'loss', _non_finite_terms(losses))
 
-        sums = [*(loss.total.sum() for loss in losses), *self.shield.argument_sums]
-        return Check([value.to(self.context.device, torch.float32) for value in sums], judge)
+        checked = [*(loss.total for loss in losses), *self.shield.argument_sums]
+        return Check([summed(values, self.context.device) for values in checked], judge)
 
     def after_backward(self) -> Check:
         def judge(values: list[float]) -> Fault | None:
@@ -134,6 +135,7 @@ class BufferCheck:
         return names
 
 
+@torch.no_grad()
 def non_finite_weights(model: nn.Module, device: torch.device) -> list[str]:
     """Names of non-finite parameters and BatchNorm statistics.
 

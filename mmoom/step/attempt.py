@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import traceback
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from mmoom.memory.allocation_errors import with_second_try
 from mmoom.step.policy import Check, Monitor, run_checks, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
 from mmoom.utils.autograd import flush_failed_backward, locals_of, release_saved_tensors
+from mmoom.utils.tensors import summed
 from mmoom.utils.torch_private import never_compile
 from mmoom.utils.trees import tensors_in
 
@@ -120,7 +122,9 @@ class Attempt:
             pass
 
     def note_zero_grad(self) -> None:
-        if self._outcome.updated:
+        # If the last `zero_grad` left no tensors, this one doesn't either.
+        sets_to_none = self._step.rollback.gradients.were_none and self._context.state.has_learnt
+        if self._outcome.updated and not sets_to_none:
             self._context.note_zero_grad()
 
     def _refuse_after_update(self, what: str) -> None:
@@ -193,13 +197,15 @@ class Attempt:
             if not self._has_voted:
                 self._judge()
 
-    @torch.no_grad()
     def _loss_reader(self) -> Check:
         """Reads the batch's loss as the log shows it, so not divided for accumulation."""
-        logged = torch.zeros((), device=self._context.device)
-        for total, terms, weight in self._losses:
-            logged += torch.as_tensor(terms.get('loss', total)).sum().to(logged) * weight
-        return Check([logged], lambda values: setattr(self._outcome, 'loss', values[0]))
+        device, weights = self._context.device, [loss.weight for loss in self._losses]
+        logged = [summed(terms.get('loss', total), device) for total, terms, _ in self._losses]
+
+        def note(values: list[float]) -> None:
+            self._outcome.loss = float(sum(map(operator.mul, values, weights)))
+
+        return Check(logged, note)
 
     def _judge(self) -> None:
         fault = self._fault

@@ -47,9 +47,8 @@ class BufferLayout:
         self.tensors = [[place.buffer for place in group] for group in self.groups]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BufferLayout, (
-            self._model,
-        )  # a Guard may be deep-copied, and a dict's view can't be
+        # A Guard may be deep-copied, and a dict's view can't be.
+        return BufferLayout, (self._model,)
 
     def is_current(self) -> bool:
         return (

@@ -62,10 +62,8 @@ class RunContext:
 
     def all_parameters(self) -> list[Tensor]:
         """Also those of the model that are frozen, or that another optimizer trains."""
-        layout, count = (
-            self.buffers.layout,
-            sum(len(g['params']) for g in self.optimizer.param_groups),
-        )
+        layout = self.buffers.layout
+        count = sum(len(group['params']) for group in self.optimizer.param_groups)
         if self._all_parameters[:2] != (layout, count):
             found = {id(p): p for p in (*self.parameters(), *layout.parameters)}
             self._all_parameters = layout, count, list(found.values())

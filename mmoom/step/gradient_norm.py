@@ -18,7 +18,7 @@ class GradientNorm:
 
     @functools.cached_property
     def scalars(self) -> tuple[Tensor, Tensor]:
-        """The norm, and the loss scale that is in it. Ask for them after backward."""
+        """The norm, and the loss scale that is in it. Ask after backward, under `no_grad`."""
         context = self._context
         groups = group_by_kind(gradients_of(context.parameters()))
         one = torch.ones((), device=context.device)

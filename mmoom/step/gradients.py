@@ -23,7 +23,6 @@ def zeros_among(parameters: Sequence[Tensor]) -> Zeros:
 class Gradients:
     """Those that are neither None nor zero are copied. Most runs have them only in accumulation."""
 
-    @torch.no_grad()
     def __init__(self, leaves: Sequence[Tensor], zeros: Zeros, on_host: bool) -> None:
         self._leaves = leaves
         self._before = [leaf.grad for leaf in leaves]
@@ -33,7 +32,8 @@ class Gradients:
             if gradient is not None:
                 is_zero = zeros.get(id(gradient)) == version(gradient)
                 (self._zero if is_zero else self._kept).append(gradient)
-        values = None if on_host else if_it_fits(lambda: _copies(self._kept))
+        self.were_none = not (self._zero or self._kept)
+        values = self._copy_on_device() if self._kept and not on_host else None
         self.are_on_host = values is None and bool(self._kept)
         self._values = list(map(copy_to_host, self._kept) if values is None else values)
 
@@ -60,6 +60,8 @@ class Gradients:
     def release(self) -> None:
         self._before, self._zero, self._kept, self._values = [], [], [], []
 
-
-def _copies(gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-    return copies(gradients) if all(map(is_strided, gradients)) else [g.clone() for g in gradients]
+    @torch.no_grad()
+    def _copy_on_device(self) -> Sequence[Tensor] | None:
+        if all(map(is_strided, self._kept)):
+            return if_it_fits(lambda: copies(self._kept))
+        return if_it_fits(lambda: [gradient.clone() for gradient in self._kept])

@@ -68,6 +68,10 @@ class ModelState:
         """A teacher starts equal to its student, so it changes only after the first update."""
         return self._steps in (0, self._steps_before_update)
 
+    @property
+    def has_learnt(self) -> bool:
+        return 0 < self._steps_before_update < self._steps
+
     def note_commit(self, has_updated: bool) -> None:
         self._steps += 1
         if has_updated and not self._steps_before_update:

@@ -13,6 +13,7 @@ from mmoom.utils.fingerprints import holds_an_iterator
 from mmoom.utils.forward_state import Attributes, attributes_of
 from mmoom.utils.objects import ARRAYS, ATOMS, GENERATORS, is_a, reachable
 from mmoom.utils.tensors import is_strided, size_of
+from mmoom.utils.torch_private import buffers_of
 from mmoom.utils.variables import Variable
 
 _LARGEST_VARIABLE = 2**26  # bytes. Larger tensors of a user's loop are its data.
@@ -33,7 +34,7 @@ class Owner:
     def attributes(self) -> dict[str, Any]:
         found = attributes_of(self.item)
         if self.is_in_model:
-            for name, buffer in self.item.named_buffers(recurse=False):
+            for name, buffer in buffers_of(self.item).items():
                 if type(buffer) is Tensor and is_strided(buffer):
                     found.pop(name, None)
         # mmoom's own wrappers and notes come and go during an attempt.

@@ -26,6 +26,7 @@ from mmoom.utils.tensors import are_identical, is_small, is_strided, is_wrapper,
 from mmoom.utils.torch_private import version
 
 _MOST_OBJECTS = 2**15
+_PLAIN = frozenset({dict, list, set})
 
 
 class Snapshot:
@@ -48,7 +49,9 @@ class Snapshot:
         self._slots: list[tuple[Any, dict[Any, Any]]] = []
         for item in objects:
             kind = type(item)
-            if issubclass(kind, CONTAINERS):
+            if kind in _PLAIN:
+                self._containers.append((item, item.copy()))
+            elif issubclass(kind, CONTAINERS):
                 self._containers.append((item, _contents_of(item)))
             elif issubclass(kind, ARRAYS):
                 self._add(item, with_large)
@@ -113,8 +116,6 @@ def _base_of(container: Any) -> Any:
 
 
 def _contents_of(container: Any) -> Any:
-    if type(container) in (dict, list, set):
-        return container.copy()
     base = _base_of(container)
     return dict(base.items(container)) if issubclass(base, dict) else [*base.__iter__(container)]
 

@@ -9,18 +9,23 @@ from typing import Any, Callable, Iterator, Mapping
 _ABSENT = object()
 
 
-@contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+class patched:
     """Like `unittest.mock.patch.object`, but cheap enough to use several times a step."""
-    previous = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if previous is _ABSENT:
-            delattr(owner, name)
+
+    __slots__ = ('_name', '_owner', '_previous', '_value')
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self._owner, self._name, self._value = owner, name, value
+
+    def __enter__(self) -> None:
+        self._previous = vars(self._owner).get(self._name, _ABSENT)
+        setattr(self._owner, self._name, self._value)
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._previous is _ABSENT:
+            delattr(self._owner, self._name)
         else:
-            setattr(owner, name, previous)
+            setattr(self._owner, self._name, self._previous)
 
 
 @contextmanager

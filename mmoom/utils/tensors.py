@@ -148,9 +148,16 @@ def joined(group: list[Tensor]) -> Tensor:
     return flatten(group)
 
 
-@torch.no_grad()
+def summed(values: Any, device: torch.device) -> Tensor:
+    """A float32 scalar on the device. Most losses are one already, and each operator takes time."""
+    total = values if isinstance(values, Tensor) else torch.as_tensor(values)
+    total = total.sum() if total.ndim else total
+    is_ready = total.dtype is torch.float32 and total.device == device
+    return total if is_ready else total.to(device, torch.float32)
+
+
 def total_norm(groups: Iterable[list[Tensor]], device: torch.device, order: int = 2) -> Tensor:
-    """The sum of these dense tensors' norms, with no host sync.
+    """The sum of these dense tensors' norms, with no host sync. Call it under `no_grad`.
 
     In half precision it can overflow on good values, so confirm with `has_finite_norm`.
     """
@@ -161,7 +168,7 @@ def total_norm(groups: Iterable[list[Tensor]], device: torch.device, order: int 
             norm = norms([joined(group)], order)[0]
         else:
             norm = torch.stack(list(norms(group, order))).sum(dtype=torch.float32)
-        found.append(norm.to(device, torch.float32))
+        found.append(summed(norm, device))
     return functools.reduce(torch.add, found) if found else torch.zeros((), device=device)
 
 

@@ -29,10 +29,14 @@ def test_boxes_in_an_image_200_wide_and_100_high(box, flaw):
 
 
 @pytest.mark.parametrize('dtype', ['int64', 'int16'])
-def test_values_outside_the_classes(dtype):
-    assert values_outside(np.array([0, 2, 255], dtype), 3, [255, -100]) == []
-    assert values_outside(np.array([0, 3, 255], dtype), 3, [255, -100]) == [3]
-    assert values_outside(np.array([-100, -1, 256], dtype), 3, [255, -100]) == [-1, 256]
+@pytest.mark.parametrize('repeats', [1, 100], ids=['labels', 'mask'])
+def test_values_outside_the_classes(dtype, repeats):
+    def outside(*values):
+        return values_outside(np.array([values] * repeats, dtype), 3, [255, -100])
+
+    assert outside(0, 2, 255) == outside() == []
+    assert outside(0, 3, 255) == [3]
+    assert outside(256, -100, -1) == [-1, 256]
 
 
 @pytest.mark.parametrize(

@@ -159,8 +159,9 @@ class Measurer:
         try:
             yield
         finally:
-            gradients = gradients_of(parameters)
-            norms.append(float(total_norm(group_by_kind(gradients), self._context.device)))
+            with torch.no_grad():
+                groups = group_by_kind(gradients_of(parameters))
+                norms.append(float(total_norm(groups, self._context.device)))
 
     def _agreed(self, answer: float | None) -> float | None:
         known = [one for one in self._context.peers.gather(answer) if one is not None]
