@@ -22,6 +22,7 @@ class EventFile:
         self.path = folder / f'events_rank{rank}.jsonl'
         self.rank = rank
         self._file: BinaryIO | None = None
+        self._size = 0
         self._line_may_be_cut = False
 
     def write(self, kind: str, phase: str, iteration: int, action: str, **details: Any) -> None:
@@ -46,13 +47,14 @@ class EventFile:
         if self._file is None:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self.path.open('ab')
+            self._size = self._file.tell()
         file = self._file
         try:
-            if file.tell() + len(line) > limit:
+            if self._size + len(line) > limit:
                 raise OSError(f'{self.path} has reached its limit of {MAX_FILE_BYTES >> 20} MiB')
             # After a partial write, start a new line, so that this event stays readable.
             start, self._line_may_be_cut = b'\n' if self._line_may_be_cut else b'', True
-            file.write(start + line)
+            self._size += file.write(start + line)
             file.flush()
             self._line_may_be_cut = False
         finally:

@@ -13,7 +13,7 @@ from torch import Tensor
 from mmoom.distributed.peers import LostContact, PeerFailed
 from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import with_second_try
-from mmoom.step.policy import Check, Monitor, run_checks, worst_of
+from mmoom.step.policy import Check, Monitor, enter_all, run_checks, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
 from mmoom.utils.autograd import flush_failed_backward, locals_of, release_saved_tensors
 from mmoom.utils.tensors import summed
@@ -104,8 +104,7 @@ class Attempt:
         self._outcome.updated = True
         self._step.rollback.release()
         with ExitStack() as stack:
-            for monitor in self._monitors:
-                stack.enter_context(monitor.around_update())
+            enter_all(stack, (monitor.around_update() for monitor in self._monitors))
             yield
 
     def update_with_closure(self, step: Callable[[], Any]) -> None:
@@ -184,8 +183,8 @@ class Attempt:
             if not recipe.is_stock and hasattr(getattr(torch, 'compiler', None), 'set_stance'):
                 # Compiled code would miss our wrappers, or be compiled again for each of them.
                 stack.enter_context(torch.compiler.set_stance('force_eager'))
-            for context in (*(one.around_passes for one in self._monitors), *recipe.contexts):
-                stack.enter_context(context())
+            enter_all(stack, (monitor.around_passes() for monitor in self._monitors))
+            enter_all(stack, (context() for context in recipe.contexts))
             for index, part in enumerate(recipe.parts):
                 self._part = index
                 averages = self._is_last_part and recipe.until is Until.UPDATE

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import islice
+from types import FunctionType, MethodType
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from torch import Tensor, nn
@@ -16,6 +18,7 @@ from mmoom.utils.tensors import is_strided, size_of
 from mmoom.utils.torch_private import buffers_of
 from mmoom.utils.variables import Variable
 
+_FUNCTIONS = frozenset({FunctionType, MethodType, partial})
 _LARGEST_VARIABLE = 2**26  # bytes. Larger tensors of a user's loop are its data.
 _MOST_INSIDE = 256  # and so is a variable that holds more things than this
 
@@ -38,7 +41,11 @@ class Owner:
                 if type(buffer) is Tensor and is_strided(buffer):
                     found.pop(name, None)
         # mmoom's own wrappers and notes come and go during an attempt.
-        return {k: v for k, v in found.items() if not (k.startswith('mmoom_') or _is_function(v))}
+        return {
+            name: value
+            for name, value in found.items()
+            if not (type(value) in _FUNCTIONS or name.startswith('mmoom_'))
+        }
 
     def bindings(self) -> Any:
         """Its `restore` makes each attribute refer to the object that it refers to now."""
@@ -129,7 +136,3 @@ def _is_state(value: Any) -> bool:
     if is_a(value, ARRAYS):
         return size_of(value) <= _LARGEST_VARIABLE or getattr(value, 'requires_grad', False)
     return is_a(value, (Optimizer, *GENERATORS)) or holds_an_iterator([value])
-
-
-def _is_function(value: Any) -> bool:
-    return type(value).__name__ in ('function', 'method', 'partial')

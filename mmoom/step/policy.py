@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -63,6 +63,13 @@ class Monitor:
 
     def around_update(self) -> ContextManager[Any]:
         return nullcontext()
+
+
+def enter_all(stack: ExitStack, contexts: Iterable[ContextManager[Any]]) -> None:
+    """Most monitors surround nothing, and entering that would still take time in every step."""
+    for context in contexts:
+        if type(context) is not nullcontext:
+            stack.enter_context(context)
 
 
 class Check(NamedTuple):

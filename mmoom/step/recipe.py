@@ -10,6 +10,8 @@ from torch import Tensor
 
 from mmoom.step.work import Part
 
+_WHOLE = (Part(),)
+
 
 class Until(enum.Enum):
     LOSS = enum.auto()
@@ -38,7 +40,7 @@ class Recipe:
     contexts: each is entered around the passes.
     """
 
-    parts: Sequence[Part] = (Part(),)
+    parts: Sequence[Part] = _WHOLE
     until: Until = Until.UPDATE
     full_precision: bool = False
     tolerated: Status = Status.HEALTHY
@@ -51,7 +53,7 @@ class Recipe:
 
     @property
     def is_stock(self) -> bool:
-        return not (self.is_internal or self.contexts) and list(self.parts) == [Part()]
+        return not (self.is_internal or self.contexts) and tuple(self.parts) == _WHOLE
 
     def within(self, context: Callable[[], ContextManager[Any]]) -> Recipe:
         return replace(self, contexts=(*self.contexts, context))

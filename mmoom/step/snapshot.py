@@ -42,17 +42,20 @@ class Snapshot:
         self.large: list[Any] = []
         self.generators: list[tuple[Any, Any]] = []
         self.others: list[Any] = []
-        self._containers: list[tuple[Any, Any]] = []
+        # Two lists, since a pair for each would make Python collect garbage more often.
+        self._containers: list[Any] = []
+        self._contents: list[Any] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._tensors: list[_TensorCopy] = []
         self._uncopied: list[tuple[Tensor, int]] = []
         self._slots: list[tuple[Any, dict[Any, Any]]] = []
         for item in objects:
             kind = type(item)
-            if kind in _PLAIN:
-                self._containers.append((item, item.copy()))
-            elif issubclass(kind, CONTAINERS):
-                self._containers.append((item, _contents_of(item)))
+            if kind in _PLAIN or issubclass(kind, CONTAINERS):
+                self._containers.append(item)
+                self._contents.append(item.copy() if kind in _PLAIN else _contents_of(item))
+            elif kind is tuple:
+                continue
             elif issubclass(kind, ARRAYS):
                 self._add(item, with_large)
             elif issubclass(kind, GENERATORS):
@@ -78,7 +81,7 @@ class Snapshot:
     @torch.no_grad()
     def restore(self) -> None:
         """Values are written only where they differ, since a batch may be in read-only memory."""
-        for container, contents in self._containers:
+        for container, contents in zip(self._containers, self._contents):
             _refill(container, contents)
         for item, slots in self._slots:
             for slot, value in slots.items():
