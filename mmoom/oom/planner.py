@@ -20,12 +20,13 @@ def candidates(exact_plans: Sequence[Plan], size: int, splits_exactly: bool = Fa
     """
     plans = [replace(plan, depth=depth) for depth, plan in enumerate([Plan(), *exact_plans])]
     if size > 1:
-        deepest = plans[-1]
+        # One sample can't be chunked, and a plan with chunks has the larger blocks.
+        deepest, unchunked = plans[-1], [p for p in plans if p.is_bit_exact][-1]
         usual = plans[0] if splits_exactly else [p for p in plans if p.on_device is None][-1]
         counts = [*(parts for parts in PART_COUNTS if 1 < parts < size), size]
         plans += [replace(usual, parts=parts) for parts in counts]
         plans += [replace(deepest, parts=size)] * (deepest is not usual)
-        plans += [replace(deepest, parts=size, early=True)]
+        plans += [replace(unchunked, parts=size, early=True)]
     return plans
 
 

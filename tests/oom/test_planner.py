@@ -65,3 +65,11 @@ def test_a_split_that_is_exact_recomputes_nothing_until_one_sample_is_too_much()
         (4, True),
         (4, True),
     ]
+
+
+@pytest.mark.parametrize('splits_exactly', [False, True])
+def test_the_last_resort_has_no_chunks_since_they_save_nothing_on_one_sample(splits_exactly):
+    exact = [EXACT[0], Plan(on_device=0), EXACT[2], Plan(EXACT[2].recompute, on_device=0)]
+    plans = candidates(exact, 4, splits_exactly)
+    assert plans[-1] == Plan(parts=4, early=True, depth=2, on_device=0)
+    assert all(lighter < heavier for lighter, heavier in zip(plans, plans[1:]))
