@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
+import statistics
 import sys
 import tempfile
 import warnings
@@ -51,7 +52,7 @@ class Reference:
         self._weights = weights(method(task)[0])
         self._update = (self._weights - weights(task.model())).norm()
 
-    def cell(self, method: Method, **faults: float) -> str:
+    def cell(self, method: Method, repeats: int, **faults: float) -> str:
         task = replace(self.task, **faults)
         gc.collect()
         try:
@@ -64,13 +65,22 @@ class Reference:
             return 'NaN weights'
         if not all(buffer.isfinite().all() for buffer in model.buffers()):
             return 'NaN buffers'
-        self._method(stock := replace(self.task))  # timed next to it, since a CPU's speed drifts
-        once = max(0.0, task.seconds - BATCHES * task.steady) / stock.steady
-        costs = f'{task.peak / stock.peak:.0%}, {task.steady / stock.steady:.2f}x + {once:.0f}'
+        times = [self._in_stock_steps(task)]
+        for _ in range(repeats - 1):
+            method(task)
+            times.append(self._in_stock_steps(task))
+        steady, once = map(statistics.median, zip(*times))
+        costs = f'{task.peak / self.task.peak:.0%}, {steady:.2f}x + {once:.0f}'
         return f'**{distance:.3g}**, {costs}' + f' ({how})' * bool(how)
 
+    def _in_stock_steps(self, task: Task) -> tuple[float, float]:
+        """The time of a steady step of the run that just ended, and what the run paid once."""
+        self._method(stock := replace(self.task))  # timed next to it, since a CPU's speed drifts
+        once = max(0.0, task.seconds - BATCHES * task.steady)
+        return task.steady / stock.steady, once / stock.steady
 
-def table(model_name: str, names: list[str], folder: str) -> Iterator[str]:
+
+def table(model_name: str, names: list[str], folder: str, repeats: int) -> Iterator[str]:
     uncapped = Reference(Task(model_name, folder), in_mmengine.stock)
     skipping = Reference(Task(model_name, folder), in_mmengine.without_the_poisoned_batch)
     peak, seconds = uncapped.task.peak, uncapped.task.seconds
@@ -81,8 +91,9 @@ def table(model_name: str, names: list[str], folder: str) -> Iterator[str]:
         method = METHODS[name]
         if method is in_mmengine.with_cp and not hasattr(uncapped.task.model().backbone, 'with_cp'):
             continue
-        cells = [uncapped.cell(method, limit=cap * peak) for cap in CAPS]
-        yield f'| {name} | {" | ".join(cells)} | {skipping.cell(method, poisoned=True)} |'
+        cells = [uncapped.cell(method, repeats, limit=cap * peak) for cap in CAPS]
+        cells.append(skipping.cell(method, repeats, poisoned=True))
+        yield f'| {name} | {" | ".join(cells)} |'
 
 
 def main() -> None:
@@ -90,16 +101,17 @@ def main() -> None:
     parser.add_argument(
         'word', nargs='?', default='', help='only the methods with it in their name'
     )
-    word = parser.parse_args().word
-    if not (names := [name for name in METHODS if word.lower() in name.lower()]):
-        parser.error(f'no method has {word!r} in its name')
+    parser.add_argument('--repeats', type=int, default=1, help='times are the median of these runs')
+    args = parser.parse_args()
+    if not (names := [name for name in METHODS if args.word.lower() in name.lower()]):
+        parser.error(f'no method has {args.word!r} in its name')
     torch.set_num_threads(1)
     steady_the_cpu()
     warnings.simplefilter('ignore')
     output = sys.stdout
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         for model_name in MODELS:
-            for line in table(model_name, names, folder):
+            for line in table(model_name, names, folder, args.repeats):
                 print(line, file=output, flush=True)
 
 
