@@ -154,12 +154,20 @@ def test_a_lighter_batch_is_not_taken_for_memory_that_came_back(caplog):
     assert 'fitted with a lighter plan' in caplog.text and 'come back' not in caplog.text
 
 
+def is_offloading():
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks('hooks are in use'):
+            return False
+    except RuntimeError:
+        return True
+
+
 def test_a_step_that_loses_a_sample_is_not_called_exact(tmp_path):
     model = network()
 
     def compute_loss(x):
         # Each sample fits alone, but not beside another's gradients. Any later step needs a plan.
-        is_stock = 'forward' not in vars(model[1])
+        is_stock = 'forward' not in vars(model[1]) and not is_offloading()
         is_too_much = len(x) > 1 or model[0].weight.grad is not None or is_stock
         if is_too_much and torch.is_grad_enabled():
             faults.fail_allocation()
