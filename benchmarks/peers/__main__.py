@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import math
-import statistics
 import sys
 import tempfile
 import warnings
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.cost import steady_the_cpu
-from benchmarks.peers import in_mmengine, other_trainers
+from benchmarks.peers import equals, in_mmengine, other_trainers
 from benchmarks.peers.task import BATCHES, Task
 from mmoom.memory.allocation_errors import is_out_of_memory
 
@@ -52,7 +52,7 @@ class Reference:
         self._weights = weights(method(task)[0])
         self._update = (self._weights - weights(task.model())).norm()
 
-    def cell(self, method: Method, repeats: int, **faults: float) -> str:
+    def cell(self, method: Method, **faults: float) -> str:
         task = replace(self.task, **faults)
         gc.collect()
         try:
@@ -65,22 +65,13 @@ class Reference:
             return 'NaN weights'
         if not all(buffer.isfinite().all() for buffer in model.buffers()):
             return 'NaN buffers'
-        times = [self._in_stock_steps(task)]
-        for _ in range(repeats - 1):
-            method(task)
-            times.append(self._in_stock_steps(task))
-        steady, once = map(statistics.median, zip(*times))
-        costs = f'{task.peak / self.task.peak:.0%}, {steady:.2f}x + {once:.0f}'
+        self._method(stock := replace(self.task))  # timed next to it, since a CPU's speed drifts
+        once = max(0.0, task.seconds - BATCHES * task.steady) / stock.steady
+        costs = f'{task.peak / stock.peak:.0%}, {task.steady / stock.steady:.2f}x + {once:.0f}'
         return f'**{distance:.3g}**, {costs}' + f' ({how})' * bool(how)
 
-    def _in_stock_steps(self, task: Task) -> tuple[float, float]:
-        """The time of a steady step of the run that just ended, and what the run paid once."""
-        self._method(stock := replace(self.task))  # timed next to it, since a CPU's speed drifts
-        once = max(0.0, task.seconds - BATCHES * task.steady)
-        return task.steady / stock.steady, once / stock.steady
 
-
-def table(model_name: str, names: list[str], folder: str, repeats: int) -> Iterator[str]:
+def table(model_name: str, names: list[str], folder: str) -> Iterator[str]:
     uncapped = Reference(Task(model_name, folder), in_mmengine.stock)
     skipping = Reference(Task(model_name, folder), in_mmengine.without_the_poisoned_batch)
     peak, seconds = uncapped.task.peak, uncapped.task.seconds
@@ -91,9 +82,8 @@ def table(model_name: str, names: list[str], folder: str, repeats: int) -> Itera
         method = METHODS[name]
         if method is in_mmengine.with_cp and not hasattr(uncapped.task.model().backbone, 'with_cp'):
             continue
-        cells = [uncapped.cell(method, repeats, limit=cap * peak) for cap in CAPS]
-        cells.append(skipping.cell(method, repeats, poisoned=True))
-        yield f'| {name} | {" | ".join(cells)} |'
+        cells = [uncapped.cell(method, limit=cap * peak) for cap in CAPS]
+        yield f'| {name} | {" | ".join(cells)} | {skipping.cell(method, poisoned=True)} |'
 
 
 def main() -> None:
@@ -101,7 +91,9 @@ def main() -> None:
     parser.add_argument(
         'word', nargs='?', default='', help='only the methods with it in their name'
     )
-    parser.add_argument('--repeats', type=int, default=1, help='times are the median of these runs')
+    parser.add_argument(
+        '--equals', action='store_true', help='time mmoom beside the peers with the same update'
+    )
     args = parser.parse_args()
     if not (names := [name for name in METHODS if args.word.lower() in name.lower()]):
         parser.error(f'no method has {args.word!r} in its name')
@@ -110,9 +102,9 @@ def main() -> None:
     warnings.simplefilter('ignore')
     output = sys.stdout
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        for model_name in MODELS:
-            for line in table(model_name, names, folder, args.repeats):
-                print(line, file=output, flush=True)
+        tables = (table(model_name, names, folder) for model_name in MODELS)
+        for line in equals.table(folder) if args.equals else itertools.chain(*tables):
+            print(line, file=output, flush=True)
 
 
 if __name__ == '__main__':

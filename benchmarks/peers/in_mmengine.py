@@ -54,7 +54,11 @@ def with_cp(task: Task) -> Trained:
 
 
 def activation_checkpointing(task: Task) -> Trained:
-    """As the config key of that name does, for the backbone's stages."""
+    return _train(task, checkpointing_runner(task)), ''
+
+
+def checkpointing_runner(task: Task) -> Runner:
+    """As the config key `activation_checkpointing` does, for the backbone's stages."""
     runner = task.runner()
     stages = [
         f'backbone.{name}'
@@ -63,14 +67,18 @@ def activation_checkpointing(task: Task) -> Trained:
         if name.startswith('stage') or name in ('layer3', 'layer4')
     ]
     turn_on_activation_checkpointing(runner.model, stages)
-    return _train(task, runner), ''
+    return runner
 
 
 def skip_by_hand(task: Task) -> Trained:
+    return _train(task, skipping_runner(task)), ''
+
+
+def skipping_runner(task: Task) -> Runner:
     runner = task.runner()
     update = runner.optim_wrapper.update_params
     runner.optim_wrapper.update_params = lambda loss: loss.isfinite() and update(loss)
-    return _train(task, runner), ''
+    return runner
 
 
 def accumulation(task: Task) -> Trained:
