@@ -73,6 +73,13 @@ def wait_for_the_device() -> None:
         torch.cuda.synchronize()
 
 
+def in_turn(pairs: int) -> Iterator[tuple[int, int]]:
+    """Each step's pair and side. The sides swap places, so that neither gains by its place."""
+    for index in range(pairs):
+        for side in (0, 1) if index % 2 else (1, 0):
+            yield index, side
+
+
 def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) -> np.ndarray:
     """Seconds for (stock, guarded) steps, with every hook of the iteration."""
     steady_the_cpu()
@@ -83,18 +90,17 @@ def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) ->
         run = build(its_hooks, **settings)
         both.append(started(run.runner))
     times = np.zeros((WARM_UP + pairs, 2))
-    for index, row in enumerate(times):
-        for side in (0, 1) if index % 2 else (1, 0):
-            loop = both[side].train_loop
-            batch = next(loop.dataloader_iterator)
-            set_random_seed(index)
-            if both[side].distributed:
-                torch.distributed.barrier()
-            wait_for_the_device()
-            start = time.perf_counter()
-            loop.run_iter(batch)
-            wait_for_the_device()
-            row[side] = time.perf_counter() - start
+    for index, side in in_turn(len(times)):
+        loop = both[side].train_loop
+        batch = next(loop.dataloader_iterator)
+        set_random_seed(index)
+        if both[side].distributed:
+            torch.distributed.barrier()
+        wait_for_the_device()
+        start = time.perf_counter()
+        loop.run_iter(batch)
+        wait_for_the_device()
+        times[index, side] = time.perf_counter() - start
     assert not run.events('non_finite', 'skip') and not any(map(run.events, ('oom', 'divergence')))
     if devices.name() != 'cuda':  # a GPU's default kernels don't repeat themselves
         runs.assert_same(*(runner.model.state_dict() for runner in both))

@@ -13,7 +13,7 @@ from typing import Callable, Iterator
 import numpy as np
 from mmengine.runner import Runner
 
-from benchmarks.cost import row_for
+from benchmarks.cost import in_turn, row_for
 from benchmarks.peers import in_mmengine
 from benchmarks.peers.task import BATCH, CudaLikeMeter, Task
 from tests.support import runs
@@ -39,11 +39,10 @@ def _timed_pairs(task: Task, peer: Callable[[Task], Runner]) -> np.ndarray:
     clean = list(replace(task, poisoned=False).loader(BATCH))
     batches = [*task.loader(BATCH), *clean * (_EPOCHS - 1)]
     times = np.zeros((len(batches), 2))
-    for index, row in enumerate(times):
-        for side in (0, 1) if index % 2 else (1, 0):
-            batch, start = copy.deepcopy(batches[index]), time.process_time()
-            with meters[side]:
-                runners[side].train_loop.run_iter(index, batch)
-            row[side] = time.process_time() - start
+    for index, side in in_turn(len(times)):
+        batch, start = copy.deepcopy(batches[index]), time.process_time()
+        with meters[side]:
+            runners[side].train_loop.run_iter(index, batch)
+        times[index, side] = time.process_time() - start
     runs.assert_same(*(dict(runner.model.named_parameters()) for runner in runners))
     return times
