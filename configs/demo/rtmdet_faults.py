@@ -15,7 +15,11 @@ model = dict(
     backbone=dict(widen_factor=0.125, norm_cfg=batch_norm, init_cfg=None),
     neck=dict(in_channels=[32, 64, 128], out_channels=32, norm_cfg=batch_norm),
     bbox_head=dict(
-        num_classes=len(data['classes']), in_channels=32, feat_channels=32, norm_cfg=batch_norm
+        num_classes=len(data['classes']),
+        in_channels=32,
+        feat_channels=32,
+        norm_cfg=batch_norm,
+        exp_on_reg=True,  # As in RTMDet-l. Without it, boxes take too many steps to grow from zero.
     ),
     test_cfg=dict(nms_pre=200, max_per_img=50),
 )
@@ -55,7 +59,8 @@ test_cfg = test_dataloader = test_evaluator = None
 
 max_epochs = int(os.environ['DEMO_EPOCHS'])
 train_cfg = dict(max_epochs=max_epochs, val_interval=max_epochs - 1, dynamic_intervals=None)
-optim_wrapper = dict(optimizer=dict(lr=0.01))
+# Adam's usual averages are longer than this run. With them, the score depends on the CPU's rounding.
+optim_wrapper = dict(optimizer=dict(lr=0.01, betas=(0.8, 0.99)))
 param_scheduler = [
     dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=10),
     dict(type='CosineAnnealingLR', begin=max_epochs - 1, convert_to_iter_based=True),

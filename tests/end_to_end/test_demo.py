@@ -41,12 +41,13 @@ def assert_only_the_hooks_survive_the_faults(stock, guarded):
     assert re.search(r'Spike +iteration 50 skipped; at fault: \S+\.jpg', guarded)
     assert 'KeepBatchesHook.images' in guarded
     assert re.search('Finished +all 96 iterations', guarded)
+    assert re.search("Weights +identical to the reference run's", guarded)
 
 
 @pytest.mark.slow
 @pytest.mark.only_on('cpu', reason='the next test is its form for CUDA')
 def test_the_demo_fails_without_the_hooks_and_trains_with_them(demo):
-    stock, guarded, page = demo()
+    stock, guarded, page = demo('--reference')
     assert_only_the_hooks_survive_the_faults(stock, guarded)
     assert '3 batches skipped; at fault: train_000.jpg' in guarded
     assert float(re.search(r'mAP (\S+) after epoch 3', guarded)[1]) > 0.2
@@ -59,4 +60,3 @@ def test_the_demo_on_cuda_ends_with_the_reference_runs_weights(demo):
     stock, guarded, _ = demo('--reference', *([str(BCCD)] if BCCD.is_dir() else []))
     assert_only_the_hooks_survive_the_faults(stock, guarded)
     assert '3 batches skipped; at fault: ' in guarded
-    assert re.search("Weights +identical to the reference run's", guarded)
