@@ -59,7 +59,7 @@ test_cfg = test_dataloader = test_evaluator = None
 
 max_epochs = int(os.environ['DEMO_EPOCHS'])
 train_cfg = dict(max_epochs=max_epochs, val_interval=max_epochs - 1, dynamic_intervals=None)
-# Adam's usual averages are longer than this run. With them, the score depends on the CPU's rounding.
+# Adam's usual averages are longer than this run, so the score would depend on the CPU's rounding.
 optim_wrapper = dict(optimizer=dict(lr=0.01, betas=(0.8, 0.99)))
 param_scheduler = [
     dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=10),
