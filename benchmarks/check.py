@@ -31,7 +31,7 @@ from mmoom.data.screen import Screen
 from mmoom.integrations.mmengine.host_targets import host_targets
 
 COCO_IMAGES, COCO_BOXES = 118_287, 860_001
-DECODED, DISTINCT, ROUNDS = 5000, 50, 3
+DECODED, DISTINCT, ROUNDS = 5000, 50, 9
 CLASSES = [f'class {number}' for number in range(80)]
 TARGETS = [dict(type='LoadAnnotations'), dict(type='PackDetInputs', meta_keys=('img_path',))]
 FORK = multiprocessing.get_context('fork')

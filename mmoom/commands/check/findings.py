@@ -42,8 +42,8 @@ class Group:
 
     def _keep(self, entry: Entry) -> None:
         if len(self.entries) < MOST_FILES:
-            is_pictured = len(self.entries) < MOST_PICTURES
-            self.entries.append(entry if is_pictured else entry._replace(boxes=()))
+            has_spare_boxes = entry.boxes and len(self.entries) >= MOST_PICTURES
+            self.entries.append(entry._replace(boxes=()) if has_spare_boxes else entry)
 
 
 @dataclass

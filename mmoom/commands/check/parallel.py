@@ -22,7 +22,7 @@ from mmoom.commands.check.findings import Findings
 Check = Callable[[int, Findings], None]
 
 _LARGEST_CHUNK = 256
-_CHUNKS_PER_CORE = 16
+_CHUNKS_PER_CORE = 32
 # Forked workers inherit the check from here, so no dataset is pickled or copied.
 _CURRENT: list[Check] = []
 

@@ -15,6 +15,7 @@ from mmoom.data.files import file_flaw
 
 # In powers of two. An 8-bit image is 7 or 8 of them from one of 0 to 1, and 4 from a 12-bit one.
 _BRIGHTER, _DARKER = 4, 7
+_ROW_STRIDE = 32
 _MODES = {'1': 'black and white', 'L': 'grey', 'LA': 'grey with alpha', 'P': 'a palette'}
 _START_OF_JPEG, _END_OF_JPEG = b'\xff\xd8', b'\xff\xd9'
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
@@ -25,14 +26,21 @@ def note_pixels(image: np.ndarray, file: str, findings: Findings) -> None:
     """`image` is as the pipeline's loader gave it."""
     channels = image.shape[2] if image.ndim == 3 else 1
     findings.looks['channels', channels].add(Entry(file, f'{channels}'))
-    peak = float(image.max())
-    if image.dtype.kind != 'u':
-        peak = max(peak, -float(image.min()))
+    peak = _peak(image)
     if not math.isfinite(peak):
         findings.add('pixel-range', Entry(file, 'it has NaN or infinite values'))
     elif peak:  # a black tile says nothing about its range
         detail = f'its {image.dtype.type.__name__} values reach {peak:.6g}'
         findings.looks['pixel-range', math.floor(math.log2(peak))].add(Entry(file, detail))
+
+
+def _peak(image: np.ndarray) -> float:
+    """A magnitude that the image reaches, in the same power of two as its largest."""
+    if image.dtype.kind != 'u':
+        return max(float(image.max()), -float(image.min()))
+    # In most photos a few rows already use the top bit, so the others need not be read.
+    seen = int(image[::_ROW_STRIDE].max())
+    return seen if seen.bit_length() == 8 * image.itemsize else int(image.max())
 
 
 def note_file(path: str, findings: Findings) -> None:

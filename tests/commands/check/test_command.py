@@ -98,6 +98,17 @@ def test_odd_pixels_are_faults_only_if_they_reach_the_model(
     assert (answer.faults, answer.notes.get('converted', [])) == (faults, converted)
 
 
+@pytest.mark.parametrize('row', [0, 1, -1])
+def test_one_bright_pixel_in_any_row_sets_an_images_range(check, tmp_path, row):
+    dataset = write_set(tmp_path, load=dict(flag=cv2.IMREAD_UNCHANGED))
+    image = picture().astype(np.uint16)
+    image[row, 5] = 40_000
+    save(tmp_path / '1.png', image)
+    assert check(dataset).details('pixel-range') == [
+        'its uint16 values reach 40000, and those of most images stay under 256'
+    ]
+
+
 def test_a_transform_that_fails_on_a_sample_is_a_fault(check, tmp_path):
     answer = check(write_set(tmp_path, bug=3))
     assert answer.faults == {'pipeline': ['3.png']} and 'a bug' in answer.details('pipeline')[0]
