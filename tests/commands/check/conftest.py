@@ -3,9 +3,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from mmengine.registry import DefaultScope
-
-from mmoom.cli import main
 
 
 @dataclass
@@ -43,6 +40,11 @@ class Answer:
 @pytest.fixture
 def check(tmp_path, capsys, monkeypatch):
     """Run `mmoom check` in tmp_path, on a config with this training set and these settings."""
+    # Imported late: pytest may load this file before the simulated device is installed.
+    from mmengine.registry import DefaultScope
+
+    from mmoom.cli import main
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(DefaultScope, '_instance_dict', type(DefaultScope._instance_dict)())
 
