@@ -15,6 +15,7 @@ from mmoom.data.files import file_flaw
 
 # In powers of two. An 8-bit image is 7 or 8 of them from one of 0 to 1, and 4 from a 12-bit one.
 _BRIGHTER, _DARKER = 4, 7
+# The first look for the peak reads one row in this many.
 _ROW_STRIDE = 32
 _MODES = {'1': 'black and white', 'L': 'grey', 'LA': 'grey with alpha', 'P': 'a palette'}
 _START_OF_JPEG, _END_OF_JPEG = b'\xff\xd8', b'\xff\xd9'
