@@ -7,7 +7,7 @@ import logging
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, ContextManager, Iterator, NamedTuple, Sequence
 
 from mmoom.advice import Advice
 from mmoom.errors import TrainingStopped
@@ -74,17 +74,14 @@ class Journal:
                 self.stop('error', str(error))
             raise
 
-    @contextmanager
-    def optional(self, task: str) -> Iterator[None]:
+    def optional(self, task: str) -> ContextManager[None]:
         """Run a diagnostic whose failure must not end the training. Each task warns once."""
-        try:
-            yield
-        except TrainingStopped:
-            raise
-        except Exception as error:
-            if task not in self._failed_tasks:
-                self._failed_tasks.add(task)
-                self.say(f'could not {task} ({error!r}). Training goes on.', logging.WARNING)
+        return _Optional(self, task)
+
+    def note_failure(self, task: str, error: Exception) -> None:
+        if task not in self._failed_tasks:
+            self._failed_tasks.add(task)
+            self.say(f'could not {task} ({error!r}). Training goes on.', logging.WARNING)
 
     def _write(self, kind: str, action: str, **details: Any) -> None:
         with self.optional('gather advice'):
@@ -93,3 +90,19 @@ class Journal:
         if self._file is not None:
             with self.optional('write an event'):
                 self._file.write(kind, self.phase, self.iteration, action, **details)
+
+
+class _Optional(NamedTuple):
+    """A class, since every step enters several, and a generator takes three times as long."""
+
+    journal: Journal
+    task: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, TrainingStopped):
+            return False
+        self.journal.note_failure(self.task, error)
+        return True

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from mmoom import events
+from mmoom import TrainingStopped, events
 from mmoom.events import EventFile, read_events
 from mmoom.journal import Journal
 
@@ -80,3 +80,14 @@ def test_curves_thin_out(tmp_path):
     for journal.iteration in range(1, 2**16):
         journal.plot('loss', loss=1.0)
     assert len(list(read_events(tmp_path / 'events_rank0.jsonl'))) == 255 + 8 * 128
+
+
+def test_a_failed_diagnostic_warns_once_but_a_stop_or_ctrl_c_goes_through(caplog):
+    journal = Journal(logging.getLogger('diagnostics'), None)
+    for _ in range(2):
+        with journal.optional('count'):
+            raise KeyError('a bug')
+    assert caplog.messages == ["mmoom: could not count (KeyError('a bug')). Training goes on."]
+    for kind in (TrainingStopped, KeyboardInterrupt):
+        with pytest.raises(kind), journal.optional('count'):
+            raise kind('now')

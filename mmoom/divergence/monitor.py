@@ -55,31 +55,31 @@ class SpikeMonitor(Monitor):
     def after_backward(self) -> Check | None:
         if not self._losses:
             return None
-        norm, scale = self.step.gradient_norm.scalars
-        self.history.note_scaling(self.step.gradient_norm.is_scaled)
+        gradients = self.step.gradient_norm
+        self.history.note_scaling(gradients.is_scaled)
         terms = [
             (name, value, loss.weight)
             for loss in self._losses
             for name, value in {'loss': loss.total, **_loss_terms(loss)}.items()
         ]
-        leap = scale if self._before is None else growth(self._joined(), self._before).max()
+        leap = [] if self._before is None else [growth(self._joined(), self._before).max()]
 
         def judge(values: list[float]) -> Fault | None:
             sums: dict[str, float] = {}
-            for (name, _, weight), value in zip(terms, values[3:]):
+            for (name, _, weight), value in zip(terms, values):
                 sums[str(name)] = sums.get(str(name), 0.0) + weight * value
-            gradient = values[0] / values[1] if values[1] else math.inf
+            gradient = gradients.norm / gradients.scale if gradients.scale else math.inf
             self.reading = Reading(sums.pop('loss'), gradient, sums)
             self.spikes = self.history.spikes_in(self.reading, self._is_bright)
-            if self._before is not None and GROWTH < values[2] < math.inf:
+            if self._before is not None and GROWTH < values[-1] < math.inf:
                 is_bright = self._is_bright()
-                if is_bright or self.history.is_settled or values[2] > EXTREME:
+                if is_bright or self.history.is_settled or values[-1] > EXTREME:
                     self.spikes += self.variances.spike_among(self._now, self._before, is_bright)
             refused = [spike for spike in self.spikes if spike.measure in self.refuses]
             return Fault(Status.SPIKE, refused[0].measure, [refused[0].name]) if refused else None
 
         scalars = [summed(values, self.step.context.device) for _, values, _ in terms]
-        return Check([norm, scale, leap, *scalars], judge)
+        return Check([*scalars, *leap], judge, after=gradients.check())
 
     def around_update(self) -> ContextManager[None]:
         return self.update_context()

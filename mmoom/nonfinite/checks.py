@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ from mmoom.utils.tensors import (
     has_finite_norm,
     is_finite,
     is_strided,
+    norms_of,
     summed,
     total_norm,
 )
@@ -39,7 +40,7 @@ _SAFE_NORM = 1e19  # its square is still finite in float32
 @dataclass
 class NonFiniteMonitor(Monitor):
     context: RunContext
-    norm: GradientNorm
+    gradients: GradientNorm
     full_precision: bool
     buffers: BufferCheck
     on_autocast: Callable[[], None]
@@ -52,14 +53,13 @@ class NonFiniteMonitor(Monitor):
             self.on_autocast()
             return not self.full_precision
 
-        with ExitStack() as stack:
-            stack.enter_context(self.shield.applied())
-            # The caller may be inside an autocast region already.
-            if self.full_precision:
-                stack.enter_context(torch.autocast(self.context.device.type, enabled=False))
-            elif autocast_dtype(self.context.device) is not None:
-                self.on_autocast()
-            stack.enter_context(vetted_autocast(allow_autocast))
+        # The caller may be inside an autocast region already.
+        precision: ContextManager[Any] = nullcontext()
+        if self.full_precision:
+            precision = torch.autocast(self.context.device.type, enabled=False)
+        elif autocast_dtype(self.context.device) is not None:
+            self.on_autocast()
+        with self.shield.applied(), precision, vetted_autocast(allow_autocast):
             yield
 
     def after_forward(self, losses: Sequence[Loss]) -> Check:
@@ -72,23 +72,23 @@ class NonFiniteMonitor(Monitor):
         return Check([summed(values, self.context.device) for values in checked], judge)
 
     def after_backward(self) -> Check:
-        def judge(values: list[float]) -> Fault | None:
-            buffer_norm, gradient_norm, scale = values
-            if not math.isfinite(buffer_norm) and (names := self.buffers.newly_non_finite()):
+        def judge(buffer_norms: list[float]) -> Fault | None:
+            if not math.isfinite(sum(buffer_norms)) and (names := self.buffers.newly_non_finite()):
                 is_huge = is_finite(attrgetter(names[0])(self.context.model))
                 return Fault(Status.NON_FINITE, 'buffers', names, TOO_LARGE if is_huge else '')
-            if gradient_norm < _SAFE_NORM * scale:
+            if self.gradients.norm < _SAFE_NORM * self.gradients.scale:
                 return None
             gradients = gradients_of(self.context.parameters())
-            if all(has_finite_norm(gradient, scale) for gradient in gradients):
+            if all(has_finite_norm(gradient, self.gradients.scale) for gradient in gradients):
                 return None
             # A GradScaler drops only non-finite gradients, and would apply huge ones.
             if all(map(is_finite, gradients)):
                 return Fault(Status.NON_FINITE, 'gradients', text=TOO_LARGE)
-            return Fault(Status.OVERFLOW if self.norm.is_scaled else Status.NON_FINITE, 'gradients')
+            status = Status.OVERFLOW if self.gradients.is_scaled else Status.NON_FINITE
+            return Fault(status, 'gradients')
 
-        buffer_norm = total_norm(self.buffers.groups(), self.context.device)
-        return Check([buffer_norm, *self.norm.scalars], judge)
+        norms = norms_of(self.buffers.groups(), self.context.device)
+        return Check(norms, judge, after=self.gradients.check())
 
     def on_error(self, error: Exception) -> Fault | None:
         with self.context.journal.optional('look for non-finite values behind an error'):
@@ -146,7 +146,7 @@ def non_finite_weights(model: nn.Module, device: torch.device) -> list[str]:
         if isinstance(module, BatchNorm):
             named += module.named_buffers(prefix, recurse=False)
     named = [(name, one) for name, one in named if _is_checked(one)]
-    if math.isfinite(total_norm(group_by_kind(one for _, one in named), device)):
+    if math.isfinite(total_norm((one for _, one in named), device)):
         return []
     return [name for name, tensor in named if _is_bad_weight(tensor)]
 

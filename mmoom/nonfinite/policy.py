@@ -128,8 +128,9 @@ class NonFinitePolicy(Policy):
 
     def _raise_unless_proven(self, step: Transaction, failed: Outcome) -> None:
         """An exception is the user's own, unless it goes away with the non-finite values."""
-        raised = [fault for fault in failed.culprits if fault.where == 'exception']
-        if failed.status is not Status.NON_FINITE or not raised:
+        if failed.status is not Status.NON_FINITE:
+            return
+        if not (raised := [fault for fault in failed.culprits if fault.where == 'exception']):
             return
         error, self._suspect = self._suspect, None
         stand_ins, again = FiniteStandIns(), replace(failed.recipe, until=Until.BACKWARD)

@@ -73,17 +73,22 @@ def enter_all(stack: ExitStack, contexts: Iterable[ContextManager[Any]]) -> None
 
 
 class Check(NamedTuple):
-    """Scalars that are still on the device, and a function that judges their values."""
+    """Scalars that are still on the device, and a function that judges their values.
+
+    after: a check that is judged first. Several checks can share it, and it is read only once.
+    """
 
     scalars: Sequence[Tensor]
     judge: Callable[[list[float]], Fault | None]
+    after: Check | None = None
 
 
 def run_checks(checks: Sequence[Check]) -> Fault | None:
     """Read all their scalars with one host sync. A healthy step has no other syncs of ours."""
-    scalars = [scalar for check in checks for scalar in check.scalars]
+    distinct = {id(one): one for check in checks for one in (check.after, check) if one}.values()
+    scalars = [scalar for check in distinct for scalar in check.scalars]
     values = iter(torch.stack(scalars).tolist() if scalars else ())
-    return worst_of([check.judge(list(islice(values, len(check.scalars)))) for check in checks])
+    return worst_of([check.judge(list(islice(values, len(check.scalars)))) for check in distinct])
 
 
 def worst_of(faults: Sequence[Fault | None]) -> Fault | None:

@@ -13,7 +13,6 @@ from torch import Tensor
 from mmoom.memory.allocation_errors import if_it_fits, is_out_of_memory
 from mmoom.memory.host_copies import copy_to_host
 from mmoom.utils.objects import (
-    ARRAYS,
     CONTAINERS,
     GENERATORS,
     can_change,
@@ -23,7 +22,7 @@ from mmoom.utils.objects import (
     slots_of,
 )
 from mmoom.utils.tensors import are_identical, is_small, is_strided, is_wrapper, write_into
-from mmoom.utils.torch_private import version
+from mmoom.utils.torch_private import versions
 
 _MOST_OBJECTS = 2**15
 _PLAIN = frozenset({dict, list, set})
@@ -42,28 +41,36 @@ class Snapshot:
         self.large: list[Any] = []
         self.generators: list[tuple[Any, Any]] = []
         self.others: list[Any] = []
-        # Two lists, since a pair for each would make Python collect garbage more often.
+        # One list for all contents: a copy of each would make Python collect garbage in every step.
         self._containers: list[Any] = []
         self._contents: list[Any] = []
+        self._ends: list[int] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        self._tensors: list[_TensorCopy] = []
-        self._uncopied: list[tuple[Tensor, int]] = []
+        self._copies: list[_TensorCopy] = []
+        self._uncopied: list[Tensor] = []
         self._slots: list[tuple[Any, dict[Any, Any]]] = []
+        contents = self._contents
         for item in objects:
             kind = type(item)
             if kind in _PLAIN or issubclass(kind, CONTAINERS):
+                contents += item if kind in _PLAIN else _contents_of(item)
+                if kind is dict:
+                    contents += item.values()
                 self._containers.append(item)
-                self._contents.append(item.copy() if kind in _PLAIN else _contents_of(item))
+                self._ends.append(len(contents))
             elif kind is tuple:
                 continue
-            elif issubclass(kind, ARRAYS):
-                self._add(item, with_large)
+            elif issubclass(kind, Tensor):
+                self._add_tensor(item, with_large)
+            elif issubclass(kind, np.ndarray):
+                self._add_array(item, with_large)
             elif issubclass(kind, GENERATORS):
                 self.generators.append((item, generator_state(item)))
             else:
                 self.others.append(item)
                 if slots := slots_of(item):
                     self._slots.append((item, slots))
+        self._versions = versions(self._uncopied)
 
     @classmethod
     def of(cls, root: Any, with_large: bool) -> Snapshot:
@@ -71,46 +78,47 @@ class Snapshot:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [*(copy.tensor for copy in self._tensors), *(one for one, _ in self._uncopied)]
+        return [copy.tensor for copy in self._copies] + self._uncopied
 
     @property
     def is_lost(self) -> bool:
         """A tensor that wasn't copied has been changed in place."""
-        return any(version(tensor) != before for tensor, before in self._uncopied)
+        return versions(self._uncopied) != self._versions
 
     @torch.no_grad()
     def restore(self) -> None:
         """Values are written only where they differ, since a batch may be in read-only memory."""
-        for container, contents in zip(self._containers, self._contents):
-            _refill(container, contents)
+        for container, start, end in zip(self._containers, [0, *self._ends], self._ends):
+            _refill(container, self._contents[start:end])
         for item, slots in self._slots:
             for slot, value in slots.items():
                 slot.__set__(item, value)
         for array, before in self._arrays:
             if array.tobytes() != before.tobytes():
                 array[...] = before
-        for copy in self._tensors:
+        for copy in self._copies:
             copy.restore()
         for generator, state in self.generators:
             set_generator_state(generator, state)
 
-    def _add(self, item: Any, with_large: bool) -> None:
-        is_array = isinstance(item, np.ndarray)
-        if is_array and not can_change(item):
+    def _add_array(self, array: np.ndarray, with_large: bool) -> None:
+        if not can_change(array):
             return
-        if not (small := is_small(item)):
-            self.large.append(item)
-        if is_array:
-            if small or with_large:
-                self._arrays.append((item, item.copy()))
-            return
-        if (small or with_large) and not is_wrapper(item):
+        if not (small := is_small(array)):
+            self.large.append(array)
+        if small or with_large:
+            self._arrays.append((array, array.copy()))
+
+    def _add_tensor(self, tensor: Tensor, with_large: bool) -> None:
+        if not (small := is_small(tensor)):
+            self.large.append(tensor)
+        if (small or with_large) and not is_wrapper(tensor):
             try:
-                return self._tensors.append(_TensorCopy(item, small and not self._on_host))
+                return self._copies.append(_TensorCopy(tensor, small and not self._on_host))
             except RuntimeError as error:  # such as a tensor that has escaped from `vmap`
                 if is_out_of_memory(error):
                     raise
-        self._uncopied.append((item, version(item)))
+        self._uncopied.append(tensor)
 
 
 def _base_of(container: Any) -> Any:
@@ -118,23 +126,21 @@ def _base_of(container: Any) -> Any:
     return next(base for base in (OrderedDict, *CONTAINERS) if isinstance(container, base))
 
 
-def _contents_of(container: Any) -> Any:
+def _contents_of(container: Any) -> list[Any]:
+    """Of a dict, its keys and then its values."""
     base = _base_of(container)
-    return dict(base.items(container)) if issubclass(base, dict) else [*base.__iter__(container)]
+    return [*base.__iter__(container), *(base.values(container) if issubclass(base, dict) else ())]
 
 
-def _refill(container: Any, contents: Any) -> None:
+def _refill(container: Any, contents: list[Any]) -> None:
     base, now = _base_of(container), _contents_of(container)
-    parts = [(now, contents)]
-    if issubclass(base, dict):
-        parts.append((now.values(), contents.values()))
-    if len(now) == len(contents) and all(all(map(operator.is_, *pair)) for pair in parts):
+    if len(now) == len(contents) and all(map(operator.is_, now, contents)):
         return
     if base is set and set(now) == set(contents):  # filling it again could change its order
         return
     base.clear(container)
     if issubclass(base, dict):
-        for key, item in contents.items():
+        for key, item in zip(contents, contents[len(contents) // 2 :]):
             base.__setitem__(container, key, item)
     else:
         (base.update if base is set else base.extend)(container, contents)
@@ -163,4 +169,4 @@ class _TensorCopy:
 def _place_of(tensor: Tensor) -> tuple[Any, ...]:
     if not is_strided(tensor):
         return (tensor.device,)
-    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+    return tensor.device, tensor.data_ptr(), *tensor.shape, *tensor.stride()

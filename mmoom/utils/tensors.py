@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any, Iterable
 
@@ -23,6 +22,8 @@ _SMALL = 2**15
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GRADIENT, _LAYOUT = attrgetter('grad'), attrgetter('layout')
 _OWN_DISPATCH = getattr(Tensor, '__torch_dispatch__', None)
+# A group key. Foreach kernels need one device and dtype, and 1-D tensors are concatenated.
+kind_of = attrgetter('device', 'dtype', 'ndim')
 
 
 def is_small(values: Tensor | np.ndarray) -> bool:
@@ -128,11 +129,6 @@ def bytes_of(tree: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in sized.values())
 
 
-def kind_of(tensor: Tensor) -> object:
-    """A group key. Foreach kernels need one device and dtype, and 1-D tensors are concatenated."""
-    return tensor.device, tensor.dtype, tensor.ndim == 1
-
-
 def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     groups: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
@@ -142,10 +138,10 @@ def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 def joined(group: list[Tensor]) -> Tensor:
     """One new vector with all the values. Flattening 1-D tensors first would double the time."""
-    if group[0].ndim == 1:
-        with suppress(RuntimeError):  # a buffer may have changed its shape since it was grouped
-            return torch.cat(group)
-    return flatten(group)
+    try:
+        return torch.cat(group) if group[0].ndim == 1 else flatten(group)
+    except RuntimeError:  # a buffer may have changed its shape since it was grouped
+        return flatten(group)
 
 
 def summed(values: Any, device: torch.device) -> Tensor:
@@ -156,20 +152,29 @@ def summed(values: Any, device: torch.device) -> Tensor:
     return total if is_ready else total.to(device, torch.float32)
 
 
-def total_norm(groups: Iterable[list[Tensor]], device: torch.device, order: int = 2) -> Tensor:
-    """The sum of these dense tensors' norms, with no host sync. Call it under `no_grad`.
+def norms_of(groups: Iterable[list[Tensor]], device: torch.device, order: int = 2) -> list[Tensor]:
+    """Float32 scalars on the device, which add up to the sum of these dense tensors' norms.
 
-    In half precision it can overflow on good values, so confirm with `has_finite_norm`.
+    It has no host sync. Call it under `no_grad`. In half precision a norm can overflow on good
+    values, so confirm with `has_finite_norm`.
     """
     found: list[Tensor] = []
     for group in groups:
         # Most tensors are biases and scales, and one copy is faster than a norm for each.
         if len(group) > 1 and group[0].ndim == 1 and sum(map(Tensor.numel, group)) < _FEW_VALUES:
-            norm = norms([joined(group)], order)[0]
-        else:
-            norm = torch.stack(list(norms(group, order))).sum(dtype=torch.float32)
-        found.append(summed(norm, device))
-    return functools.reduce(torch.add, found) if found else torch.zeros((), device=device)
+            group = [joined(group)]
+        each = norms(group, order)
+        if each[0].dtype is not torch.float32 or each[0].device != device:
+            each = [torch.stack(list(each)).sum(dtype=torch.float32).to(device)]
+        found += each
+    return found
+
+
+@torch.no_grad()
+def total_norm(tensors: Iterable[Tensor], device: torch.device) -> float:
+    """The sum of `norms_of` these tensors, with one host sync."""
+    found = norms_of(group_by_kind(tensors), device)
+    return sum(torch.stack(found).tolist()) if found else 0.0
 
 
 @torch.no_grad()

@@ -48,7 +48,7 @@ class SavedStep:
         self._history = History.from_state(header['normal'])
         self._buffers, self._variances = BufferCheck(context), Variances(context)
         batch = MMBatch(contents['batch'], contents['metainfo'])
-        work = TrainStep(model, model.train_step, wrapper, batch, helpers_of(model))
+        work = TrainStep(model, model, model.train_step, wrapper, batch, helpers_of(model))
         watches = map(_Watching, (self._non_finite, self._spike_monitor, self._errors))
         self._step = Transaction(context, work, list(watches))
         self.samples = self._step.samples()

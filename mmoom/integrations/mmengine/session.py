@@ -65,7 +65,8 @@ class Session:
         runner = self._runner
         journal = journal_of(runner)
         batch = MMBatch(data, metainfo, runner.train_dataloader.dataset, self._loaders.unloaded())
-        work = TrainStep(runner.model, train_step, optim_wrapper, batch, self._helpers)
+        model = self.step.context.model
+        work = TrainStep(runner.model, model, train_step, optim_wrapper, batch, self._helpers)
         versions = self._weight_versions()
         try:
             outputs = self.step(work)
@@ -74,7 +75,7 @@ class Session:
             if update_due and not self._uses_wrapper and versions != self._weight_versions():
                 raise journal.stop(
                     'unsupported',
-                    f'{type(self.step.context.model).__name__}.train_step changed the weights '
+                    f'{type(model).__name__}.train_step changed the weights '
                     "behind its optim_wrapper, where mmoom can't check the update. Call "
                     'optim_wrapper.update_params(loss) instead.',
                 )

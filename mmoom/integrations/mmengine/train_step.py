@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.batch import MMBatch
-from mmoom.integrations.mmengine.model_state import unwrapped
 from mmoom.integrations.mmengine.private import set_iteration_count
 from mmoom.step.attempt import Attempt
 from mmoom.step.work import Part, Work
@@ -34,6 +33,7 @@ class SkippedOutputs(dict):
 @dataclass(eq=False)
 class TrainStep(Work):
     model: nn.Module  # the runner's model, in its DDP wrapper if it has one
+    unwrapped: Any
     train_step: Callable[..., Any]
     wrapper: OptimWrapper
     batch: MMBatch
@@ -42,8 +42,7 @@ class TrainStep(Work):
     def __post_init__(self) -> None:
         self.closes_window = self.wrapper.should_sync()
         self.stepped_wrapper = False
-        self._unwrapped: Any = unwrapped(self.model)
-        self._preprocessor = getattr(self._unwrapped, 'data_preprocessor', None)
+        self._preprocessor = getattr(self.unwrapped, 'data_preprocessor', None)
         self.resizers = [] if self._preprocessor is None else all_modules(self._preprocessor)
         self.helpers = [*self.helpers, *self.resizers]
         # A custom train_step may call the preprocessor twice, or not at all.
@@ -53,7 +52,7 @@ class TrainStep(Work):
         self._logged: list[tuple[Part, dict[str, Any]]] = []
 
     def run(self, part: Part, attempt: Attempt) -> Any:
-        wrapper, model = self.wrapper, self._unwrapped
+        wrapper, model = self.wrapper, self.unwrapped
         backward, step, zero_grad = wrapper.backward, wrapper.step, wrapper.zero_grad
         parse_losses = getattr(model, 'parse_losses', None)
         terms: dict[str, Any] = {}

@@ -10,10 +10,10 @@ import functools
 import inspect
 import io
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
 from types import FrameType, FunctionType, MethodType
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -62,9 +62,12 @@ class HostCalls:
         self._targets.update(new)
         return bool(new)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self) -> ContextManager[None]:
         self.runs = []
+        return self._wrapped() if self._targets else nullcontext()
+
+    @contextmanager
+    def _wrapped(self) -> Iterator[None]:
         with ExitStack() as stack:
             for owner, name in self._targets:
                 stack.enter_context(patched(owner, name, self._wrap(getattr(owner, name))))

@@ -25,7 +25,7 @@ from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Part
-from mmoom.utils.tensors import gradients_of, group_by_kind, total_norm
+from mmoom.utils.tensors import gradients_of, total_norm
 
 # A loss's growth can change as the model learns, so it is measured again, ever more rarely.
 _LONGEST_WAIT = 64
@@ -159,9 +159,7 @@ class Measurer:
         try:
             yield
         finally:
-            with torch.no_grad():
-                groups = group_by_kind(gradients_of(parameters))
-                norms.append(float(total_norm(groups, self._context.device)))
+            norms.append(total_norm(gradients_of(parameters), self._context.device))
 
     def _agreed(self, answer: float | None) -> float | None:
         known = [one for one in self._context.peers.gather(answer) if one is not None]
