@@ -122,7 +122,8 @@ class DataPolicy(Policy, Monitor):
         self._steps += 1
         if self._steps == _STEPS_WITHOUT_TARGETS:
             self._warn_if_no_targets()
-        return contents, flaws
+        # Only flaws need the targets later. Each object held makes Python collect garbage sooner.
+        return contents if flaws else contents._replace(targets=()), flaws
 
     def _warn_if_no_targets(self) -> None:
         answer = (None, False, True).index(self._has_targets)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import time
 from typing import Any, Sequence
@@ -18,6 +17,18 @@ from mmoom.step.transaction import Transaction
 from mmoom.step.work import Work
 
 STATE_VERSION = 2
+
+
+class _Through:
+    """An attempt through one policy. It makes far fewer objects than `functools.partial`."""
+
+    __slots__ = ('_inner', '_policy', '_step')
+
+    def __init__(self, policy: Policy, step: Transaction, inner: Attempter) -> None:
+        self._policy, self._step, self._inner = policy, step, inner
+
+    def __call__(self, recipe: Recipe) -> Outcome:
+        return self._policy.run(self._step, recipe, self._inner)
 
 
 class GuardedStep:
@@ -61,7 +72,7 @@ class GuardedStep:
     def _run(self, step: Transaction) -> Outcome:
         attempt: Attempter = step.attempt
         for policy in reversed(self._policies):
-            attempt = functools.partial(policy.run, step, inner=attempt)
+            attempt = _Through(policy, step, attempt)
         start = time.perf_counter()
         outcome = attempt(Recipe(tolerated=self.context.window_status))
         was_retried = step.attempts > 1 or not outcome.done

@@ -15,6 +15,7 @@ from mmoom.memory.host_copies import copy_to_host
 from mmoom.utils.objects import (
     CONTAINERS,
     GENERATORS,
+    PLAIN_CONTAINERS,
     can_change,
     generator_state,
     reachable,
@@ -25,7 +26,6 @@ from mmoom.utils.tensors import are_identical, is_small, is_strided, is_wrapper,
 from mmoom.utils.torch_private import versions
 
 _MOST_OBJECTS = 2**15
-_PLAIN = frozenset({dict, list, set})
 
 
 class Snapshot:
@@ -46,20 +46,20 @@ class Snapshot:
         self._contents: list[Any] = []
         self._ends: list[int] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        self._copies: list[_TensorCopy] = []
+        self._copies = _TensorCopies()
         self._uncopied: list[Tensor] = []
         self._slots: list[tuple[Any, dict[Any, Any]]] = []
         contents = self._contents
         for item in objects:
             kind = type(item)
-            if kind in _PLAIN or issubclass(kind, CONTAINERS):
-                contents += item if kind in _PLAIN else _contents_of(item)
+            if kind is tuple:
+                continue
+            if kind in PLAIN_CONTAINERS or issubclass(kind, CONTAINERS):
+                contents += item if kind in PLAIN_CONTAINERS else _contents_of(item)
                 if kind is dict:
                     contents += item.values()
                 self._containers.append(item)
                 self._ends.append(len(contents))
-            elif kind is tuple:
-                continue
             elif issubclass(kind, Tensor):
                 self._add_tensor(item, with_large)
             elif issubclass(kind, np.ndarray):
@@ -78,7 +78,7 @@ class Snapshot:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [copy.tensor for copy in self._copies] + self._uncopied
+        return self._copies.tensors + self._uncopied
 
     @property
     def is_lost(self) -> bool:
@@ -96,8 +96,7 @@ class Snapshot:
         for array, before in self._arrays:
             if array.tobytes() != before.tobytes():
                 array[...] = before
-        for copy in self._copies:
-            copy.restore()
+        self._copies.restore()
         for generator, state in self.generators:
             set_generator_state(generator, state)
 
@@ -114,7 +113,7 @@ class Snapshot:
             self.large.append(tensor)
         if (small or with_large) and not is_wrapper(tensor):
             try:
-                return self._copies.append(_TensorCopy(tensor, small and not self._on_host))
+                return self._copies.add(tensor, small and not self._on_host)
             except RuntimeError as error:  # such as a tensor that has escaped from `vmap`
                 if is_out_of_memory(error):
                     raise
@@ -146,27 +145,36 @@ def _refill(container: Any, contents: list[Any]) -> None:
         (base.update if base is set else base.extend)(container, contents)
 
 
-class _TensorCopy:
-    __slots__ = ('_place', '_requires_grad', '_values', 'tensor')
+class _TensorCopies:
+    """In lists, since an object for each tensor would make Python collect garbage more often."""
 
-    def __init__(self, tensor: Tensor, may_stay_on_device: bool) -> None:
-        self.tensor = tensor
-        self._place = _place_of(tensor)
-        self._requires_grad = tensor.requires_grad
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self._places: list[int] = []
+        self._devices: list[torch.device] = []
+        self._requires_grad: list[bool] = []
+        self._values: list[Tensor] = []
+
+    def add(self, tensor: Tensor, may_stay_on_device: bool) -> None:
+        place = _place_of(tensor)
         values = if_it_fits(tensor.clone) if may_stay_on_device else None
-        self._values = copy_to_host(tensor) if values is None else values
+        self._values.append(copy_to_host(tensor) if values is None else values)
+        self.tensors.append(tensor)
+        self._places.append(place)
+        self._devices.append(tensor.device)
+        self._requires_grad.append(tensor.requires_grad)
 
     def restore(self) -> None:
-        tensor, values = self.tensor, self._values
-        if tensor.requires_grad != self._requires_grad:
-            (tensor if tensor.is_leaf else tensor.detach_()).requires_grad_(self._requires_grad)
-        if _place_of(tensor) != self._place:  # as after `tensor.data = ...` or `unsqueeze_`
-            tensor.data = values.to(self._place[0], copy=True)
-        elif not are_identical(tensor, values):
-            write_into(tensor, values)
+        saved = zip(self.tensors, self._places, self._devices, self._requires_grad, self._values)
+        for tensor, place, device, requires_grad, values in saved:
+            if tensor.requires_grad != requires_grad:
+                (tensor if tensor.is_leaf else tensor.detach_()).requires_grad_(requires_grad)
+            if tensor.device != device or _place_of(tensor) != place:
+                tensor.data = values.to(device, copy=True)
+            elif not are_identical(tensor, values):
+                write_into(tensor, values)
 
 
-def _place_of(tensor: Tensor) -> tuple[Any, ...]:
-    if not is_strided(tensor):
-        return (tensor.device,)
-    return tensor.device, tensor.data_ptr(), *tensor.shape, *tensor.stride()
+def _place_of(tensor: Tensor) -> int:
+    """It changes after `tensor.data = ...` or `unsqueeze_`."""
+    return hash((tensor.data_ptr(), tensor.shape, tensor.stride())) if is_strided(tensor) else 0

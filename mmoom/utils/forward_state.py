@@ -73,6 +73,8 @@ def attributes_of(owner: Any) -> dict[str, Any]:
 class Attributes:
     """A shallow copy of some objects' attributes. `edit(owner, attributes)` may change each."""
 
+    __slots__ = ('_copies',)
+
     def __init__(
         self, owners: Iterable[Any], edit: Callable[[Any, dict[str, Any]], None] | None = None
     ) -> None:

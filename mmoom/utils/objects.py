@@ -26,6 +26,7 @@ from mmoom.utils.trees import leaves, map_children
 
 ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 CONTAINERS = (dict, list, set, deque)
+PLAIN_CONTAINERS = frozenset({dict, list, set, tuple})
 ARRAYS = (Tensor, np.ndarray)
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
@@ -53,19 +54,22 @@ def reachable(
 
     An object of an installed library is entered if it holds tensors by design, or is of `packages`.
     """
-    pending, found, seen = list(roots), [], set()
+    pending, found = list(roots), {}
     for item in pending:
         kind: Any = type(item)
-        if kind in _SKIPPED or id(item) in seen or id(item) in stop_at:
+        if kind in _SKIPPED or (key := id(item)) in found or key in stop_at:
             continue
-        seen.add(id(item))
-        found.append(item)
+        found[key] = item
+        if kind in PLAIN_CONTAINERS:  # most are, and every step walks a batch
+            if len(pending) + len(item) <= most:
+                pending += item.values() if kind is dict else item
+            continue
         base, keeps_state = _ways_in(kind, packages)
         if base is not None and len(pending) + base.__len__(item) <= most:
             pending += dict.values(item) if base is dict else base.__iter__(item)
         if keeps_state:
             pending += fields_of(item)
-    return found
+    return list(found.values())
 
 
 def fields_of(item: Any) -> list[Any]:
