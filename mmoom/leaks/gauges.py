@@ -14,7 +14,7 @@ from mmoom.memory.process import Workers, footprint, heap_bytes
 # Gauges that ask the kernel or the driver are read once in this many iterations.
 _SLOW_GAUGE_INTERVAL = 5
 # malloc walks its free lists to answer, which takes long on a fragmented heap.
-_MAX_HEAP_READ_SECONDS = 300e-6
+_MAX_HEAP_READ_SECONDS = 100e-6
 
 
 class Gauges:
