@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 import logging
 from collections import Counter
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ContextManager, Iterator, NamedTuple, Sequence
+from typing import Any, ContextManager, NamedTuple, Sequence
 
 from mmoom.advice import Advice
 from mmoom.errors import TrainingStopped
@@ -64,15 +63,13 @@ class Journal:
             if lines := ['what to do next:'] * has_steps + list(advice.lines()):
                 self.say('\n'.join(lines), logging.WARNING if has_steps else logging.INFO)
 
-    @contextmanager
-    def recording_stops(self) -> Iterator[None]:
+    def recording_stops(self) -> ContextManager[None]:
         """Record a TrainingStopped from code that has no journal, such as for a lost rank."""
-        try:
-            yield
-        except TrainingStopped as error:
-            if str(error) != self._last_stop:
-                self.stop('error', str(error))
-            raise
+        return _RecordingStops(self)
+
+    def note_stop(self, error: TrainingStopped) -> None:
+        if str(error) != self._last_stop:
+            self.stop('error', str(error))
 
     def optional(self, task: str) -> ContextManager[None]:
         """Run a diagnostic whose failure must not end the training. Each task warns once."""
@@ -92,9 +89,19 @@ class Journal:
                 self._file.write(kind, self.phase, self.iteration, action, **details)
 
 
-class _Optional(NamedTuple):
-    """A class, since every step enters several, and a generator takes three times as long."""
+# These are classes, since every step enters several, and a generator takes three times as long.
+class _RecordingStops(NamedTuple):
+    journal: Journal
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TrainingStopped):
+            self.journal.note_stop(error)
+
+
+class _Optional(NamedTuple):
     journal: Journal
     task: str
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import traceback
 from collections import Counter
-from contextlib import nullcontext
 from typing import Callable, ContextManager, Sequence
 
 import torch
@@ -15,7 +14,7 @@ from mmoom.data import complaints, messages
 from mmoom.data.index_checks import IndexChecks
 from mmoom.data.screen import Flaw, Screen, has_targets
 from mmoom.step.context import RunContext
-from mmoom.step.policy import Attempter, Monitor, Policy
+from mmoom.step.policy import NOTHING, Attempter, Monitor, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.samples import Contents, Sample, as_event, listed
 from mmoom.step.skip_limit import SkipLimit
@@ -80,7 +79,7 @@ class DataPolicy(Policy, Monitor):
     def around_passes(self) -> ContextManager[None]:
         if self._holds_back:
             raise _HeldBack
-        return nullcontext()
+        return NOTHING
 
     def on_error(self, error: Exception) -> Fault | None:
         if isinstance(error, _HeldBack):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Callable, ContextManager, Iterator, Sequence
+from typing import Callable, ContextManager, Sequence
 
 import torch
 from torch import Tensor
@@ -40,14 +40,15 @@ class SpikeMonitor(Monitor):
     _now: dict[str, Tensor] = field(default_factory=dict)
     _before: Tensor | None = None
 
-    @contextmanager
-    def around_passes(self) -> Iterator[None]:
+    def around_passes(self) -> ContextManager[None]:
+        return self
+
+    def __enter__(self) -> None:
         self._now = self.variances.read() if 'variance' in self.refuses else {}
         self._before = with_second_try(self._joined) if self._now else None
-        try:
-            yield
-        finally:
-            self._losses, self._now, self._before = (), {}, None
+
+    def __exit__(self, *exception: object) -> None:
+        self._losses, self._now, self._before = (), {}, None
 
     def after_forward(self, losses: Sequence[Loss]) -> None:
         self._losses = losses

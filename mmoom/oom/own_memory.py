@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import ContextManager
 
 from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
@@ -11,7 +10,7 @@ from mmoom.memory.cuda import release_cached_memory
 from mmoom.oom.messages import OOMMessages
 from mmoom.oom.monitor import needs_another_plan
 from mmoom.step.context import RunContext
-from mmoom.step.policy import Attempter, Monitor, Policy
+from mmoom.step.policy import NOTHING, Attempter, Monitor, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status
 from mmoom.step.transaction import Transaction
 from mmoom.utils.tensors import bytes_of
@@ -50,7 +49,7 @@ class OwnMemoryPolicy(Policy, Monitor):
         if self._has_just_run_out:
             self._has_just_run_out = False
             release_cached_memory()
-        return nullcontext()
+        return NOTHING
 
     def on_error(self, error: Exception) -> Fault | None:
         self._has_just_run_out = ran_out = is_out_of_memory(error)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 import traceback
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,9 +13,14 @@ from torch import Tensor
 from mmoom.distributed.peers import LostContact, PeerFailed
 from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import with_second_try
-from mmoom.step.policy import Check, Monitor, enter_all, run_checks, worst_of
+from mmoom.step.policy import Check, Monitor, enter_all, nested, run_checks, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
-from mmoom.utils.autograd import flush_failed_backward, locals_of, release_saved_tensors
+from mmoom.utils.autograd import (
+    flush_failed_backward,
+    locals_of,
+    release_saved_tensors,
+    without_grad,
+)
 from mmoom.utils.tensors import summed
 from mmoom.utils.torch_private import never_compile
 from mmoom.utils.trees import tensors_in
@@ -81,7 +86,7 @@ class Attempt:
         self._context.replicas.before_backward(loss)
         return loss
 
-    @torch.no_grad()
+    @without_grad
     def note_loss(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
         """Use it instead of `before_backward` if the step may not have run backward."""
         self._losses.append(Loss(loss, terms, self._recipe.parts[self._part].weight))
@@ -93,8 +98,7 @@ class Attempt:
 
         self._fault = with_second_try(check)
 
-    @contextmanager
-    def update(self) -> Iterator[None]:
+    def update(self) -> ContextManager[Any]:
         """Surround clipping and the optimizer's step with it."""
         self._refuse_after_update('steps its optimizer more than once an iteration')
         if self._is_last_part:
@@ -103,9 +107,7 @@ class Attempt:
             raise _PassIsOver
         self._outcome.updated = True
         self._step.rollback.release()
-        with ExitStack() as stack:
-            enter_all(stack, (monitor.around_update() for monitor in self._monitors))
-            yield
+        return nested([monitor.around_update() for monitor in self._monitors])
 
     def update_with_closure(self, step: Callable[[], Any]) -> None:
         """For an optimizer that runs the passes itself, as LBFGS does. It is judged afterwards."""
@@ -219,7 +221,7 @@ class Attempt:
             fault = with_second_try(self._check_after_backward)
         self._vote(fault)
 
-    @torch.no_grad()
+    @without_grad
     def _check_after_backward(self) -> Fault | None:
         self._step.rollback.look_for_changes()
         return run_checks([check for one in self._monitors if (check := one.after_backward())])

@@ -55,11 +55,11 @@ class BufferLayout:
             self._children.are_unchanged()
             and all(map(operator.is_, map(children_of, self._lists), self._list_tables))
             and self._buffers.are_unchanged()
-            and list(map(Tensor.size, self._present)) == self._shapes
+            and all(map(operator.eq, map(Tensor.size, self._present), self._shapes))
         )
 
     def none_was_rebound(self) -> bool:
-        return self._buffers.are_unchanged()
+        return self._buffers.hold_the_same()
 
 
 class _Tables:
@@ -73,8 +73,10 @@ class _Tables:
         self._held = list(self._values())
 
     def are_unchanged(self) -> bool:
-        if any(self._empty):
-            return False
+        return not any(self._empty) and self.hold_the_same()
+
+    def hold_the_same(self) -> bool:
+        """It leaves out those that were empty, which most are."""
         values = list(self._values())
         return len(values) == len(self._held) and all(map(operator.is_, values, self._held))
 

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, NamedTuple, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ContextManager,
+    Iterable,
+    Iterator,
+    NamedTuple,
+    Sequence,
+)
 
 import torch
 from torch import Tensor
@@ -16,6 +25,7 @@ if TYPE_CHECKING:
     from mmoom.step.transaction import Transaction
 
 Attempter = Callable[[Recipe], Outcome]
+NOTHING: ContextManager[None] = nullcontext()
 
 
 class Policy(ABC):
@@ -49,7 +59,7 @@ class Monitor:
 
     def around_passes(self) -> ContextManager[Any]:
         """It also surrounds the update."""
-        return nullcontext()
+        return NOTHING
 
     def after_forward(self, losses: Sequence[Loss]) -> Check | None:
         return None
@@ -62,7 +72,7 @@ class Monitor:
         return None
 
     def around_update(self) -> ContextManager[Any]:
-        return nullcontext()
+        return NOTHING
 
 
 def enter_all(stack: ExitStack, contexts: Iterable[ContextManager[Any]]) -> None:
@@ -70,6 +80,18 @@ def enter_all(stack: ExitStack, contexts: Iterable[ContextManager[Any]]) -> None
     for context in contexts:
         if type(context) is not nullcontext:
             stack.enter_context(context)
+
+
+def nested(contexts: Sequence[ContextManager[Any]]) -> ContextManager[Any]:
+    """One context for them all. Most often there is nothing to enter."""
+    return NOTHING if all(type(one) is nullcontext for one in contexts) else _entered(contexts)
+
+
+@contextmanager
+def _entered(contexts: Iterable[ContextManager[Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        enter_all(stack, contexts)
+        yield
 
 
 class Check(NamedTuple):

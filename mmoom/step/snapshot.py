@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import OrderedDict
 from typing import Any, Iterable
@@ -10,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmoom.memory.allocation_errors import if_it_fits, is_out_of_memory
-from mmoom.memory.host_copies import copy_to_host
+from mmoom.step.tensor_copies import TensorCopies
 from mmoom.utils.objects import (
     CONTAINERS,
     GENERATORS,
@@ -20,12 +20,13 @@ from mmoom.utils.objects import (
     generator_state,
     reachable,
     set_generator_state,
+    slots_in,
     slots_of,
 )
-from mmoom.utils.tensors import are_identical, is_small, is_strided, is_wrapper, write_into
-from mmoom.utils.torch_private import versions
+from mmoom.utils.tensors import is_small
 
 _MOST_OBJECTS = 2**15
+_SLOTTED = object()
 
 
 class Snapshot:
@@ -35,9 +36,7 @@ class Snapshot:
     Those go to the host, and with `on_host` so do the small ones.
     """
 
-    @torch.no_grad()
     def __init__(self, objects: Iterable[Any], with_large: bool, on_host: bool = False) -> None:
-        self._on_host = on_host
         self.large: list[Any] = []
         self.generators: list[tuple[Any, Any]] = []
         self.others: list[Any] = []
@@ -46,31 +45,30 @@ class Snapshot:
         self._contents: list[Any] = []
         self._ends: list[int] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        self._copies = _TensorCopies()
-        self._uncopied: list[Tensor] = []
         self._slots: list[tuple[Any, dict[Any, Any]]] = []
-        contents = self._contents
+        contents, tensors = self._contents, []
         for item in objects:
-            kind = type(item)
+            kind: Any = type(item)
             if kind is tuple:
                 continue
-            if kind in PLAIN_CONTAINERS or issubclass(kind, CONTAINERS):
+            if kind in PLAIN_CONTAINERS or (family := _family_of(kind)) is CONTAINERS:
                 contents += item if kind in PLAIN_CONTAINERS else _contents_of(item)
                 if kind is dict:
                     contents += item.values()
                 self._containers.append(item)
                 self._ends.append(len(contents))
-            elif issubclass(kind, Tensor):
-                self._add_tensor(item, with_large)
-            elif issubclass(kind, np.ndarray):
+            elif family is Tensor:
+                tensors.append(item)
+            elif family is np.ndarray:
                 self._add_array(item, with_large)
-            elif issubclass(kind, GENERATORS):
+            elif family is GENERATORS:
                 self.generators.append((item, generator_state(item)))
             else:
                 self.others.append(item)
-                if slots := slots_of(item):
-                    self._slots.append((item, slots))
-        self._versions = versions(self._uncopied)
+                if family is _SLOTTED:
+                    self._slots.append((item, slots_of(item)))
+        self._copies = TensorCopies(tensors, with_large, on_host)
+        self.large += self._copies.large
 
     @classmethod
     def of(cls, root: Any, with_large: bool) -> Snapshot:
@@ -78,12 +76,12 @@ class Snapshot:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return self._copies.tensors + self._uncopied
+        return self._copies.tensors
 
     @property
     def is_lost(self) -> bool:
         """A tensor that wasn't copied has been changed in place."""
-        return versions(self._uncopied) != self._versions
+        return self._copies.is_lost
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -108,16 +106,12 @@ class Snapshot:
         if small or with_large:
             self._arrays.append((array, array.copy()))
 
-    def _add_tensor(self, tensor: Tensor, with_large: bool) -> None:
-        if not (small := is_small(tensor)):
-            self.large.append(tensor)
-        if (small or with_large) and not is_wrapper(tensor):
-            try:
-                return self._copies.add(tensor, small and not self._on_host)
-            except RuntimeError as error:  # such as a tensor that has escaped from `vmap`
-                if is_out_of_memory(error):
-                    raise
-        self._uncopied.append(tensor)
+
+@functools.lru_cache(maxsize=4096)
+def _family_of(kind: type) -> Any:
+    families = (CONTAINERS, Tensor, np.ndarray, GENERATORS)
+    others = _SLOTTED if slots_in(kind) else None
+    return next((family for family in families if issubclass(kind, family)), others)
 
 
 def _base_of(container: Any) -> Any:
@@ -143,38 +137,3 @@ def _refill(container: Any, contents: list[Any]) -> None:
             base.__setitem__(container, key, item)
     else:
         (base.update if base is set else base.extend)(container, contents)
-
-
-class _TensorCopies:
-    """In lists, since an object for each tensor would make Python collect garbage more often."""
-
-    def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
-        self._places: list[int] = []
-        self._devices: list[torch.device] = []
-        self._requires_grad: list[bool] = []
-        self._values: list[Tensor] = []
-
-    def add(self, tensor: Tensor, may_stay_on_device: bool) -> None:
-        place = _place_of(tensor)
-        values = if_it_fits(tensor.clone) if may_stay_on_device else None
-        self._values.append(copy_to_host(tensor) if values is None else values)
-        self.tensors.append(tensor)
-        self._places.append(place)
-        self._devices.append(tensor.device)
-        self._requires_grad.append(tensor.requires_grad)
-
-    def restore(self) -> None:
-        saved = zip(self.tensors, self._places, self._devices, self._requires_grad, self._values)
-        for tensor, place, device, requires_grad, values in saved:
-            if tensor.requires_grad != requires_grad:
-                (tensor if tensor.is_leaf else tensor.detach_()).requires_grad_(requires_grad)
-            if tensor.device != device or _place_of(tensor) != place:
-                tensor.data = values.to(device, copy=True)
-            elif not are_identical(tensor, values):
-                write_into(tensor, values)
-
-
-def _place_of(tensor: Tensor) -> int:
-    """It changes after `tensor.data = ...` or `unsqueeze_`."""
-    return hash((tensor.data_ptr(), tensor.shape, tensor.stride())) if is_strided(tensor) else 0

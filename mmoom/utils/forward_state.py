@@ -73,29 +73,29 @@ def attributes_of(owner: Any) -> dict[str, Any]:
 class Attributes:
     """A shallow copy of some objects' attributes. `edit(owner, attributes)` may change each."""
 
-    __slots__ = ('_copies',)
+    __slots__ = ('_owners', '_tables')
 
     def __init__(
         self, owners: Iterable[Any], edit: Callable[[Any, dict[str, Any]], None] | None = None
     ) -> None:
-        self._copies = [(owner, _table_of(owner)) for owner in owners]
+        self._owners = list(owners)
+        self._tables = list(map(_table_of, self._owners))
         if edit is not None:
-            for owner, attributes in self._copies:
+            for owner, attributes in zip(self._owners, self._tables):
                 edit(owner, attributes)
 
     def restore(self) -> None:
-        for owner, attributes in self._copies:
+        for owner, attributes in zip(self._owners, self._tables):
             _set_table(owner, attributes)
 
     @contextmanager
     def revisited(self) -> Iterator[None]:
-        present = [(owner, _table_of(owner)) for owner, _ in self._copies]
+        present = Attributes(self._owners)
         self.restore()
         try:
             yield
         finally:
-            for owner, attributes in present:
-                _set_table(owner, attributes)
+            present.restore()
 
 
 def _table_of(owner: Any) -> dict[str, Any]:

@@ -54,7 +54,8 @@ class Interception:
     """
 
     def __init__(self) -> None:
-        self._patch = ExitStack()
+        self._patch: patched | None = None
+        self._above: list[Interception] = []
 
     def arm(self, model: Any, name: str, around: Callable[..., Any]) -> None:
         """The next `model.name(...)` becomes `around(the real method, ...)`."""
@@ -65,11 +66,17 @@ class Interception:
             self.disarm()
             return around(method, *args, **kwargs)
 
-        self._patch.enter_context(patched(model, name, intercepted))
+        patch = patched(model, name, intercepted)
+        patch.__enter__()
+        self._patch = patch
         # If it is never called, one that is armed over it must go first, or it would come back.
         vars(intercepted)['armed_by'] = self
         if below := getattr(method, '__dict__', {}).get('armed_by'):
-            below._patch.callback(self.disarm)
+            below._above.append(self)
 
     def disarm(self) -> None:
-        self._patch.close()
+        while self._above:
+            self._above.pop().disarm()
+        patch, self._patch = self._patch, None
+        if patch is not None:
+            patch.__exit__()

@@ -11,7 +11,10 @@ from torch import Tensor
 def leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, (list, tuple, dict)):
         for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item)
+            if isinstance(item, (list, tuple, dict)):
+                yield from leaves(item)
+            else:  # a generator for each leaf would take most of the time
+                yield item
     else:
         yield tree
 

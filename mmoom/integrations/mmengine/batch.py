@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Iterator, Sequence
+from typing import Any, ContextManager, Iterator, Sequence
 
 from torch import Tensor, nn
 
@@ -73,16 +73,23 @@ class MMBatch(Batch):
     def class_names(self) -> Sequence[str]:
         return class_names_of(self.dataset)
 
-    @contextmanager
-    def serving(self, part: Part, preprocessor: nn.Module | None) -> Iterator[Any]:
-        """Yield the data for the model's step. With a preprocessor, select `rows` from its output.
+    def serving(self, part: Part, preprocessor: nn.Module | None) -> ContextManager[Any]:
+        """Give the data for the model's step. With a preprocessor, select `rows` from its output.
 
         Padding and batch augmentations depend on the whole batch, so it is preprocessed once.
         """
-        if part.rows is None or preprocessor is None:
-            yield self.data if part.samples is None else select(self.data, part.samples)
-            return
-        rows, forward = part.rows, preprocessor.forward
+        if part.rows is not None and preprocessor is not None:
+            return self._serving_rows(part.source, part.rows, preprocessor)
+        return nullcontext(self.data if part.samples is None else select(self.data, part.samples))
+
+    def forget(self) -> None:
+        self._preprocessed = None
+
+    @contextmanager
+    def _serving_rows(
+        self, source: Sequence[int] | None, rows: Sequence[int], preprocessor: nn.Module
+    ) -> Iterator[Any]:
+        forward = preprocessor.forward
 
         def preprocess(data: Any, *args: Any, **kwargs: Any) -> Any:
             if self._preprocessed is None:
@@ -96,10 +103,7 @@ class MMBatch(Batch):
             return forward(select(data, rows), *args, **kwargs)
 
         with patched(preprocessor, 'forward', preprocess):
-            yield self.data if part.source is None else select(self.data, part.source)
-
-    def forget(self) -> None:
-        self._preprocessed = None
+            yield self.data if source is None else select(self.data, source)
 
     def _each_sample(self) -> Iterator[tuple[list[Tensor], Targets]]:
         pieces = (

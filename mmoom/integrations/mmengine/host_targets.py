@@ -39,11 +39,12 @@ def _targets_of(element: Any, size: Any) -> HostTargets:
     if labels is None:
         labels = getattr(element, 'gt_label', None)
         labels = getattr(labels, 'label', labels)  # older toolboxes keep it in a LabelData
-    pixels = getattr(element, 'gt_sem_seg', None)
-    mask = getattr(pixels, 'sem_seg', getattr(pixels, 'data', None))
+    mask = None
+    if (pixels := getattr(element, 'gt_sem_seg', None)) is not None:
+        mask = _class_numbers(getattr(pixels, 'sem_seg', getattr(pixels, 'data', None)))
     boxes = _on_host(getattr(boxes, 'tensor', boxes))
     boxes = boxes if boxes is not None and boxes.ndim == 2 else None
-    return HostTargets(_class_numbers(labels), boxes, _class_numbers(mask), size)
+    return HostTargets(_class_numbers(labels), boxes, mask, size)
 
 
 def _class_numbers(value: Any) -> np.ndarray | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Callable, ContextManager, Sequence
@@ -98,14 +98,14 @@ class TrainStep(Work):
 
         set_iteration_count(wrapper, self._count)
         self._logged.append((part, terms))
-        with ExitStack() as stack:
-            stack.enter_context(patched(wrapper, 'backward', guarded_backward))
-            stack.enter_context(patched(wrapper, 'step', guarded_step))
-            stack.enter_context(patched(wrapper, 'zero_grad', guarded_zero_grad))
-            if parse_losses is not None:
-                stack.enter_context(patched(model, 'parse_losses', parse_and_record))
-            preprocessor = self._preprocessor if self._splits_late else None
-            data = stack.enter_context(self.batch.serving(part, preprocessor))
+        on_backward = patched(wrapper, 'backward', guarded_backward)
+        on_step = patched(wrapper, 'step', guarded_step)
+        on_zero_grad = patched(wrapper, 'zero_grad', guarded_zero_grad)
+        on_losses: ContextManager[None] = nullcontext()
+        if parse_losses is not None:
+            on_losses = patched(model, 'parse_losses', parse_and_record)
+        serving = self.batch.serving(part, self._preprocessor if self._splits_late else None)
+        with on_backward, on_step, on_zero_grad, on_losses, serving as data:
             outputs = self.train_step(data, optim_wrapper=wrapper)
         after_backward()
         return self._joined(outputs) if len(self._logged) > 1 else outputs

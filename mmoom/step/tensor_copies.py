@@ -1,0 +1,133 @@
+"""Copies of tensors of any kind, which can be put back in place."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterator, Sequence
+
+from torch import Tensor
+
+from mmoom.memory.allocation_errors import if_it_fits, is_out_of_memory
+from mmoom.memory.host_copies import copy_to_host
+from mmoom.utils.autograd import without_grad
+from mmoom.utils.tensors import (
+    are_identical,
+    group_by_kind,
+    is_small,
+    is_strided,
+    is_wrapper,
+    joined,
+    write_into,
+)
+from mmoom.utils.torch_private import versions
+
+
+class TensorCopies:
+    """Large ones are copied only `with_large`. They go to the host, and with `on_host` all do."""
+
+    @without_grad
+    def __init__(self, tensors: Sequence[Tensor], with_large: bool, on_host: bool) -> None:
+        self.tensors = list(tensors)
+        self.large: list[Tensor] = []
+        self._copies: list[_Copy] = []
+        self._uncopied: list[Tensor] = []
+        joinable = []
+        for tensor in tensors:
+            if not is_small(tensor):
+                self.large.append(tensor)
+                if with_large:
+                    self._add([tensor], on_host=True)
+                else:
+                    self._uncopied.append(tensor)
+            elif not on_host and _can_be_joined(tensor):
+                joinable.append(tensor)
+            else:
+                self._add([tensor], on_host)
+        for group in group_by_kind(joinable):
+            self._add(group, on_host=False)
+        self._versions = versions(self._uncopied)
+
+    @property
+    def is_lost(self) -> bool:
+        """A tensor that wasn't copied has been changed in place."""
+        return versions(self._uncopied) != self._versions
+
+    def restore(self) -> None:
+        for copy in self._copies:
+            copy.restore()
+
+    def _add(self, group: list[Tensor], on_host: bool) -> None:
+        if copy := _try_to_copy(group, on_host):
+            self._copies.append(copy)
+        elif len(group) == 1:
+            self._uncopied += group
+        else:
+            for tensor in group:
+                self._add([tensor], on_host)
+
+
+class _Copy:
+    """The values of one tensor, or of several of one kind, joined. That is faster than a copy each.
+
+    It keeps lists of numbers: an object for each tensor would make Python collect garbage sooner.
+    """
+
+    __slots__ = ('_device', '_places', '_requires_grad', '_sizes', '_tensors', '_values')
+
+    def __init__(self, tensors: list[Tensor], values: Tensor) -> None:
+        self._tensors, self._values, self._device = tensors, values, tensors[0].device
+        self._requires_grad = [tensor.requires_grad for tensor in tensors]
+        self._sizes: list[int] = []
+        if len(tensors) == 1:
+            self._places = [_place_of(tensors[0])]
+        else:
+            self._places = list(map(_strided_place_of, tensors))
+            self._sizes = [size for tensor in tensors for size in tensor.shape]
+
+    def restore(self) -> None:
+        saved = zip(self._tensors, self._places, self._requires_grad, self._each_ones_values())
+        for tensor, place, requires_grad, values in saved:
+            if tensor.requires_grad != requires_grad:
+                (tensor if tensor.is_leaf else tensor.detach_()).requires_grad_(requires_grad)
+            if tensor.device != self._device or _place_of(tensor) != place:
+                tensor.data = values.to(self._device, copy=True)
+            elif not are_identical(tensor, values):
+                write_into(tensor, values)
+
+    def _each_ones_values(self) -> Iterator[Tensor]:
+        count = len(self._tensors)
+        if count == 1:
+            return iter([self._values])
+        ndim = len(self._sizes) // count
+        shapes = [self._sizes[index * ndim : (index + 1) * ndim] for index in range(count)]
+        return map(Tensor.view, self._values.split(list(map(math.prod, shapes))), shapes)
+
+
+def _try_to_copy(group: list[Tensor], on_host: bool) -> _Copy | None:
+    first = group[0]
+    if is_wrapper(first):
+        return None
+    try:
+        if len(group) > 1:
+            values = if_it_fits(lambda: joined(group))
+            return None if values is None else _Copy(group, values)
+        values = None if on_host else if_it_fits(first.clone)
+        return _Copy(group, copy_to_host(first) if values is None else values)
+    except RuntimeError as error:  # such as a tensor that has escaped from `vmap`
+        if is_out_of_memory(error):
+            raise
+        return None
+
+
+def _can_be_joined(tensor: Tensor) -> bool:
+    """A joined copy keeps neither a subclass nor strides."""
+    return type(tensor) is Tensor and is_strided(tensor) and tensor.is_contiguous()
+
+
+def _place_of(tensor: Tensor) -> int:
+    """It changes after `tensor.data = ...` or `unsqueeze_`."""
+    return _strided_place_of(tensor) if is_strided(tensor) else 0
+
+
+def _strided_place_of(tensor: Tensor) -> int:
+    return hash((tensor.data_ptr(), tensor.shape, tensor.stride()))
