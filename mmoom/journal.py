@@ -82,8 +82,8 @@ class Journal:
 
     def _write(self, kind: str, action: str, **details: Any) -> None:
         with self.optional('gather advice'):
-            event = dict(kind=kind, action=action, phase=self.phase, iter=self.iteration)
-            self.advice.add({**details, **event})
+            event = dict(details, kind=kind, action=action, phase=self.phase, iter=self.iteration)
+            self.advice.add(event)
         if self._file is not None:
             with self.optional('write an event'):
                 self._file.write(kind, self.phase, self.iteration, action, **details)

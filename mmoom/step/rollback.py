@@ -63,7 +63,8 @@ class Rollback:
     def look_for_changes(self) -> None:
         """Call it after an attempt's passes, and before the update changes the weights."""
         self._context.changes_images |= self.batch.is_lost
-        self._note_changes(dict.fromkeys(self._copy.written_without_a_copy(), True))
+        if written := self._copy.written_without_a_copy():
+            self._note_changes(dict.fromkeys(written, True))
         if self._baseline is None:
             return
         state, images = self._baseline

@@ -22,9 +22,9 @@ _JOURNALS: WeakKeyDictionary[Runner, Journal] = WeakKeyDictionary()
 
 def journal_of(runner: Runner, phase: str = 'train', batch_idx: int = 0) -> Journal:
     """Return the runner's journal, set to the current iteration or evaluation batch."""
-    if runner not in _JOURNALS:
-        _JOURNALS[runner] = Journal(runner.logger, Path(runner.log_dir) / 'mmoom', runner.rank)
-    journal = _JOURNALS[runner]
+    if (journal := _JOURNALS.get(runner)) is None:
+        journal = Journal(runner.logger, Path(runner.log_dir) / 'mmoom', runner.rank)
+        _JOURNALS[runner] = journal
     journal.phase = phase
     journal.iteration = (runner.iter if phase == 'train' else batch_idx) + 1
     return journal
