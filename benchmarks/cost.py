@@ -3,16 +3,14 @@
     python3 -m benchmarks cost [--pairs N] [narrowed] [control] [full] [scaling] [ddp] [votes]
     python3 -m benchmarks --device cuda cost gpu
 
-Two Runners with the same seed, one with the hooks, take the same batches in turn. Each row is
+Two Runners with the same seed, one with the hooks, take the same batches. Each row is
 the median of the pairs' time ratios, with its 95% bootstrap interval. Use an idle machine.
 """
 
 from __future__ import annotations
 
 import argparse
-import ctypes
 import functools
-import platform
 import tempfile
 import time
 from contextlib import closing, contextmanager
@@ -23,15 +21,13 @@ import numpy as np
 import torch
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS
-from mmengine.runner import Runner, set_random_seed
 
+from benchmarks.step_times import timed_on_one_core, timed_pairs
 from mmoom.distributed.group import current_peers
-from mmoom.utils.patching import patched
 from tests.support import devices, distributed, runs
 from tests.support.cluster import Cluster
 from tests.support.distributed import SumOverRanks
 
-WARM_UP = 12
 NARROWED = dict(batch=8, size=192)
 # With no warm-up or pretrained weights, a usual rate makes some of the models diverge.
 GENTLE = dict(optimizer=dict(type='SGD', lr=1e-5, momentum=0.9, weight_decay=1e-4))
@@ -42,69 +38,6 @@ DDP_OPTIONS = {
     'broadcast_buffers': dict(broadcast_buffers=True),
     'gradient_as_bucket_view': dict(gradient_as_bucket_view=True),
 }
-
-
-def started(runner: Runner) -> Runner:
-    """Do all that `train` does before its first iteration."""
-    loop = runner.train_loop
-
-    def begin() -> None:
-        runner.call_hook('before_train')
-        runner.call_hook('before_train_epoch')
-        runner.model.train()
-
-    with patched(loop, 'run', begin):
-        runner.train()
-    return runner
-
-
-def steady_the_cpu() -> None:
-    """Remove two large and erratic costs that a GPU doesn't have. Both would flatter the hooks."""
-    torch.set_flush_denormal(True)  # untrained weights give many denormal numbers
-    # glibc otherwise returns each step's tensors to the kernel, and faults them in again.
-    if platform.libc_ver()[0] == 'glibc':
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-
-
-def wait_for_the_device() -> None:
-    if devices.name() != 'cpu':
-        torch.cuda.synchronize()
-
-
-def in_turn(pairs: int) -> Iterator[tuple[int, int]]:
-    """Each step's pair and side. The sides swap places, so that neither gains by its place."""
-    for index in range(pairs):
-        for side in (0, 1) if index % 2 else (1, 0):
-            yield index, side
-
-
-def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) -> np.ndarray:
-    """Seconds for (stock, guarded) steps, with every hook of the iteration."""
-    steady_the_cpu()
-    devices.use_repeatable_kernels(False)
-    settings = dict(iters=WARM_UP + pairs, log_level='ERROR')
-    both = []
-    for its_hooks in ([], hooks):  # building sets the seed, and starting draws the weights
-        run = build(its_hooks, **settings)
-        both.append(started(run.runner))
-    times = np.zeros((WARM_UP + pairs, 2))
-    for index, side in in_turn(len(times)):
-        loop = both[side].train_loop
-        batch = next(loop.dataloader_iterator)
-        set_random_seed(index)
-        if both[side].distributed:
-            torch.distributed.barrier()
-        wait_for_the_device()
-        start = time.perf_counter()
-        loop.run_iter(batch)
-        wait_for_the_device()
-        times[index, side] = time.perf_counter() - start
-    assert not run.events('non_finite', 'skip') and not any(map(run.events, ('oom', 'divergence')))
-    if devices.name() != 'cuda':  # a GPU's default kernels don't repeat themselves
-        runs.assert_same(*(runner.model.state_dict() for runner in both))
-    return times[WARM_UP:]
 
 
 def row_for(name: str, times: np.ndarray) -> str:
@@ -177,9 +110,15 @@ def control(pairs: int) -> Iterator[str]:
 
 
 def full(pairs: int) -> Iterator[str]:
-    for name, size in (('rtmdet_tiny', 640), ('faster_rcnn_r50', 320)):
-        times = alone(name, pairs, [*runs.ALL_HOOKS, runs.DIVERGENCE], batch=2, size=size)
-        yield row_for(f'{name}, 2 x {size} px, with DivergenceHook too', times)
+    """Steps this long can't be compared in turn, since the machine's speed drifts too much."""
+    four = [*runs.ALL_HOOKS, runs.DIVERGENCE]
+    for name, size, hooks, what in (
+        ('rtmdet_tiny', 640, four, 'with DivergenceHook too'),
+        ('faster_rcnn_r50', 320, four, 'with DivergenceHook too'),
+        ('rtmdet_tiny', 640, [], 'no hooks on either side'),
+    ):
+        build = functools.partial(runs.build, name, batch=2, size=size, optim=GENTLE)
+        yield row_for(f'{name}, 2 x {size} px, {what}', timed_on_one_core(build, pairs, hooks))
 
 
 def scaling(pairs: int) -> Iterator[str]:

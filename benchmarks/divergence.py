@@ -14,7 +14,7 @@ from typing import Any, Iterator
 import torch
 from mmengine.hooks import Hook
 
-from benchmarks.cost import steady_the_cpu
+from benchmarks.step_times import steady_the_cpu
 from tests.support import runs
 
 _SGD = dict(type='SGD', momentum=0.9, weight_decay=1e-4)

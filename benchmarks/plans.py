@@ -19,7 +19,7 @@ import time
 import torch
 from mmengine.runner import set_random_seed
 
-from benchmarks.cost import started, steady_the_cpu
+from benchmarks.step_times import started, steady_the_cpu
 from mmoom.integrations.mmengine.batch_layout import select
 from mmoom.memory.tensor_meter import TensorMeter
 from mmoom.oom.plan import Blocks, Plan

@@ -16,9 +16,9 @@ from typing import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from benchmarks.cost import steady_the_cpu
 from benchmarks.peers import equals, in_mmengine, other_trainers
 from benchmarks.peers.task import BATCHES, Task
+from benchmarks.step_times import steady_the_cpu
 from mmoom.memory.allocation_errors import is_out_of_memory
 
 Method = Callable[[Task], in_mmengine.Trained]

@@ -13,9 +13,10 @@ from typing import Callable, Iterator
 import numpy as np
 from mmengine.runner import Runner
 
-from benchmarks.cost import in_turn, row_for
+from benchmarks.cost import row_for
 from benchmarks.peers import in_mmengine
 from benchmarks.peers.task import BATCH, CudaLikeMeter, Task
+from benchmarks.step_times import in_turn
 from tests.support import runs
 
 _EPOCHS = 30

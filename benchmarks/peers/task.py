@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
-from benchmarks.cost import started
+from benchmarks.step_times import started
 from mmoom.memory.tensor_meter import TensorMeter
 from tests.support import data, runs
 
