@@ -51,11 +51,8 @@ def if_it_fits(allocate: Callable[[], Any]) -> Any:
 
 def with_second_try(action: Callable[[], Result]) -> Result:
     """For mmoom's own small jobs, which can be repeated. If memory runs out, free some first."""
-    try:
-        return action()
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
+    if (result := if_it_fits(lambda: [action()])) is not None:
+        return result[0]
     gc.collect()
     release_cached_memory()
     return action()

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from mmoom.memory.allocation_errors import if_it_fits
 from mmoom.memory.host_limits import share_of_free_memory
-from mmoom.step.owners import Owner, Place, Variables, bindings_of, with_outside_modules
+from mmoom.step.owners import Owner, Place, Variables, with_outside_modules
 from mmoom.step.snapshot import Snapshot
 from mmoom.step.work import Work
 from mmoom.utils.fingerprints import fingerprints, holds_an_iterator
@@ -139,7 +139,7 @@ class StateCopy:
         items = [owner.item for owner in owners]
         self._modules = [item for item in items if isinstance(item, nn.Module)]
         self._hooks = count_hooks(self._modules)
-        self._bindings = bindings_of(owners)
+        self._bindings = [owner.bindings() for owner in owners]
         self._owners = set(map(id, items))
         self._left_out: set[tuple[int, str]] = set()
         self._versions: list[tuple[Place, Tensor, int]] = []
@@ -149,7 +149,7 @@ class StateCopy:
             if issubclass(type(module), LazyModuleMixin):  # its first call makes it another module
                 self._lazy.append((module, type(module), None))
                 objects.update({id(table): table for table in hook_tables(module)})
-        for owner in [one for one in owners if not one.holds_only_plain_values()]:
+        for owner in owners:
             for name, value in owner.attributes().items():
                 for item in () if type(value) in ATOMS else state.objects_in(value)[1:]:
                     if is_a(item, Tensor) and is_lazy(item):

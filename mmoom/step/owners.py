@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType
-from typing import Any, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -47,9 +47,9 @@ class Owner:
             if not (type(value) in _FUNCTIONS or name.startswith('mmoom_'))
         }
 
-    def holds_only_plain_values(self) -> bool:
-        """As most assigners and coders do. Every step asks, so it is quick."""
-        return ATOMS.issuperset(map(type, vars(self.item).values()))
+    def bindings(self) -> Any:
+        """Its `restore` makes each attribute refer to the object that it refers to now."""
+        return Attributes([self.item])
 
 
 class Variables(Owner):
@@ -66,10 +66,7 @@ class Variables(Owner):
         values = {name: variable.get() for name, variable in self.found.items()}
         return {name: value for name, value in values.items() if _is_state(value)}
 
-    def holds_only_plain_values(self) -> bool:
-        return not self.found
-
-    def bindings(self) -> _Bindings:
+    def bindings(self) -> Any:
         return _Bindings([(variable, variable.get()) for variable in self.found.values()])
 
     def find(
@@ -103,12 +100,6 @@ class Place(NamedTuple):
     @property
     def name(self) -> str:
         return f'{self.owner.name}.{self.attribute}'.lstrip('.')
-
-
-def bindings_of(owners: Sequence[Owner]) -> list[Attributes | _Bindings]:
-    """Their `restore` makes each attribute refer to the object that it refers to now."""
-    variables = [owner.bindings() for owner in owners if isinstance(owner, Variables)]
-    return [Attributes([one.item for one in owners if not isinstance(one, Variables)]), *variables]
 
 
 def with_outside_modules(

@@ -54,8 +54,7 @@ class Interception:
     """
 
     def __init__(self) -> None:
-        self._patch: patched | None = None
-        self._above: list[Interception] = []
+        self._patch = ExitStack()
 
     def arm(self, model: Any, name: str, around: Callable[..., Any]) -> None:
         """The next `model.name(...)` becomes `around(the real method, ...)`."""
@@ -66,17 +65,11 @@ class Interception:
             self.disarm()
             return around(method, *args, **kwargs)
 
-        patch = patched(model, name, intercepted)
-        patch.__enter__()
-        self._patch = patch
+        self._patch.enter_context(patched(model, name, intercepted))
         # If it is never called, one that is armed over it must go first, or it would come back.
         vars(intercepted)['armed_by'] = self
         if below := getattr(method, '__dict__', {}).get('armed_by'):
-            below._above.append(self)
+            below._patch.callback(self.disarm)
 
     def disarm(self) -> None:
-        while self._above:
-            self._above.pop().disarm()
-        patch, self._patch = self._patch, None
-        if patch is not None:
-            patch.__exit__()
+        self._patch.close()
