@@ -174,9 +174,12 @@ def main() -> None:
     args = parser.parse_args()
     if set(args.groups) - set(groups) or args.pairs < 2:
         parser.error(f'choose groups from {", ".join(groups)}, and at least 2 pairs')
+    chosen = args.groups or [name for name in groups if name != 'gpu']
+    if 'full' in chosen and devices.name() == 'cuda':
+        parser.error("`full` counts CPU time, so it can't time a GPU. Choose `gpu` instead")
     torch.set_num_threads(1)
     print('| Model | Stock step | Added | Ratio | Of the totals |\n|---|---|---|---|---|')
-    for name in args.groups or [name for name in groups if name != 'gpu']:
+    for name in chosen:
         for row in groups[name](args.pairs):
             print(row, flush=True)
 
