@@ -9,6 +9,7 @@ from typing import Any, Sequence
 from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.step.context import RunContext
+from mmoom.step.object_allowance import ObjectAllowance
 from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Outcome, Recipe
 from mmoom.step.samples import listed
@@ -45,7 +46,7 @@ class GuardedStep:
         if not self._has_started:  # after a resume, the events say nothing of earlier iterations
             self._has_started = True
             self.context.journal.record('time', 'start', 'guarding from here on.', logging.DEBUG)
-        with self.context.journal.recording_stops():
+        with ObjectAllowance(), self.context.journal.recording_stops():
             try:
                 step = Transaction(self.context, work, self._policies)
                 outcome = self._run(step)
