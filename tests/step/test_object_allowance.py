@@ -34,9 +34,10 @@ class RoomInForward(Hook):
         gc.collect(0)
 
     def _fill(self, *_):
-        held, count = [], -1
-        while count < (count := gc.get_count()[0]):
+        held, before = [], -1
+        while (count := gc.get_count()[0]) > before:  # a collection resets the count
             held.append(SimpleNamespace())
+            before = count
         self.counts.append(len(held))
 
 
