@@ -37,7 +37,6 @@ class MemoryLeakHook(Hook):
         self.stop_on_leak = checked_stop_on_leak(stop_on_leak)
         self._watch: LeakWatch | None = None
         self._results: list[ResultsWatch] = []
-        self._reading: dict[str, int] = {}
         self._plot_interval = 50
         # An iteration-based loop forks its workers before it calls any hook.
         trim_forked_workers()
@@ -67,20 +66,21 @@ class MemoryLeakHook(Hook):
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._watch is not None:
             journal_of(runner)  # brings its iteration up to date
-            self._reading = self._watch.before_step()
+            self._watch.before_step()
 
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         if self._watch is None:
             return
+        journal, reading = journal_of(runner), self._watch.reading
         self._watch.after_step()
+        self._watch.plot()
         # LoggerHook uses the backends next, and the second of two calls in a row costs far less.
         if self.every_n_train_iters(runner, self._plot_interval):
-            journal = journal_of(runner)
             # The message hub is not used, because it would put every gauge on every log line.
             with journal.optional('plot memory use'):
-                mebibytes = {f'memory/{name}': size / 2**20 for name, size in self._reading.items()}
+                mebibytes = {f'memory/{name}': size / 2**20 for name, size in reading.items()}
                 runner.visualizer.add_scalars(mebibytes, step=journal.iteration)
 
     def after_train_epoch(self, runner: Runner) -> None:

@@ -48,20 +48,25 @@ class LeakWatch:
         self._occasions: set[str] = set()
         self._skips = self.journal.actions['skip']
         self._steps = 0
+        self.reading: dict[str, int] = {}  # each gauge's bytes before the step
         self._free_at_last_save: int | None = None
         self._host_holder: str | None = None
 
-    def before_step(self) -> dict[str, int]:
-        """Read memory use, and check it every BLOCK steps. Returns the bytes of each gauge."""
-        reading = {}
+    def before_step(self) -> None:
+        """Read memory use, and check it every BLOCK steps."""
+        self.reading = {}
         with self.journal.optional('read memory use'):
-            reading = self._sample()
+            self.reading = self._sample()
         self._steps += 1
         # The review has collective calls, so this condition must be the same on every rank.
         if self._steps % BLOCK == 0:
             with self.journal.recording_stops():
                 self._review()
-        return reading
+
+    def plot(self) -> None:
+        """Add the reading to the memory curves. It costs least just after the loss's point."""
+        if self.reading:
+            self.journal.plot('memory', **self.reading)
 
     def after_step(self) -> None:
         """Needed only if something resets CUDA's peak statistics between steps."""
@@ -80,7 +85,6 @@ class LeakWatch:
         reading = self._gauges.read(everything=bool(occasions))
         self._detector.add(reading, occasions)
         self._other_growth.add(reading)
-        self.journal.plot('memory', **reading)
         return reading
 
     def _review(self) -> None:

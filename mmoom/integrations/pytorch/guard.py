@@ -121,6 +121,7 @@ class Guard:
             self._leaks.before_step()
         finally:
             self._caller = frame = None
+        self._leaks.plot()
 
         batch = Arguments(args, kwargs, self._may_split)
         # After one batch with an unknown layout, stop splitting: later ones could be misread.

@@ -118,6 +118,12 @@ def test_a_leak_in_the_loops_own_variable_is_named():
             history.append(torch.ones(2**18))
 
 
+def test_each_step_adds_a_point_to_the_memory_curves(tmp_path):
+    guarded(batches(3), log_dir=tmp_path)
+    events = read_events(tmp_path / 'mmoom' / 'events_rank0.jsonl')
+    assert [event['iter'] for event in events if event['kind'] == 'memory'] == [1, 2, 3]
+
+
 def test_the_state_is_plain_data_and_is_taken_back():
     _, guard = guarded(batches(4, {1}), accumulate=3)
     state = json.loads(json.dumps(guard.state_dict()))
