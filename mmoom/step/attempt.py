@@ -32,7 +32,8 @@ class Attempt:
     """`Work.run` calls its public methods, which may end the pass with a BaseException."""
 
     def __init__(self, step: Transaction, recipe: Recipe, monitors: Sequence[Monitor]) -> None:
-        never_compile(Attempt, 'before_backward', '_judge')
+        if step.work.may_be_compiled:
+            never_compile(Attempt, 'before_backward', '_judge')
         self._step, self._context = step, step.context
         self._recipe, self._monitors = recipe, monitors
         self._outcome = Outcome(recipe)

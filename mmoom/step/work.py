@@ -75,12 +75,14 @@ class Work(ABC):
     closes_window: the optimizer steps after this batch, which ends an accumulation window.
     resizers: objects whose attributes hold a random draw for the next batch.
     helpers: objects that are known to change their state, though maybe not in the first step.
+    may_be_compiled: torch.compile may be tracing the code that calls the attempt's methods.
     """
 
     batch: Batch
     closes_window: bool
     resizers: Sequence[Any] = ()
     helpers: Sequence[Any] = ()
+    may_be_compiled = True
 
     @abstractmethod
     def run(self, part: Part, attempt: Attempt) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, Callable, ContextManager, Sequence
 
 import torch
@@ -48,6 +48,9 @@ class TrainStep(Work):
         # A custom train_step may call the preprocessor twice, or not at all.
         owner = type(self.model).train_step  # type: ignore[attr-defined]
         self._splits_late = owner is BaseModel.train_step or owner.__module__.startswith('mmengine')
+        self.may_be_compiled = not all(
+            map(_is_mmengines_own, (self.train_step, self.wrapper.update_params))
+        )
         self._count = self.wrapper.inner_count
         self._logged: list[tuple[Part, dict[str, Any]]] = []
 
@@ -143,3 +146,8 @@ class TrainStep(Work):
                     for part, terms in self._logged
                 )
         return joined
+
+
+def _is_mmengines_own(method: Any) -> bool:
+    """A method that was compiled, or wrapped in another way, is a plain function."""
+    return type(method) is MethodType and str(method.__module__).startswith('mmengine.')
