@@ -8,9 +8,12 @@ if it changes something that wasn't copied, the failed attempt may have left a t
 
 from __future__ import annotations
 
+from collections import OrderedDict
+from itertools import chain
 from typing import Any, Collection, Iterator, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
@@ -22,9 +25,12 @@ from mmoom.step.owners import Owner, Place, Variables, with_outside_modules
 from mmoom.step.snapshot import Snapshot
 from mmoom.step.work import Work
 from mmoom.utils.fingerprints import fingerprints, holds_an_iterator
-from mmoom.utils.objects import ARRAYS, ATOMS, can_change, is_a, reachable
+from mmoom.utils.objects import ARRAYS, ATOMS, PLAIN_CONTAINERS, can_change, is_a, reachable
 from mmoom.utils.tensors import is_small, size_of
 from mmoom.utils.torch_private import count_hooks, hook_tables, module_tables, version
+
+_PLAIN_CONTAINERS = PLAIN_CONTAINERS | {OrderedDict}
+_CONSTANTS = frozenset({torch.device, torch.dtype})
 
 
 class Reading:
@@ -62,6 +68,7 @@ class ModelState:
         self._watched: dict[int, Owner] = {}
         self._packages: frozenset[str] = frozenset()
         self._variables = Variables()
+        self._plain_copy: StateCopy | None = None
 
     @property
     def is_learning(self) -> bool:
@@ -80,6 +87,7 @@ class ModelState:
             self._variables.found = {}  # they may hold this step's batch
 
     def find_owners(self, work: Work) -> None:
+        self._plain_copy = None
         found = {id(m): Owner(m, name, True) for name, m in self._model.named_modules()}
         outside = list(self._variables.find(work.variables(), {id(self._optimizer), *found}))
         found = with_outside_modules(found, outside)
@@ -96,7 +104,7 @@ class ModelState:
 
     def copy(self) -> StateCopy:
         if not self.is_learning:
-            return StateCopy(self, list(self._watched.values()), is_whole=False)
+            return self._copy_of_watched()
         owners = list(self._owners.values())
         objects = (item for _, value in self._all() for item in self.objects_in(value))
         size = sum({id(item): size_of(item) for item in objects if _is_copied(item)}.values())
@@ -118,9 +126,18 @@ class ModelState:
         return [place for place, value in self._all() if id(value) in wanted]
 
     def watch(self, place: Place, is_written: bool) -> None:
+        self._plain_copy = None
         owner = self._watched.setdefault(id(place.owner.item), place.owner)
         if is_written:
             owner.written.add(place.attribute)
+
+    def _copy_of_watched(self) -> StateCopy:
+        """Most helpers hold only settings, so the last step's copy of them is still right."""
+        if self._plain_copy is not None and self._plain_copy.is_current():
+            return self._plain_copy
+        copy = StateCopy(self, list(self._watched.values()), is_whole=False)
+        self._plain_copy = copy if copy.is_plain else None
+        return copy
 
     def _all(self, only_watched: bool = False) -> Iterator[tuple[Place, Any]]:
         for owner in (self._watched if only_watched else self._owners).values():
@@ -133,10 +150,11 @@ class StateCopy:
 
     Unless it `is_whole`, it has the values only of small tensors that are attributes themselves,
     and of those known to be written to. Many models just keep their last results for a while.
+    If it `is_plain`, the owners hold nothing that can change, but for lists, sets and dicts.
     """
 
     def __init__(self, state: ModelState, owners: Sequence[Owner], is_whole: bool) -> None:
-        items = [owner.item for owner in owners]
+        self._items = items = [owner.item for owner in owners]
         self._modules = [item for item in items if isinstance(item, nn.Module)]
         self._hooks = count_hooks(self._modules)
         self._bindings = [owner.bindings() for owner in owners]
@@ -166,6 +184,17 @@ class StateCopy:
                         if is_a(item, Tensor):
                             self._versions.append((Place(owner, name), item, version(item)))
         self._snapshot = Snapshot(objects.values(), with_large=True, on_host=is_whole)
+        self._containers = [item for item in objects.values() if type(item) not in _CONSTANTS]
+        self.is_plain = (
+            not (self._left_out or self._lazy)
+            and _PLAIN_CONTAINERS.issuperset(map(type, self._containers))
+            and not any(is_a(item, (Variables, torch.jit.ScriptModule)) for item in items)
+        )
+        self._identities = self._read_identities() if self.is_plain else None
+
+    def is_current(self) -> bool:
+        """Would a new copy be the same? Only one that `is_plain` can be asked."""
+        return bool(self._owners) and self._read_identities() == self._identities
 
     @property
     def generators(self) -> list[Any]:
@@ -191,6 +220,13 @@ class StateCopy:
                 item.data = empty
             item.__class__ = kind
         self._snapshot.restore()
+
+    def _read_identities(self) -> tuple[int, list[int], list[int]]:
+        """The copy keeps what these held alive, so no other object can get one of the ids."""
+        held: list[Any] = [*map(vars, self._items), *self._containers]
+        held += [one.values() for one in held if isinstance(one, dict)]
+        ids = list(map(id, chain(self._items, *held)))
+        return count_hooks(self._modules), list(map(len, held)), ids
 
 
 def is_leaf(item: Any) -> bool:
