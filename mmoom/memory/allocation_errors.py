@@ -51,8 +51,11 @@ def if_it_fits(allocate: Callable[[], Any]) -> Any:
 
 def with_second_try(action: Callable[[], Result]) -> Result:
     """For mmoom's own small jobs, which can be repeated. If memory runs out, free some first."""
-    if (result := if_it_fits(lambda: [action()])) is not None:
-        return result[0]
+    try:
+        return action()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
     gc.collect()
     release_cached_memory()
     return action()

@@ -15,7 +15,12 @@ from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.step.policy import Check, Monitor, enter_all, nested, run_checks, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
-from mmoom.utils.autograd import flush_failed_backward, locals_of, release_saved_tensors
+from mmoom.utils.autograd import (
+    flush_failed_backward,
+    locals_of,
+    release_saved_tensors,
+    without_grad,
+)
 from mmoom.utils.tensors import summed
 from mmoom.utils.torch_private import never_compile
 from mmoom.utils.trees import tensors_in
@@ -82,7 +87,7 @@ class Attempt:
         self._context.replicas.before_backward(loss)
         return loss
 
-    @torch.no_grad()
+    @without_grad
     def note_loss(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
         """Use it instead of `before_backward` if the step may not have run backward."""
         self._losses.append(Loss(loss, terms, self._recipe.parts[self._part].weight))
@@ -217,7 +222,7 @@ class Attempt:
             fault = with_second_try(self._check_after_backward)
         self._vote(fault)
 
-    @torch.no_grad()
+    @without_grad
     def _check_after_backward(self) -> Fault | None:
         self._step.rollback.look_for_changes()
         return run_checks([check for one in self._monitors if (check := one.after_backward())])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mmoom.memory.allocation_errors import if_it_fits
 from mmoom.step.buffer_layout import BufferLayout, Place
+from mmoom.utils.autograd import without_grad
 from mmoom.utils.fingerprints import fingerprints
 from mmoom.utils.forward_state import Attributes
 from mmoom.utils.tensors import are_identical, floats_in, group_by_kind, joined, write_into
@@ -24,7 +25,7 @@ class Buffers:
         self._copies: list[Tensor] = []
         self._attributes: dict[nn.Module, Attributes] = {}
 
-    @torch.no_grad()
+    @without_grad
     def save(self) -> None:
         if not self.layout.is_current():
             self.layout = BufferLayout(self._model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import OrderedDict
 from typing import Any, Iterable
@@ -19,11 +20,13 @@ from mmoom.utils.objects import (
     generator_state,
     reachable,
     set_generator_state,
+    slots_in,
     slots_of,
 )
 from mmoom.utils.tensors import is_small
 
 _MOST_OBJECTS = 2**15
+_SLOTTED = object()
 
 
 class Snapshot:
@@ -45,25 +48,25 @@ class Snapshot:
         self._slots: list[tuple[Any, dict[Any, Any]]] = []
         contents, tensors = self._contents, []
         for item in objects:
-            kind = type(item)
+            kind: Any = type(item)
             if kind is tuple:
                 continue
-            if kind in PLAIN_CONTAINERS or issubclass(kind, CONTAINERS):
+            if kind in PLAIN_CONTAINERS or (family := _family_of(kind)) is CONTAINERS:
                 contents += item if kind in PLAIN_CONTAINERS else _contents_of(item)
                 if kind is dict:
                     contents += item.values()
                 self._containers.append(item)
                 self._ends.append(len(contents))
-            elif issubclass(kind, Tensor):
+            elif family is Tensor:
                 tensors.append(item)
-            elif issubclass(kind, np.ndarray):
+            elif family is np.ndarray:
                 self._add_array(item, with_large)
-            elif issubclass(kind, GENERATORS):
+            elif family is GENERATORS:
                 self.generators.append((item, generator_state(item)))
             else:
                 self.others.append(item)
-                if slots := slots_of(item):
-                    self._slots.append((item, slots))
+                if family is _SLOTTED:
+                    self._slots.append((item, slots_of(item)))
         self._copies = TensorCopies(tensors, with_large, on_host)
         self.large += self._copies.large
 
@@ -102,6 +105,13 @@ class Snapshot:
             self.large.append(array)
         if small or with_large:
             self._arrays.append((array, array.copy()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _family_of(kind: type) -> Any:
+    families = (CONTAINERS, Tensor, np.ndarray, GENERATORS)
+    others = _SLOTTED if slots_in(kind) else None
+    return next((family for family in families if issubclass(kind, family)), others)
 
 
 def _base_of(container: Any) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from mmoom.memory.allocation_errors import if_it_fits, is_out_of_memory
 from mmoom.memory.host_copies import copy_to_host
+from mmoom.utils.autograd import without_grad
 from mmoom.utils.tensors import (
     are_identical,
     group_by_kind,
@@ -25,7 +25,7 @@ from mmoom.utils.torch_private import versions
 class TensorCopies:
     """Large ones are copied only `with_large`. They go to the host, and with `on_host` all do."""
 
-    @torch.no_grad()
+    @without_grad
     def __init__(self, tensors: Sequence[Tensor], with_large: bool, on_host: bool) -> None:
         self.tensors = list(tensors)
         self.large: list[Tensor] = []

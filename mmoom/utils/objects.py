@@ -83,14 +83,14 @@ def slots_of(item: Any) -> dict[Any, Any]:
     """By their descriptors."""
     found = {}
     kind: Any = type(item)
-    for slot in _slots(kind):
+    for slot in slots_in(kind):
         with suppress(AttributeError):  # not assigned yet
             found[slot] = slot.__get__(item)
     return found
 
 
 @functools.lru_cache(maxsize=4096)
-def _slots(kind: Any) -> list[Any]:
+def slots_in(kind: Any) -> list[Any]:
     owners = [one for one in kind.__mro__ if '__slots__' in vars(one) and is_users(one.__module__)]
     return [slot for one in owners for slot in vars(one).values() if ismemberdescriptor(slot)]
 
