@@ -56,7 +56,6 @@ class GuardHook(Hook):
                 )
         self._session = Session(runner, list(options.values()))
         if self._saving is not None:
-            self._saving.keep_old_checkpoints()
             insure_validations(runner, self._saving, self._cleanup)
         # `load_from` starts at iteration 0, and its counters belong to another run.
         if self._loaded is not None and self._loaded[0] == runner.iter:
@@ -71,13 +70,6 @@ class GuardHook(Hook):
             self._session.arm(data_batch)
         if self._saving is not None:
             self._saving.has_unsaved_steps = True
-
-    def after_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
-        """CheckpointHook has run. In mmengine 0.7.3, it deletes after it saves."""
-        if self._saving is not None:
-            self._saving.remove_old_checkpoints()
-
-    after_train_epoch = after_val_epoch = after_train_iter
 
     def after_train(self, runner: Runner) -> None:
         if self._session is not None:

@@ -15,10 +15,9 @@ from weakref import WeakKeyDictionary
 
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
+from mmoom.integrations.mmengine.checkpoint_files import PARTIAL, Pointer
 from mmoom.utils.patching import patched
 from mmoom.utils.tensors import bytes_of
-
-_UNFINISHED = '.partial'
 
 
 class _Schedule:
@@ -68,7 +67,7 @@ def save_rescue_checkpoint(runner: Runner, filename: str, *, for_resume: bool = 
         runner.optim_wrapper.state_dict()
         return str(path)
     # A kill or a full disk must not leave an incomplete file under the final name.
-    partial = path.with_name(path.name + _UNFINISHED)
+    partial = path.with_name(path.name + PARTIAL)
     try:
         with _rewound(runner) as iteration, _saving_as_iteration(runner, iteration):
             runner.save_checkpoint(str(partial.parent), partial.name)
@@ -76,14 +75,13 @@ def save_rescue_checkpoint(runner: Runner, filename: str, *, for_resume: bool = 
     finally:
         partial.unlink(missing_ok=True)
     if for_resume:
-        partial.write_text(str(path))
-        partial.replace(Path(runner.work_dir) / 'last_checkpoint')
+        Pointer(runner.work_dir).write(path)
     return str(path)
 
 
 def is_rescue_name(name: object) -> bool:
     """Is it the name under which `save_rescue_checkpoint` asks the Runner to save?"""
-    return str(name).endswith(_UNFINISHED)
+    return str(name).endswith(PARTIAL)
 
 
 def bytes_to_save(runner: Runner) -> int:

@@ -1,4 +1,4 @@
-"""Every private mmengine name that the guarded step uses. A test fails if one changes."""
+"""Every private mmengine name that the hooks use. A test fails if one changes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ from typing import Any
 
 from mmengine.dataset import InfiniteSampler
 from mmengine.optim import OptimWrapper
+
+# Each of these methods of CheckpointHook deletes old files, saves, and may move `last_checkpoint`.
+SAVE_REGULAR, SAVE_BEST = '_save_checkpoint', '_save_best_checkpoint'
 
 
 def set_iteration_count(wrapper: OptimWrapper, count: int) -> None:

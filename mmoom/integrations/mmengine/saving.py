@@ -5,24 +5,27 @@ from __future__ import annotations
 import errno
 import functools
 import gc
+import io
 import os
-from contextlib import ExitStack, nullcontext, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Callable, ContextManager, Iterator
 
+import mmengine.hooks.checkpoint_hook as hook_module
 import mmengine.runner.runner as runner_module
-import torch
-from mmengine.fileio import LocalBackend
+from mmengine.fileio import FileClient, LocalBackend, get_file_backend
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 from torch import Tensor
 
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.checkpoint import is_rescue_name
+from mmoom.integrations.mmengine.checkpoint_files import Pointer, write_checkpoint
+from mmoom.integrations.mmengine.private import SAVE_BEST, SAVE_REGULAR
 from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.integrations.mmengine.safe_loading import accept_own_checkpoints, noting_as_own
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.cuda import release_cached_memory
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import Interception, patched
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _TO_SAVE = (
@@ -41,26 +44,17 @@ class Saving:
         self.has_unsaved_steps = False
         self.remove_spare: Callable[[], None] = lambda: None
         self._runner = runner
-        self._outdated: dict[str, Callable[[str], None]] = {}
-        self._has_warned = False
+        self._pointer = Pointer(runner.work_dir)
+        self._outdated: dict[str, Callable[[], None]] = {}
+        self._is_saving_best = self._has_warned = False
         self._patches = ExitStack()
         for name, around in (('save_checkpoint', self._save), ('resume', self._resume)):
             self._wrap(runner, name, around)
-        self._wrap(runner, 'load_or_resume', self._load)
-
-    def keep_old_checkpoints(self) -> None:
-        """CheckpointHook deletes an old one before it writes the new one. That must wait."""
-        for hook in self._runner.hooks:
-            backend = getattr(hook, 'file_backend', None)
-            if isinstance(hook, CheckpointHook) and isinstance(backend, LocalBackend):
-                self._patches.enter_context(patched(hook, 'file_backend', own := LocalBackend()))
-                self._wrap(own, 'remove', self._remove_later)
-
-    def remove_old_checkpoints(self) -> None:
-        while self._outdated:
-            path, remove = self._outdated.popitem()
-            with suppress(FileNotFoundError):
-                remove(path)
+        for hook in runner.hooks:
+            for name in (SAVE_REGULAR, SAVE_BEST) if isinstance(hook, CheckpointHook) else ():
+                self._wrap(hook, name, functools.partial(self._rotate, hook, name == SAVE_BEST))
+        accept_own_checkpoints(runner)
+        Interception().arm(runner, 'load_or_resume', self._load)
 
     def close(self) -> None:
         self._patches.close()
@@ -69,8 +63,35 @@ class Saving:
         wrapper = functools.partial(around, getattr(owner, name))
         self._patches.enter_context(patched(owner, name, wrapper))
 
+    def _rotate(
+        self, hook: Any, is_best: bool, save: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        """CheckpointHook deletes old files first, and empties `last_checkpoint` to write it."""
+        later = functools.partial(self._remove_later, hook.file_backend.remove)
+        self._outdated = {}
+        with ExitStack() as stack:
+            stack.enter_context(patched(self, '_is_saving_best', is_best))
+            stack.enter_context(patched(hook.file_backend, 'remove', later))
+            stack.enter_context(patched(hook_module, 'open', self._open))
+            save(*args, **kwargs)
+        self._remove_outdated()
+
+    def _open(self, path: str, mode: str = 'r', *args: Any, **kwargs: Any) -> Any:
+        is_pointer = mode == 'w' and os.path.abspath(path) == os.path.abspath(self._pointer.path)
+        return self._new_pointer() if is_pointer else open(path, mode, *args, **kwargs)
+
+    @contextmanager
+    def _new_pointer(self) -> Iterator[io.StringIO]:
+        yield (text := io.StringIO())
+        self._making_room(lambda: self._pointer.write(text.getvalue()), str(self._pointer.path))
+
     def _remove_later(self, remove: Callable[[str], None], path: str) -> None:
-        self._outdated[os.path.abspath(path)] = remove
+        self._outdated[os.path.abspath(path)] = functools.partial(remove, path)
+
+    def _remove_outdated(self) -> None:
+        for path in [one for one in self._outdated if not self._pointer.names(one)]:
+            with suppress(FileNotFoundError):
+                self._outdated.pop(path)()
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         write = functools.partial(self._write, runner_module.save_checkpoint)
@@ -87,7 +108,6 @@ class Saving:
                     "time. To load it without a GPU, give torch.load map_location='cpu'."
                 )
         self.has_unsaved_steps = False
-        self.remove_old_checkpoints()
 
     def _gathering_once(self) -> ContextManager[None]:
         """A sharded optimizer's `state_dict` is a collective, which the others won't repeat."""
@@ -98,30 +118,34 @@ class Saving:
 
     def _write(self, stock: Callable[..., None], checkpoint: Any, name: str, **how: Any) -> None:
         """mmengine builds the file in memory, and writes it over the last one of that name."""
-        if '://' in name or any(how.values()) or not self._replace(checkpoint, name):
-            stock(checkpoint, name, **how)
-        self._outdated.pop(os.path.abspath(name), None)
 
-    def _replace(self, checkpoint: Any, name: str) -> bool:
-        """False if the file has to be written in place, as mmengine does it."""
-        path = Path(os.path.realpath(name))
-        partial = path.with_name(f'{path.name}.partial')
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open('wb') as file:
-                torch.save(checkpoint, file)
-            with suppress(OSError):  # some cloud mounts can't rename
-                partial.replace(path)
-                return True
-        except Exception as error:
-            if not any(getattr(one, 'errno', None) in _DISK_FULL for one in _chain(error)):
-                raise
-            # A run that fits its disk without mmoom must fit with it.
-            self.remove_old_checkpoints()
-            self.remove_spare()
-        finally:
-            partial.unlink(missing_ok=True)
-        return False
+        def write() -> None:
+            with noting_as_own(self._runner) as observe:
+                write_checkpoint(checkpoint, name, self._pointer, observe)
+
+        self._outdated.pop(os.path.abspath(name), None)
+        if not _is_local(name, **how):
+            stock(checkpoint, name, **how)
+        elif is_rescue_name(name):  # the run can go on without ours
+            write()
+        else:
+            self._making_room(write, name)
+
+    def _making_room(self, write: Callable[[], None], name: str) -> None:
+        """Another job may take the room that is freed, so the last and the best checkpoint stay."""
+        if not _fills_disk(write):
+            return
+        if not self._is_saving_best:
+            self._remove_outdated()
+        self.remove_spare()
+        if error := _fills_disk(write):
+            last = self._pointer.read()
+            message = (
+                f'The disk has no room for {name} ({error}). Free some space, or give '
+                'CheckpointHook an out_dir on another disk. A checkpoint is deleted only when the '
+                f'next is whole.{f" --resume goes on from {last}." * bool(last)}'
+            )
+            raise journal_of(self._runner).stop('checkpoint', message, error=str(error)) from error
 
     def _resume(
         self, resume: Callable[..., None], filename: str, *args: Any, **kwargs: Any
@@ -147,6 +171,25 @@ class Saving:
     def _stop(self, doing: str, advice: str, cause: str) -> Exception:
         message = f'Memory ran out while {doing} ({cause}). {advice}'
         return journal_of(self._runner).stop('checkpoint', message, error=cause)
+
+
+def _is_local(name: str, file_client_args: Any = None, backend_args: Any = None) -> bool:
+    if '://' in name:
+        return False
+    if file_client_args is not None:
+        return FileClient.infer_client(file_client_args, name).name == 'HardDiskBackend'
+    return type(get_file_backend(name, backend_args=backend_args)) is LocalBackend
+
+
+def _fills_disk(write: Callable[[], None]) -> BaseException | None:
+    try:
+        write()
+    except Exception as error:
+        for cause in _chain(error):
+            if getattr(cause, 'errno', None) in _DISK_FULL:
+                return cause
+        raise
+    return None
 
 
 def _runs_out(action: Callable[[], None]) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any, Callable
 from mmengine.runner import Runner
 
 from mmoom.integrations.mmengine.checkpoint import save_rescue_checkpoint
+from mmoom.integrations.mmengine.checkpoint_files import Pointer
 from mmoom.integrations.mmengine.model_state import unwrapped
 from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.integrations.mmengine.saving import Saving
@@ -38,9 +39,9 @@ def _validate(runner: Runner, saving: Saving, validate: Callable[[], Any]) -> An
     is_wanted, is_spoiled_anywhere = peers.highest(saving.has_unsaved_steps, is_spoiled)
     if not is_wanted or is_spoiled_anywhere:  # --resume should then take the last checkpoint
         return validate()
-    pointer, path, before = Path(runner.work_dir) / 'last_checkpoint', None, None
+    pointer, path, before = Pointer(runner.work_dir), None, None
     try:
-        before = pointer.read_text() if pointer.exists() else None
+        before = pointer.read()
         path = save_rescue_checkpoint(runner, _NAME, for_resume=True)
     except Exception as error:
         journal.say(f'could not save a checkpoint before validation ({error}).', logging.WARNING)
@@ -48,18 +49,24 @@ def _validate(runner: Runner, saving: Saving, validate: Callable[[], Any]) -> An
     path = None if peers.highest(path is None)[0] else path
     saving.has_unsaved_steps = True
 
-    def remove() -> None:
+    def remove(even_if_last: bool) -> None:
         nonlocal path
-        # A run that resumed from this file may have no other.
-        if path is not None and peers.rank == 0 and before != path:
-            with journal.optional('remove the checkpoint from before validation'):
-                if pointer.read_text() == path:
-                    pointer.unlink() if before is None else pointer.write_text(before)
-                Path(path).unlink()
+        if path is None or peers.rank != 0:
+            return
+        with journal.optional('remove the checkpoint from before validation'):
+            if pointer.names(path):
+                if before is None and even_if_last:
+                    pointer.path.unlink()
+                # A run that resumed from this file may have no other.
+                elif before and not pointer.names(before) and _exists(before):
+                    pointer.write(before)
+                else:
+                    return
+            Path(path).unlink()
             path = None
 
     try:
-        with patched(saving, 'remove_spare', remove):
+        with patched(saving, 'remove_spare', lambda: remove(even_if_last=False)):
             metrics = validate()
     except BaseException as error:
         if path is not None:
@@ -69,5 +76,9 @@ def _validate(runner: Runner, saving: Saving, validate: Callable[[], Any]) -> An
             )
             journal.record('checkpoint', 'keep', message, logging.ERROR, checkpoint=path)
         raise
-    remove()
+    remove(even_if_last=True)
     return metrics
+
+
+def _exists(checkpoint: str) -> bool:
+    return '://' in checkpoint or Path(checkpoint).exists()
