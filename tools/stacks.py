@@ -107,7 +107,11 @@ SIMULATED = Stack(
     'about two minutes',
     'python=3.12 pytorch=2.13.0=cpu* torchvision scipy matplotlib-base psutil pyyaml rich six '
     'tqdm pip',
-    (f'--no-deps {LITE_MMDET} opencv-python-headless==4.12.0.88', _TEST_TOOLS),
+    (
+        f'--no-deps {LITE_MMDET} opencv-python-headless==4.12.0.88',
+        _TEST_TOOLS,
+        'accelerate==1.16.0 mlflow-skinny==2.22.5 tensorboard==2.22.0',
+    ),
     device='simulated',
 )
 # For benchmarks. This Composer is the last that runs on the torch of conda-forge's mmcv 2.1.
