@@ -98,7 +98,7 @@ def _check(args: Namespace) -> tuple[str, int]:
 
 def _declare_replay(parser: ArgumentParser) -> None:
     parser.add_argument('file', metavar='FILE', type=Path, help='a .step file that the log names')
-    parser.add_argument('--config', metavar='CONFIG', help='default: the config.py beside FILE')
+    parser.add_argument('--config', metavar='CONFIG', help='builds the model; it is required')
     _declare_cfg_options(parser)
     parser.add_argument('--debug', action='store_true', help='open a debugger at the fault')
 

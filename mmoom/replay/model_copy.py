@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import random
 from itertools import chain
 from typing import Any
@@ -23,7 +24,7 @@ def state_of(context: RunContext) -> dict[str, Any]:
     return dict(
         tensors=_tensors(context),
         frozen=[name for name, one in context.model.named_parameters() if not one.requires_grad],
-        attributes={name: _plain(module) for name, module in context.model.named_modules()},
+        attributes=attributes_of(context.model),
         scaler=scaler.state_dict() if scaler is not None else {},
         random=dict(
             python=random.getstate(),
@@ -32,6 +33,15 @@ def state_of(context: RunContext) -> dict[str, Any]:
             cuda=torch.cuda.get_rng_state(device) if device.type == 'cuda' else None,
         ),
     )
+
+
+def attributes_of(model: nn.Module) -> dict[str, dict[str, Any]]:
+    return {name: _plain(module) for name, module in model.named_modules()}
+
+
+def text_of(config: Any) -> str:
+    """A model's config in a form that can be compared, and can't be run."""
+    return json.dumps(config, default=str, skipkeys=True)
 
 
 @torch.no_grad()
@@ -68,6 +78,18 @@ def leave_out_changes(state: dict[str, Any], original: nn.Module, changed: nn.Mo
     for name, buffer in changed.named_buffers():
         if name in buffers and not are_identical(buffer, buffers[name]):
             state['tensors'].pop(name, None)
+
+
+def leave_out_settings(state: dict[str, Any], model: nn.Module) -> None:
+    """For a model of another config than the run's. What training didn't change is a setting."""
+    for name, at_start in state.get('attributes_at_start', {}).items():
+        saved = state['attributes'].get(name, {})
+        for key in [key for key in saved if key in at_start and at_start[key] == saved[key]]:
+            if key != 'training':
+                del saved[key]
+    learnt = model.state_dict().keys()
+    for name in dict(model.named_buffers()).keys() - learnt:
+        state['tensors'].pop(name, None)
 
 
 def _tensors(context: RunContext) -> dict[str, Tensor]:

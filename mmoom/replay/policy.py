@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Callable, Protocol
 
 from mmoom.errors import TrainingStopped
-from mmoom.replay.model_copy import state_of
+from mmoom.replay.model_copy import attributes_of, state_of
 from mmoom.replay.step_file import SUFFIX, TooLarge, write_step
 from mmoom.step.context import RunContext
 from mmoom.step.policy import Attempter, Monitor, Policy
@@ -65,6 +65,9 @@ class ReplayPolicy(Policy):
         self._count = 0
         self._is_saved = False
         self._written: list[Path] = []
+        self._at_start: dict[str, Any] = {}
+        with self._journal.optional("note the model's settings for `mmoom replay`"):
+            self._at_start = attributes_of(context.model) if self._limit else {}
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         context, self._is_saved = self._context, False
@@ -116,6 +119,7 @@ class ReplayPolicy(Policy):
             normal=self._normal(),
         )
         contents = dict(state_of(context), **self._surroundings.describe(step.work))
+        contents.update(attributes_at_start=self._at_start)
         folder.mkdir(parents=True, exist_ok=True)
         while True:
             used = sum(file.stat().st_size for file in folder.glob(f'*{SUFFIX}'))
@@ -133,8 +137,9 @@ class ReplayPolicy(Policy):
                     return
                 self._written.pop().unlink(missing_ok=True)  # a step that stops the run comes first
         self._written.append(path)
+        named = 'CONFIG'
         if config := self._surroundings.config():
             (folder / CONFIG_NAME).write_text(config, encoding='utf-8')
-        journal.say(
-            f'to run iteration {journal.iteration} again: mmoom replay {shlex.quote(str(path))}'
-        )
+            named = shlex.quote(str(folder / CONFIG_NAME))
+        command = f'mmoom replay {shlex.quote(str(path))} --config {named}'
+        journal.say(f'to run iteration {journal.iteration} again: {command}')

@@ -15,7 +15,7 @@ from mmengine.runner import Runner
 from mmoom.commands.fit.command import load_config
 from mmoom.commands.replay.narrowing import narrow
 from mmoom.commands.replay.saved_step import SavedStep
-from mmoom.replay.model_copy import leave_out_changes
+from mmoom.replay.model_copy import leave_out_changes, leave_out_settings, text_of
 from mmoom.replay.policy import CONFIG_NAME
 from mmoom.replay.step_file import read_contents, read_header
 
@@ -29,20 +29,25 @@ def replay(
 ) -> None:
     """`given` are the words of --cfg-options."""
     header = read_header(path)
-    beside = path.with_name(CONFIG_NAME)
-    if config_path is None and not beside.exists():
-        raise ValueError(f'there is no {CONFIG_NAME} beside {path}. Give the config with --config.')
-    config_path = config_path or str(beside)
+    if config_path is None:
+        beside = path.with_name(CONFIG_NAME)
+        hint = f" The run's is {beside}. It is a program, so read it first if it is not yours."
+        raise ValueError(f'Give the config with --config.{hint * beside.exists()}')
     say(f'The model is built from {config_path}.')
     with tempfile.TemporaryDirectory(prefix='mmoom_replay_') as folder:
         with redirect_stdout(sys.stderr):
-            runner = _build(load_config(config_path, given), folder, say)
+            runner = _build(config := load_config(config_path, given), folder, say)
             contents = read_contents(path)
-            original = str(beside) if beside.exists() else config_path
-            if given or original != config_path:
+            saved_config = contents.get('model_config')
+            if given:
                 with suppress(Exception):  # the changes may be what makes the model build here
-                    unchanged = _build(load_config(original, ()), folder, lambda _: None)
+                    unchanged = _build(
+                        named := load_config(config_path, ()), folder, lambda _: None
+                    )
                     leave_out_changes(contents, unchanged.model, runner.model)
+                    config = named
+            if saved_config not in (None, text_of(config.model)):
+                leave_out_settings(contents, runner.model)
         for line in narrow(SavedStep(runner, header, contents), header, debugs):
             say(line)
 

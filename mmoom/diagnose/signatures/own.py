@@ -22,8 +22,8 @@ _MEMORY_ADVICE: dict[Cause, tuple[str, ...]] = {
 }
 _FIX_THE_SAMPLES = ('Fix or remove the samples that the message names.', FIND_BAD_SAMPLES)
 _REPLAY = (
-    '`mmoom replay FILE` runs a saved step again, and finds the operation at fault. The log names '
-    'the file.'
+    '`mmoom replay FILE --config CONFIG` runs a saved step again, and finds the operation at '
+    'fault. The log gives the command.'
 )
 _MESSAGE_CHARS = 2000
 

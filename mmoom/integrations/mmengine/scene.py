@@ -7,6 +7,8 @@ from typing import Any
 
 from mmengine.runner import Runner
 
+from mmoom.replay.model_copy import text_of
+
 
 class Scene:
     def __init__(self, runner: Runner) -> None:
@@ -22,6 +24,7 @@ class Scene:
         return dict(
             batch=work.batch.data,
             metainfo=work.batch.metainfo,
+            model_config=text_of(self._runner.cfg.get('model')) if self.config() else None,
             # Some losses ask the message hub for the epoch.
             progress={key: value for key, value in info.items() if type(value) is int},
         )

@@ -1,5 +1,7 @@
+import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,6 +37,8 @@ class Buggy(Toy):
 @pytest.fixture
 def replay(capsys):
     def run(*arguments, status=0):
+        beside = Path(arguments[0]).with_name('config.py')
+        arguments += ('--config', beside) * ('--config' not in arguments and beside.exists())
         capsys.readouterr()
         assert main(['replay', *map(str, arguments)]) == status, capsys.readouterr()
         return ''.join(capsys.readouterr())
@@ -73,6 +77,32 @@ def test_the_first_bad_operator_is_named_and_a_mask_is_not(tmp_path, replay, bug
 def test_a_fix_in_the_config_is_tried_on_the_saved_step(tmp_path, replay):
     said = replay(saved_step(tmp_path, bug='log'), '--cfg-options', 'model.bug=sqrt')
     assert 'the loss was finite, but the gradients' in said
+
+
+def test_a_fix_in_another_config_file_is_tried_too(tmp_path, replay):
+    file, fixed = saved_step(tmp_path, bug='log'), tmp_path / 'fixed.py'
+    fixed.write_text(file.with_name('config.py').read_text().replace("'log'", "'sqrt'"))
+    assert 'the loss was finite, but the gradients' in replay(file, '--config', fixed)
+
+
+@pytest.mark.parametrize('options', [[], ['--cfg-options', 'model.dropout=0.2']])
+def test_only_a_config_that_the_user_names_is_run(tmp_path, replay, capsys, options):
+    file, ran = saved_step(tmp_path, faults={5: 'nan'}), tmp_path / 'ran'
+    mine = shutil.copy(file.with_name('config.py'), tmp_path / 'mine.py')
+    with file.with_name('config.py').open('a') as theirs:
+        theirs.write(f'\nran = open({str(ran)!r}, "w").close()\n')
+    assert 'The fault came back' in replay(file, '--config', mine, *options)
+    assert main(['replay', str(file), *options]) == 2 and '--config' in capsys.readouterr().err
+    assert not ran.exists()
+
+
+def test_the_logs_command_names_the_config_and_works(tmp_path, capsys):
+    path = write_config(tmp_path, 'toy', 2, dict(length=8, faults={5: 'nan'}))
+    train_with(path, dict(custom_hooks=[dict(type='mmoom.NaNSkipHook')], log_level='INFO'))
+    log = next(tmp_path.glob('work/*/*.log')).read_text()
+    words = shlex.split(log.split('again: mmoom ')[1].splitlines()[0])
+    assert '--config' in words and main(words) == 0
+    assert 'The fault came back' in capsys.readouterr().out
 
 
 def test_a_fault_that_a_random_number_caused_comes_back(tmp_path, replay):
@@ -116,8 +146,9 @@ def test_a_fault_that_a_hook_made_does_not_come_back(tmp_path, replay, train):
 
 def test_a_file_can_be_moved_and_another_model_is_refused(tmp_path, replay):
     file = shutil.copy(saved_step(tmp_path, faults={5: 'nan'}), tmp_path / "it's here")
-    assert 'The fault came back' in replay(file)
-    said = replay(file, '--cfg-options', 'model.depth=5', status=2)
+    config = '--config', next(tmp_path.glob('work/*/mmoom/replay/config.py'))
+    assert 'The fault came back' in replay(file, *config)
+    said = replay(file, *config, '--cfg-options', 'model.depth=5', status=2)
     assert "not the saved one: backbone.4.0.weight doesn't match" in said
 
 
