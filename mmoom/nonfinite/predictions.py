@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager, suppress
+import functools
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -10,58 +11,68 @@ from torch import Tensor, nn
 
 from mmoom.journal import Journal
 from mmoom.nonfinite.checks import non_finite_weights
-from mmoom.nonfinite.first_bad_module import Probe
+from mmoom.nonfinite.first_bad_module import Origin
 from mmoom.nonfinite.messages import FaultReport, RankReport
 from mmoom.step.recipe import Fault, Status
 from mmoom.step.samples import Sample, as_event, listed
-from mmoom.utils.forward_state import RandomState, device_of, eager_modules
+from mmoom.utils.forward_state import device_of, eager_modules
 from mmoom.utils.patching import wrapped_forwards
 from mmoom.utils.tensors import floats_in
+from mmoom.utils.torch_private import hook_tables
 
 _DEPTH = 2
 _MOST_EXPLAINED = 3
+_MOST_ROWS = 1024
 
 
 class PredictionWatch:
     """For one evaluation. A detector drops NaN boxes, so the model's main parts are watched too.
 
-    A tensor's maximum shows a NaN or an overflow, and passes over the -inf of a mask.
+    A tensor's maximum shows a NaN or an overflow, and passes over the -inf of a mask. No batch
+    is run again, since a model may keep state. So all layers are watched only after a fault.
     """
 
     def __init__(self, model: nn.Module, journal: Journal, watches_parts: bool) -> None:
         self._model, self._journal, self._device = model, journal, device_of(model)
+        modules = eager_modules(model) if watches_parts else {}
+        self._layers = {name: module for name, module in modules.items() if name}
         self._parts = {
             name: module
-            for name, module in (eager_modules(model) if watches_parts else {}).items()
-            if name and name.count('.') < _DEPTH and any(True for _ in module.parameters())
+            for name, module in self._layers.items()
+            if '.' not in name or (name.count('.') < _DEPTH and _has_weights(module))
         }
-        self._maxima: list[Tensor] = []
+        self._maxima: list[tuple[str, Tensor]] = []
         self._count = 0
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with wrapped_forwards(self._parts, self._call):
+        is_searching = 0 < self._count < _MOST_EXPLAINED
+        watched = self._layers if is_searching else self._parts
+        with wrapped_forwards(watched, self._call), ExitStack() as stack:
+            for name, module in watched.items():
+                if any(hook_tables(module)):  # a hook may replace the output
+                    note = functools.partial(self._note, name)
+                    stack.enter_context(module.register_forward_hook(note))
             yield
 
     def judge(
         self,
         predictions: Sequence[Any],
         samples: Callable[[], list[Sample]],
-        predict_again: Callable[[], Any],
         advice: str,
     ) -> None:
         """`predictions` has each sample's tensors."""
         maxima, self._maxima = self._maxima, []
         own = [_maxima_of(one) for one in predictions]
-        if _are_finite([*maxima, *(value for ones in own for value in ones)]):
+        if _are_finite(
+            [*(value for _, value in maxima), *(value for ones in own for value in ones)]
+        ):
             return
         self._count += 1
         if self._count > _MOST_EXPLAINED:
             return
-        probe, found = Probe(self._model), samples()
-        with RandomState(self._device).revisited(), probe.attached(), suppress(Exception):
-            predict_again()
-        origin, rows = probe.origin, [not _are_finite(ones) for ones in own]
+        found, origin = samples(), self._origin_among(maxima)
+        rows = [not _are_finite(ones) for ones in own]
         if origin and any(rows):
             origin = origin._replace(rows=rows)
         report = FaultReport([RankReport(Fault(Status.NON_FINITE, 'predictions'), found, origin)])
@@ -73,8 +84,8 @@ class PredictionWatch:
             advice = ''
         journal = self._journal
         message = (
-            f'{journal.phase} batch {journal.iteration} had non-finite outputs, so its scores are '
-            f'not to be trusted. {report.why()} {advice}'
+            f'{journal.phase} batch {journal.iteration} had non-finite outputs, which the metrics '
+            f'scored as they are. {report.why()} {advice}'
         )
         details: dict[str, Any] = dict(
             report.details(), samples=as_event(report.suspects), ranks=[journal.rank]
@@ -90,18 +101,38 @@ class PredictionWatch:
 
     def _call(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
-        with suppress(RuntimeError):  # such as a full device
-            self._maxima += _maxima_of(output)
+        self._note(name, module, args, output)
         return output
+
+    def _note(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        with suppress(RuntimeError):  # such as a full device
+            self._maxima += [(name, maximum) for maximum in _maxima_of(output)]
+
+    def _origin_among(self, maxima: Sequence[tuple[str, Tensor]]) -> Origin | None:
+        for name, maximum in maxima:
+            if not _are_finite([maximum]):
+                label = f'{name} ({type(self._layers[name]).__name__})'
+                rows = (~(maximum < torch.inf)).tolist()
+                return Origin(name, f'The first non-finite output came from {label}.', rows)
+        return None
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return any(True for _ in module.parameters())
 
 
 def _maxima_of(tree: Any) -> list[Tensor]:
-    return [values.amax() for values in floats_in(tree)]
+    """One for each row, where the rows may be a batch's samples."""
+    return [
+        values.amax(tuple(range(1, values.dim())))
+        if values.dim() > 1 and len(values) <= _MOST_ROWS
+        else values.amax()[None]
+        for values in floats_in(tree)
+    ]
 
 
 def _are_finite(maxima: Sequence[Tensor]) -> bool:
     if not maxima:
         return True
-    return bool(
-        (torch.stack([one.to(maxima[0].device, torch.float32) for one in maxima]) < torch.inf).all()
-    )
+    joined = torch.cat([one.to(maxima[0].device, torch.float32) for one in maxima])
+    return bool((joined < torch.inf).all())

@@ -15,6 +15,7 @@ from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.memory.budget import budget_for
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
+from mmoom.oom.evaluation_state import KeptState, are_close, model_state, numbers_in
 from mmoom.oom.explain import explain_out_of_memory
 from mmoom.oom.plan_cache import Load, PlanCache
 from mmoom.oom.planner import candidates, level_of
@@ -59,6 +60,7 @@ class Evaluator:
         self._error = ''
         self._has_used_cpu = self._has_just_run_out = False
         self._batches = self._first_room = 0
+        self._carries_nothing = False
 
     def begin(self) -> None:
         """A new evaluation starts."""
@@ -91,9 +93,7 @@ class Evaluator:
             first = 0 if self._cache.is_due(load) else known
         for level in range(first, len(plans)):
             parts = plans[level].split(work.batch.size)
-            if level == len(plans) - 1:
-                outputs = [self._run_alone(work, part, copy) for part in parts]
-            elif outputs := self._try(work, parts, copy):
+            if outputs := self._run_parts(work, parts, copy, level == len(plans) - 1):
                 break
 
         if level or self._cache.entries:
@@ -112,11 +112,56 @@ class Evaluator:
         with self._journal.recording_stops():
             return work.join(outputs, parts) if len(parts) > 1 else outputs[0]
 
+    def _run_parts(
+        self, work: Inference, parts: Sequence[Part], copy: Snapshot, is_last_plan: bool
+    ) -> list[Any]:
+        """A model that changes as it predicts may pass something on from one part to the next."""
+
+        def run(some: Sequence[Part]) -> list[Any]:
+            if is_last_plan:
+                return [self._run_alone(work, part, copy) for part in some]
+            return self._try(work, some, copy)
+
+        if len(parts) == 1 or self._carries_nothing or (state := self._state()) is None:
+            return run(parts)
+        before = with_second_try(state.fingerprint)
+        outputs = run(parts)
+        if not outputs or with_second_try(state.fingerprint) == before:
+            return outputs
+        seen = [numbers_in(outputs[-1:])]
+        for _ in range(2):  # the second shows whether its predictions are random anyway
+            self._put_back(state, copy)
+            seen.append(numbers_in(outputs := run(parts[-1:])))
+            if not outputs:
+                return []
+        if are_close(seen[1], seen[2]) and not are_close(seen[0], seen[1]):
+            raise self._stop('carries state from call to call, so a split changes its predictions')
+        self._carries_nothing = True
+        self._put_back(state, copy)
+        return run(parts)
+
+    def _state(self) -> KeptState | None:
+        with self._journal.optional("copy the model's state"):
+            return with_second_try(lambda: model_state(self._model))
+        return None
+
+    def _put_back(self, state: KeptState | None, copy: Snapshot) -> None:
+        with_second_try(copy.restore)
+        if state is None or copy.is_lost or not with_second_try(state.restore):
+            raise self._stop('has more state than can be put back for a second try')
+
+    def _stop(self, reason: str) -> Exception:
+        message = (
+            f'{self._journal.phase} batch {self._journal.iteration} ran out of memory, and the '
+            f'model {reason}. Lower the batch size, or the size of the inputs.'
+        )
+        return self._journal.stop('oom', message, error=self._error[-1000:])
+
     def _try(self, work: Inference, parts: Sequence[Part], copy: Snapshot) -> list[Any]:
         """Return each part's outputs, or an empty list if memory ran out."""
         if self._has_just_run_out:
             release_cached_memory()
-        outputs = []
+        outputs, state = [], self._state()
         try:
             with self._budget.enforced():
                 outputs = [work.run(part) for part in parts]
@@ -126,7 +171,7 @@ class Evaluator:
             self._error = traceback.format_exc()
         self._has_just_run_out = not outputs
         if not outputs:
-            with_second_try(copy.restore)
+            self._put_back(state, copy)
         work.forget()
         return outputs
 

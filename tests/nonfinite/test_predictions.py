@@ -55,3 +55,8 @@ def test_nan_targets_and_masked_scores_raise_no_alarm(tmp_path):
     hooks = [*ALL_HOOKS, Call(before_run=mask)]
     run, seen = evaluate(tmp_path, 'toy', hooks, length=4, faults={1: 'nan_box'})
     assert seen[0]['scores'].isinf().any() and not run.events('non_finite')
+
+
+def test_the_first_fault_names_a_part_and_the_next_its_layer(tmp_path):
+    run, _ = evaluate(tmp_path, 'toy', [*ALL_HOOKS, overflow_in('backbone.2.3')])
+    assert [event['module'] for event in run.events('non_finite')] == ['backbone.2', 'backbone.2.3']

@@ -32,9 +32,9 @@ class Counting(BaseMetric):
         return dict(order=list(results), total=float(self.total), seen=self.seen)
 
 
-def validate(folder, hooks, fails, state=None, **val):
+def validate(folder, hooks, fails, state=None, kind=Counting, **val):
     run = build('toy', hooks, work_dir=folder, val=dict(length=6, **val), log_level='WARNING')
-    run.runner.val_evaluator.metrics[:] = [Counting(fails)]
+    run.runner.val_evaluator.metrics[:] = [kind(fails)]
     run.runner.val_evaluator.metrics[0].state = state
     run.runner.hooks[:] = [hook for hook in run.runner.hooks if 'mmoom' in type(hook).__module__]
     return run, run.runner.val()
@@ -54,10 +54,57 @@ def test_a_metric_that_runs_out_counts_each_sample_once(tmp_path):
     assert 'process' not in vars(run.runner.val_evaluator.metrics[0])
 
 
-@pytest.mark.parametrize('state', [np.zeros((200, 200)), {label: [] for label in range(2000)}])
-def test_counts_that_are_too_large_to_copy_are_not_called_whole(tmp_path, state):
-    run, _ = validate(tmp_path, [HOOK], once(), state)
-    assert 'may count twice' in run.events('oom', 'cpu')[0]['message']
+class Confusion(Counting):
+    def process(self, data_batch, data_samples):
+        for sample in data_samples:
+            super().process(data_batch, [sample])
+            self.add(self)
+
+    def compute_metrics(self, results):
+        return dict(state=self.read(self), **super().compute_metrics(results))
+
+
+def add_to_total(metric):
+    metric.results[0] += 100
+
+
+KINDS = dict(
+    array=(lambda: np.zeros((200, 200)), lambda m: m.state.__iadd__(1), lambda m: m.state.sum()),
+    lists=(
+        lambda: {label: [] for label in range(2000)},
+        lambda m: m.state[1999].append(0),
+        lambda m: len(m.state[1999]),
+    ),
+    module=(
+        lambda: torch.nn.BatchNorm1d(1),
+        lambda m: m.state.num_batches_tracked.add_(1),
+        lambda m: int(m.state.num_batches_tracked),
+    ),
+    running_total=(lambda: None, add_to_total, lambda m: m.results[0]),
+)
+
+
+def confusion(add, read):
+    return type('Confusion', (Confusion,), dict(add=staticmethod(add), read=staticmethod(read)))
+
+
+@pytest.mark.parametrize('name', KINDS)
+def test_counts_of_any_kind_are_put_back(tmp_path, name):
+    make, *uses = KINDS[name]
+    _, metrics = validate(tmp_path / 'a', [HOOK], once(), make(), confusion(*uses))
+    assert metrics == validate(tmp_path / 'b', [], lambda _: None, make(), confusion(*uses))[1]
+
+
+@pytest.mark.parametrize(
+    'make',
+    [lambda: np.zeros(2**23), lambda: torch.zeros(2**20), lambda: [[] for _ in range(2**15)]],
+)
+def test_counts_that_are_too_large_to_copy_stop_the_run(tmp_path, make):
+    kind = confusion(
+        lambda m: m.state[0].append(1) if type(m.state) is list else m.state.__iadd__(1), id
+    )
+    with pytest.raises(TrainingStopped, match='too large to put back'):
+        validate(tmp_path, [HOOK], once(), make(), kind)
 
 
 @card.needs_cuda

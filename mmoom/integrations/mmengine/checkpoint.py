@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmoom.integrations.mmengine.checkpoint_files import PARTIAL, Pointer
+from mmoom.integrations.mmengine.runner import schedulers_of
 from mmoom.utils.patching import patched
 from mmoom.utils.tensors import bytes_of
 
@@ -25,9 +26,7 @@ class _Schedule:
 
     def __init__(self, runner: Runner) -> None:
         self.epoch, self.iter = runner.epoch, runner.iter
-        schedulers = runner.param_schedulers or []
-        if isinstance(schedulers, dict):
-            schedulers = [one for several in schedulers.values() for one in several]
+        schedulers = schedulers_of(runner)
         self._states = [(one, copy.deepcopy(one.state_dict())) for one in schedulers]
         # Schedulers compute each value from the previous one. Momentum schedulers write `betas`.
         self._settings = [

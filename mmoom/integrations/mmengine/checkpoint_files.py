@@ -22,7 +22,8 @@ class Pointer:
         self.path = Path(work_dir) / 'last_checkpoint'
 
     def read(self) -> str | None:
-        return self.path.read_text().strip() if self.path.exists() else None
+        text = self.path.read_text(errors='replace') if self.path.exists() else ''
+        return text.replace('\0', '').strip() or None  # a power cut can leave zeros
 
     def names(self, checkpoint: str | Path) -> bool:
         named = self.read()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from contextlib import ExitStack
 from typing import Any, Callable
 
@@ -11,14 +10,17 @@ from mmengine.dataset import DefaultSampler, InfiniteSampler, worker_init_fn
 from mmengine.runner import BaseLoop, Runner
 from torch.utils.data import DataLoader, IterableDataset
 
-from mmoom.data.loading import Collate, Fetched, TolerantDataset, fetch_tolerantly
-from mmoom.data.messages import CHECK_ADVICE, account_of
-from mmoom.integrations.mmengine.file_names import keeping_names
+from mmoom.data.loading import Collate, TolerantDataset, fetch_tolerantly
+from mmoom.integrations.mmengine.file_names import keeping_names, take_metainfo
 from mmoom.integrations.mmengine.private import rewind, started_iterator
 from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.integrations.mmengine.validation_samples import (
+    Placing,
+    ValidationSamples,
+    without_places,
+)
 from mmoom.nonfinite.policy import SkipOptions
-from mmoom.step.samples import Sample, as_event
-from mmoom.step.skip_limit import SkipLimit
+from mmoom.step.samples import Sample
 from mmoom.utils.torch_private import around_next, fetching_through, redirect, stop_workers
 
 
@@ -29,19 +31,29 @@ class Loaders:
         self._runner, self._skip, self._cleanup = runner, skip, cleanup
         self._unloaded: list[Sample] = []
         self._has_stepped = False
-        self._val_batches = 0
+        self._is_training = True
+        cleanup.callback(setattr, self, '_is_training', False)
         with journal_of(runner).optional('guard the loaders'):
-            self._guard(runner.train_loop, keeping_names, self._next_training_batch)
-            if skip and runner.val_loop is not None:
-                self._val_limit = SkipLimit(skip.max_consecutive, skip.max_share)
-                self._guard(runner.val_loop, lambda collate: collate, self._next_validation_batch)
+            train, val = runner.train_loop, runner.val_loop
+            if not skip or val is None:
+                self._guard(train, keeping_names, self._next_training_batch)
+                return
+            self._val = ValidationSamples(runner, skip, cleanup)
+            if getattr(val, 'dataloader', None) is getattr(train, 'dataloader', None):
+                # Persistent workers serve both loops, so there can be only one guard.
+                self._guard(train, keeping_names, self._next_shared_batch, is_placed=True)
+            else:
+                self._guard(train, keeping_names, self._next_training_batch)
+                self._guard(val, lambda collate: collate, self._val.next_batch, is_placed=True)
 
     def unloaded(self) -> list[Sample]:
         """What the training loader has left out since the last step."""
         found, self._unloaded, self._has_stepped = self._unloaded, [], True
         return found
 
-    def _guard(self, loop: BaseLoop, named: Callable[[Any], Any], around: Any) -> None:
+    def _guard(
+        self, loop: BaseLoop, named: Callable[[Any], Any], around: Any, is_placed: bool = False
+    ) -> None:
         loader = getattr(loop, 'dataloader', None)
         if not isinstance(loader, DataLoader):
             return
@@ -54,7 +66,9 @@ class Loaders:
             return TolerantDataset(own) if is_tolerant else own
 
         def collate(own: Any) -> Any:
-            return Collate(named(own)) if is_tolerant else named(own)
+            if not is_tolerant:
+                return named(own)
+            return Placing(Collate(named(own))) if is_placed else Collate(named(own))
 
         around = around if is_tolerant else lambda fetch: fetch()
         self._cleanup.enter_context(fetching_through(loader, dataset, collate, around))
@@ -77,31 +91,11 @@ class Loaders:
         # The iteration still takes place, so that the ranks and the schedule stay in step.
         return dict(inputs=[], data_samples=[]) if batch is None else batch
 
-    def _next_validation_batch(self, fetch: Callable[[], Any]) -> Any:
-        while True:
-            try:
-                fetched = fetch_tolerantly(fetch)
-            except StopIteration:
-                self._val_batches = 0
-                raise
-            self._val_limit.add(lost=bool(fetched.unloaded))
-            if fetched.unloaded:
-                self._report_validation(fetched)
-            self._val_batches += 1
-            if fetched.batch is not None:
-                return fetched.batch
-
-    def _report_validation(self, fetched: Fetched) -> None:
-        journal = journal_of(self._runner, 'val', self._val_batches)
-        for sample in fetched.unloaded:
-            sample.rank = journal.rank
-        account, samples = account_of(fetched.unloaded), as_event(fetched.unloaded)
-        if excess := self._val_limit.excess():
-            message = f'Validation stopped, since {excess} had a bad sample. {account}'
-            raise journal.stop('data', f'{message} {CHECK_ADVICE}', samples=samples)
-        message = f'validation goes on without a bad sample, so its metrics differ. {account}'
-        level = logging.ERROR if journal.rank else logging.WARNING  # other ranks show only errors
-        journal.record('data', 'leave_out', message, level, samples=samples)
+    def _next_shared_batch(self, fetch: Callable[[], Any]) -> Any:
+        if self._is_training and not self._val.is_counting:
+            return self._next_training_batch(lambda: without_places(fetch())[0])
+        take_metainfo(batch := self._val.next_batch(fetch))
+        return batch
 
 
 def _starts_alike(loader: DataLoader[Any]) -> bool:

@@ -42,6 +42,13 @@ def averages_of(runner: Runner) -> list[nn.Module]:
     return [value for value in held if isinstance(value, BaseAveragedModel)]
 
 
+def schedulers_of(runner: Runner) -> list[Any]:
+    schedulers = runner.param_schedulers or []
+    if isinstance(schedulers, dict):
+        return [one for several in schedulers.values() for one in several]
+    return list(schedulers)
+
+
 def loop_of(runner: Runner, phase: str) -> Any:
     """The loop that is running. Asking for another would build it."""
     return getattr(runner, f'{phase}_loop')
