@@ -32,8 +32,8 @@ from mmoom.utils.trees import map_tensors
 _ROUNDS_WITH_BROADCASTS = 3
 # With fewer collectives in a step, watching DDP's buckets costs more than the votes that it saves.
 _WORTH_PROMISING = 4
-# A ballot holds a fault's status and its place among the collectives in one number.
-_STATUSES = 8
+# A ballot holds a fault's status and its place among the collectives in one 64-bit number.
+STATUSES = 2**16
 _MOST_COLLECTIVES = 2**40
 _SECONDS_TO_NOTICE_A_DEATH = 1
 _END = "the step's end"
@@ -49,6 +49,11 @@ def replicas_for(model: nn.Module, peers: Peers) -> Replicas:
         )
     if hook := private.communication_hook(model):
         raise TrainingStopped(f"mmoom can't roll back DDP's communication hook ({hook}).")
+    if private.skips_unused_buckets(model):
+        raise TrainingStopped(
+            "mmoom can't guard DDP with skip_all_reduce_unused_params=True: a rank that failed "
+            "can't know which buckets the others send. Leave that option out."
+        )
     if dist.get_world_size(model.process_group) != peers.size:
         raise TrainingStopped('mmoom needs DistributedDataParallel to span all the processes.')
     return DDPReplicas(model, peers)
@@ -60,7 +65,7 @@ class DDPReplicas(Replicas):
         self._ddp = ddp
         self._reducer = Reducer(ddp)
         # A static graph's first round can't be completed with zeros, nor be repeated. If it is
-        # interrupted, mmoom averages the gradients itself from then on.
+        # interrupted, or any first round is stuck, mmoom averages the gradients from then on.
         self._bypasses_ddp = False
         self._is_alone = self._made_a_round = self._graph_was_learnt = False
         self._schedule = Schedule()
@@ -115,6 +120,8 @@ class DDPReplicas(Replicas):
         elif not (worst := self._agree(status, _END)):
             self._schedule.note_healthy_end()
         self._made_a_round |= owes_a_round
+        if worst and self.peers.highest(self._reducer.is_stuck)[0]:
+            self._bypasses_ddp = not self._reducer.end_stuck_round()
         if self._is_learning_graph():
             self._made_a_round = self._reduces and self._graph_was_learnt
             self._bypasses_ddp = bool(worst) and not self._made_a_round
@@ -330,9 +337,9 @@ class DDPReplicas(Replicas):
         made = self._schedule.made
         earliness, where = _MOST_COLLECTIVES - made, zlib.crc32(f'{place} {made}'.encode())
         first, highest, negated_lowest = self.peers.highest(
-            status and earliness * _STATUSES + status, where, -where
+            status and earliness * STATUSES + status, where, -where
         )
-        first_earliness, worst = divmod(first, _STATUSES)
+        first_earliness, worst = divmod(first, STATUSES)
         self.was_misled = first_earliness > earliness
         if highest != -negated_lowest and not worst:
             places = dict.fromkeys(self.peers.gather(f'{place}, after {made} small collectives'))

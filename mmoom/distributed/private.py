@@ -34,10 +34,14 @@ _FUNCTIONAL = (
 GATHERS_INTO_ONE_TENSOR = ('_allgather_base', 'all_gather_single')
 
 
-def arm_reducer(ddp: DistributedDataParallel, outputs: list[Tensor]) -> None:
-    """What DDP's forward does so that the next backward averages its gradients."""
+def arm_reducer(ddp: DistributedDataParallel, outputs: list[Tensor], rebuilds: bool) -> None:
+    """What DDP's forward does so that the next backward averages its gradients.
+
+    DDP refuses to rebuild its buckets until the last round has ended.
+    """
     ddp.reducer.prepare_for_forward()
-    ddp.reducer._rebuild_buckets()
+    if rebuilds:
+        ddp.reducer._rebuild_buckets()
     ddp.reducer.prepare_for_backward(outputs)
 
 
@@ -57,6 +61,12 @@ def broadcast_buffers(ddp: DistributedDataParallel) -> None:
 
 def communication_hook(ddp: DistributedDataParallel) -> str | None:
     return ddp._get_ddp_logging_data().get('comm_hook') or None
+
+
+def skips_unused_buckets(ddp: DistributedDataParallel) -> bool:
+    """Each pass then decides which buckets are sent. A static graph always sends the same."""
+    skips = getattr(ddp, 'skip_all_reduce_unused_params', False)
+    return skips and ddp.find_unused_parameters and not ddp.static_graph
 
 
 def is_joined(ddp: DistributedDataParallel) -> bool:

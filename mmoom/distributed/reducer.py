@@ -9,10 +9,10 @@ from typing import Callable, Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mmoom.distributed.private import arm_reducer, parameters_by_bucket
+from mmoom.distributed.private import after_backward, arm_reducer, parameters_by_bucket
 from mmoom.utils.autograd import nodes_behind
 from mmoom.utils.tensors import group_by_kind
 from mmoom.utils.torch_private import flatten
@@ -52,6 +52,9 @@ class Reducer:
 
     So DDP itself issues the collectives, in its own order, and is left as after any backward.
     Parameters are known by their index.
+
+    DDP ends a round in a callback after backward, which a failed backward drops. If all buckets
+    were sent by then, no gradient is left to bring the callback back, and the round `is_stuck`.
     """
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
@@ -63,6 +66,12 @@ class Reducer:
             for name, parameter in ddp.module.named_parameters()
             if parameter.requires_grad and name not in ddp.parameters_to_ignore
         ]
+        self._sparse = {  # by DDP's own rule
+            module.weight
+            for module in ddp.module.modules()
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+        }
+        self.is_stuck = self._is_in_backward = False
         self._each_round = Counter(range(len(self._parameters)))
         self._arrived: list[int] = []
         self._outputs: list[Tensor] | None = None
@@ -71,9 +80,7 @@ class Reducer:
         with torch.enable_grad():
             self._nodes = [nodes_behind([p.view_as(p)])[-1] for p in self._parameters]
         for index, node in enumerate(self._nodes):
-            self._hooks.enter_context(
-                node.register_hook(lambda *_, i=index: self._arrived.append(i))
-            )
+            self._hooks.enter_context(node.register_hook(functools.partial(self._arrive, index)))
 
     def close(self) -> None:
         self._hooks.close()
@@ -93,6 +100,7 @@ class Reducer:
         """`outputs` are those of a DDP forward that has just armed the reducer."""
         self._outputs = outputs
         self._arrived.clear()
+        self.is_stuck = self._is_in_backward = False
         if self._countdown is not None:
             self._countdown.start({} if outputs is None else self._expected_gradients(outputs))
 
@@ -117,13 +125,24 @@ class Reducer:
         if self._outputs is None or not self._arrived:
             self.run_round()
         else:
-            self._feed(self._expected_gradients(self._outputs) - Counter(self._arrived))
+            missing = self._expected_gradients(self._outputs) - Counter(self._arrived)
+            self.is_stuck = self._is_in_backward and not missing
+            self._feed(missing)
 
-    def run_round(self, only_kept: bool = False) -> None:
+    def end_stuck_round(self) -> bool:
+        """All ranks make one more, whose end is that of both. Return whether DDP can go on.
+
+        It can't if it was noting the order of the gradients, since it now has each of them twice.
+        """
+        dist.barrier(self._ddp.process_group)  # the stuck round may still be using the buckets
+        self.run_round(rebuilds=False)
+        return self.finds_unused or self.rounds > self._ddp.static_graph
+
+    def run_round(self, only_kept: bool = False, rebuilds: bool = True) -> None:
         """Average the gradients as they are. `only_kept` leaves missing ones missing."""
         counts = self._kept() if only_kept and self.finds_unused else self._each_round
         with torch.enable_grad():
-            arm_reducer(self._ddp, [p.view_as(p) for p in self._trainable(counts)])
+            arm_reducer(self._ddp, [p.view_as(p) for p in self._trainable(counts)], rebuilds)
         self._feed(counts)
 
     def mark_kept_as_used(self) -> None:
@@ -140,13 +159,26 @@ class Reducer:
         for parameter, is_used in zip(self._parameters, anywhere.tolist()):
             if is_used:
                 if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                gradients.append(parameter.grad)
+                    is_sparse = parameter in self._sparse
+                    parameter.grad = (_no_rows if is_sparse else torch.zeros_like)(parameter)
+                if parameter.grad.is_sparse:
+                    dist.all_reduce(parameter.grad.div_(dist.get_world_size(group)), group=group)
+                else:
+                    gradients.append(parameter.grad)
         for similar in group_by_kind(gradients):
             flat = flatten(similar).div_(dist.get_world_size(group))
             dist.all_reduce(flat, group=group)
             for gradient, values in zip(similar, flat.split([g.numel() for g in similar])):
                 gradient.copy_(values.view(gradient.shape))
+
+    def _arrive(self, index: int, *_: object) -> None:
+        self._arrived.append(index)
+        if not self._is_in_backward:
+            self._is_in_backward = True
+            after_backward(self._leave_backward)
+
+    def _leave_backward(self) -> None:
+        self._is_in_backward = False
 
     def _expected_gradients(self, outputs: list[Tensor]) -> Counter[int]:
         if not self.finds_unused:
@@ -165,6 +197,14 @@ class Reducer:
             # Backward visits the views in reverse, like a real backward. That matters, since the
             # order of DDP's first round fixes the layout of its buckets.
             with torch.enable_grad():
-                views = [parameter.view_as(parameter) for parameter in parameters]
-            torch.autograd.backward(views, [view.new_zeros(()).expand_as(view) for view in views])
+                # A view can't pass a sparse gradient on.
+                roots = [p if p in self._sparse else p.view_as(p) for p in parameters]
+            zeros = [_no_rows(r) if r.is_leaf else r.new_zeros(()).expand_as(r) for r in roots]
+            torch.autograd.backward(roots, zeros)
             counts = counts - Counter(counts.keys())
+
+
+def _no_rows(table: Tensor) -> Tensor:
+    """A sparse gradient of zero. A row of zeros would make SparseAdam update that row."""
+    rows = table.new_zeros((1, 0), dtype=torch.int64)
+    return torch.sparse_coo_tensor(rows, table.new_zeros((0, *table.shape[1:])), table.shape)
