@@ -186,6 +186,7 @@ class OOMPolicy(Policy):
                 return self._search(step, recipe, inner, kept, stock_failure=surprise)
             if any(fault.where == 'call' for fault in outcome.culprits):
                 self._uses_host_calls, failed_call = True, outcome
+                self._host_calls.use_found()
                 collect_garbage()
                 continue
             failed.append(level)

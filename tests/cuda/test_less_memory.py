@@ -101,3 +101,18 @@ def test_any_function_without_gradients_moves_and_random_numbers_make_it_inexact
     guard = Guard(model, torch.optim.SGD(model.parameters(), lr=0.1), log_dir=tmp_path)
     guard.step(compute_loss, torch.randn(8, 4).cuda())
     assert [(e['action'], e['exact']) for e in events_in(tmp_path, 'oom')] == [('cpu', not noise)]
+
+
+@pytest.mark.parametrize('crowded', [0, 1, 2])
+def test_a_call_on_the_host_is_logged_anywhere_in_an_accumulation_window(train, crowded):
+    def add_matcher(runner):
+        def noisy(module, args, scores):
+            if runner.iter % 3 == crowded:
+                return scores + match(scores.detach(), noise=1)[:, None]
+
+        runner.model.head.register_forward_hook(noisy)
+
+    hooks = [HOOK, Call(before_train=add_matcher)]
+    run = train('toy', hooks, iters=6, optim=dict(accumulative_counts=3))
+    logged = [(event['iter'] - 1, event['exact']) for event in run.events('oom', 'cpu')]
+    assert logged == [(crowded, False), (crowded + 3, False)]

@@ -51,6 +51,7 @@ class HostCalls:
         self.is_last_resort = False
         self._device, self._budget, self._exact_only = device, budget, exact_only
         self._targets: dict[tuple[Any, str], None] = {}
+        self._found: dict[tuple[Any, str], None] = {}
         self._is_inside = False
 
     def learn(self, error: Exception) -> bool:
@@ -59,8 +60,12 @@ class HostCalls:
         if not is_apart_from_host(self._device) or not self._is_worth_moving(error, len(frames)):
             return False
         new = {one: None for one in _targets_among(frames) if one not in self._targets}
-        self._targets.update(new)
+        self._found.update(new)
         return bool(new)
+
+    def use_found(self) -> None:
+        """No call moves before this, so none does in a retry whose `runs` nobody reports."""
+        self._targets.update(self._found)
 
     def applied(self) -> ContextManager[None]:
         self.runs = []
