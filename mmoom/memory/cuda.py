@@ -47,7 +47,8 @@ class CudaMemory:
     def fraction(self) -> float:
         """The share of the card that this process may reserve. Older torch can't tell it."""
         getter = getattr(torch.cuda, 'get_per_process_memory_fraction', None)
-        return getter(self.index) if getter else 1.0
+        # With no limit, cudaMallocAsync gives a huge number, which torch's setter refuses.
+        return min(getter(self.index), 1.0) if getter else 1.0
 
     def capacity(self) -> int:
         """The most that torch can allocate. Its cache counts as free, since it is reused."""

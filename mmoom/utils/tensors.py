@@ -182,7 +182,7 @@ def has_finite_norm(tensor: Tensor, scale: float = 1.0) -> bool:
     """Finite values with an infinite norm would overflow Adam's state and gradient clipping."""
     values = dense(tensor)
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    return math.isfinite(torch.linalg.vector_norm(values if scale == 1 else values / scale))
+    return math.isfinite(norms([values if scale == 1 else values / scale])[0])
 
 
 def is_finite(tensor: Tensor) -> bool:

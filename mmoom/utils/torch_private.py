@@ -26,6 +26,11 @@ _HOOK_TABLES = ('_forward_hooks', '_forward_pre_hooks', '_backward_hooks')
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {'training'}
 _VERSION = attrgetter('_version')
 _IS_TORCH_1 = torch.__version__.startswith('1.')
+# Older torch has foreach kernels only for some devices, and Apple's MPS is not among them.
+_FOREACH_RUNS_ANYWHERE = all(
+    torch._C._dispatch_has_kernel_for_dispatch_key(name, 'CompositeExplicitAutograd')
+    for name in ('aten::_foreach_norm.Scalar', 'aten::_foreach_mul.Scalar')
+)
 
 
 class OperatorMode(TorchDispatchMode):
@@ -107,11 +112,21 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def norms(tensors: Sequence[Tensor], order: int = 2) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors), order)
+    if _takes_foreach(tensors):
+        return torch._foreach_norm(list(tensors), order)
+    functions: Any = torch._C._VariableFunctions  # torch.norm takes longer to choose than to run
+    return [functions.norm(tensor, order) for tensor in tensors]
 
 
 def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_mul(list(tensors), 1) if tensors else []
+    if tensors and _takes_foreach(tensors):
+        return torch._foreach_mul(list(tensors), 1)
+    return [tensor.clone() for tensor in tensors]
+
+
+def _takes_foreach(tensors: Sequence[Tensor]) -> bool:
+    """Only CUDA has fused kernels. Elsewhere, foreach is a loop."""
+    return _FOREACH_RUNS_ANYWHERE or all(tensor.is_cuda for tensor in tensors)
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:

@@ -75,6 +75,13 @@ def test_the_users_own_fraction_is_kept(train):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+def test_a_limit_works_where_torch_gives_a_fraction_above_one(train, monkeypatch):
+    """Under cudaMallocAsync, no limit is the largest 64-bit number, which the setter refuses."""
+    share = (2**64 - 1) / torch.cuda.get_device_properties(0).total_memory
+    monkeypatch.setattr(torch.cuda, 'get_per_process_memory_fraction', lambda _: share, False)
+    assert_same(train('toy', [dict(EXACT, memory_limit='1GiB')]).weights, train('toy').weights)
+
+
 def test_a_healthy_step_and_a_skip_leave_the_cache_alone(train, monkeypatch):
     calls = []
     monkeypatch.setattr(torch.cuda, 'empty_cache', lambda: calls.append(1))
