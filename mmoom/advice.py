@@ -51,6 +51,9 @@ class Advice:
 
     def add(self, event: Mapping[str, Any]) -> None:
         kind, action, at = event['kind'], event['action'], event['iter']
+        if kind == 'run':
+            self.has_stopped |= event.get('how') == 'crashed'
+            return
         if event['phase'] == 'train' and self.first_iteration is None and kind != 'checkpoint':
             self.first_iteration = at
         self.has_checked_values |= kind in ('loss', 'non_finite')

@@ -38,7 +38,7 @@ class EventFile:
             **details,
         )
         line = _as_json(event).encode() + b'\n'
-        limit = MAX_FILE_BYTES - (0 if action == 'stop' else _RESERVE_BYTES)
+        limit = MAX_FILE_BYTES - (0 if action in ('stop', 'end') else _RESERVE_BYTES)
         # Opening is slow on a network disk, so the frequent points of curves share a handle.
         # Other events reopen the file: it may have moved, and other hosts see data after a close.
         is_point = action == 'sample'

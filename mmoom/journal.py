@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import traceback
 from collections import Counter
 from pathlib import Path
 from typing import Any, ContextManager, NamedTuple, Sequence
@@ -11,6 +12,7 @@ from typing import Any, ContextManager, NamedTuple, Sequence
 from mmoom.advice import Advice
 from mmoom.errors import TrainingStopped
 from mmoom.events import EventFile
+from mmoom.utils.processes import this_process
 
 # Curves get this many points each time the run doubles in length.
 _POINTS_PER_DOUBLING = 128
@@ -25,10 +27,12 @@ class Journal:
         self.rank = rank
         self.actions: Counter[str] = Counter()
         self.advice = Advice()
+        self.is_running = False
         self._logger = logger
         self._file = None if folder is None else EventFile(folder, rank)
         self._failed_tasks: set[str] = set()
         self._last_stop: str | None = None
+        self._unwritten = 0
 
     def say(self, message: str, level: int = logging.INFO) -> None:
         self._logger.log(level, f'mmoom: {message}')
@@ -51,6 +55,20 @@ class Journal:
         self.record(kind, 'stop', message, logging.ERROR, **details)
         self._last_stop = message
         return TrainingStopped(message)
+
+    def note_start(self) -> None:
+        self.is_running = True
+        with self.optional("record the run's start"):
+            self._write('run', 'start', process=this_process())
+
+    def note_end(self, error: BaseException | None, is_seen: bool = True) -> None:
+        """The traceback tells the user, so the log gets no line. `is_seen`: it isn't inferred."""
+        self.is_running = False
+        with self.optional("record the run's end"):
+            self._write('run', 'end', seen=is_seen, unwritten=self._unwritten, **_ending(error))
+
+    def has_file(self) -> bool:
+        return self._file is not None and self._file.path.exists()
 
     def conclude(self, everyones: Sequence[Advice]) -> None:
         """The log's last lines, from each rank's `advice`."""
@@ -85,8 +103,22 @@ class Journal:
             event = dict(details, kind=kind, action=action, phase=self.phase, iter=self.iteration)
             self.advice.add(event)
         if self._file is not None:
-            with self.optional('write an event'):
+            try:
                 self._file.write(kind, self.phase, self.iteration, action, **details)
+            except Exception as error:
+                self._unwritten += action != 'sample'
+                self.note_failure('write an event', error)
+
+
+def _ending(error: BaseException | None) -> dict[str, str]:
+    if error is None:
+        return dict(how='finished')
+    if isinstance(error, TrainingStopped):
+        return dict(how='stopped')
+    text = ''.join(traceback.format_exception_only(type(error), error)).strip()[:1000]
+    for frame, line in list(traceback.walk_tb(error.__traceback__))[-1:]:
+        text += f' ({frame.f_code.co_filename}, line {line})'
+    return dict(how='crashed' if isinstance(error, Exception) else 'interrupted', error=text)
 
 
 # These are classes, since every step enters several, and a generator takes three times as long.

@@ -10,6 +10,7 @@ from mmengine.runner import Runner
 
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.checkpoint import remember_epoch_start
+from mmoom.integrations.mmengine.ending import Ending
 from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.session import Session
@@ -35,26 +36,19 @@ class GuardHook(Hook):
     def before_run(self, runner: Runner) -> None:
         refuse_other_runners(runner)
         self.after_run(runner)  # it isn't called after an error
-        if next(hook for hook in runner.hooks if isinstance(hook, GuardHook)) is self:
+        if _guards_of(runner)[0] is self:
             self._saving = Saving(runner)
             self._cleanup.callback(self._saving.close)
+            self._cleanup.callback(Ending(runner).close)
 
     def after_run(self, runner: Runner) -> None:
         self._cleanup.close()
         self._saving = None
 
     def before_train(self, runner: Runner) -> None:
-        hooks = [hook for hook in runner.hooks if isinstance(hook, GuardHook)]
-        if hooks[0] is not self:
+        if _guards_of(runner)[0] is not self:
             return
-        options: dict[type, Any] = {}
-        for hook in hooks:
-            if any(options.setdefault(type(one), one) != one for one in hook._options):
-                raise TrainingStopped(
-                    f'{type(hook).__name__} is in the config twice, with different arguments. '
-                    'Keep one.'
-                )
-        self._session = Session(runner, list(options.values()))
+        self._session = Session(runner, list(options_of(runner).values()))
         if self._saving is not None:
             insure_validations(runner, self._saving, self._cleanup)
         # `load_from` starts at iteration 0, and its counters belong to another run.
@@ -85,3 +79,18 @@ class GuardHook(Hook):
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         if _CHECKPOINT_KEY in checkpoint:
             self._loaded = checkpoint.get('meta', {}).get('iter'), checkpoint[_CHECKPOINT_KEY]
+
+
+def options_of(runner: Runner) -> dict[type, Any]:
+    """Those of all its GuardHooks, by their type."""
+    options: dict[type, Any] = {}
+    for hook in _guards_of(runner):
+        if any(options.setdefault(type(one), one) != one for one in hook._options):
+            raise TrainingStopped(
+                f'{type(hook).__name__} is in the config twice, with different arguments. Keep one.'
+            )
+    return options
+
+
+def _guards_of(runner: Runner) -> list[GuardHook]:
+    return [hook for hook in runner.hooks if isinstance(hook, GuardHook)]

@@ -77,6 +77,13 @@ _BY_KIND: dict[str, dict[str, Any]] = dict(
         halvings=_count,
     ),
     oom=dict(samples=[_SAMPLE], plan=dict(recompute=_blocks, parts=_count, on_device=_figure)),
+    run=dict(
+        how=_text,
+        error=_text,
+        seen=_flag,
+        unwritten=_count,
+        process=dict(host=_text, namespace=_count, pid=_count, born=float),
+    ),
     time=dict(seconds=dict(total=_figure, lost=_figure, slowdown=_figure)),
     leak=dict(
         cause=_text, gauge=_text, holder=_text, rate=_figure, runs_out_at=_count, ranks=[_count]

@@ -28,9 +28,9 @@ def render_page(title: str, runs: Sequence[Run], left_out: int = 0) -> bytes:
 
 def _section(run: Run, anchor: str) -> Element:
     section = tag('section', tag('h2', f'Run {run.name}'), note(summary.extent(run)), id=anchor)
+    css = 'verdict' if run.ending.how in ('finished', 'running', 'unknown') else 'stop'
+    section.append(tag('p', tag('b', run.ending.sentence), css=css))
     section.extend(map(note, run.left_out))
-    if stop := summary.stop_of(run):
-        section.append(tag('p', tag('b', f'Stopped at {stop.step}.'), css='stop'))
     section.extend(_what_to_do(run))
     counts = [tag('li', tag('b', f'{n:,}'), f' {what}') for what, n in summary.tally(run).items()]
     section.append(tag('ul', *(counts or [tag('li', summary.no_faults(run))]), css='tally'))

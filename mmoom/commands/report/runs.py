@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmoom.advice import Advice
+from mmoom.commands.report.endings import Ending, ending_of
 from mmoom.commands.report.fields import checked_fields
 from mmoom.events import MAX_FILE_BYTES, numbered_lines, parse_event
 
@@ -138,6 +140,7 @@ class Run:
     spikes: dict[int, float] = field(default_factory=dict)  # the loss of each that was skipped
     rewinds: dict[int, int] = field(default_factory=dict)  # from an iteration, to an earlier one
     advice: Advice = field(default_factory=Advice)
+    states: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)  # by rank and phase
     bad_lines: int = 0
     first_bad_line: str = ''  # where it is, and what is wrong with it
     bad_files: list[str] = field(default_factory=list)  # each name, with the reason
@@ -145,6 +148,13 @@ class Run:
     @property
     def name(self) -> str:
         return (self.folder.parent if self.folder.name == 'mmoom' else self.folder).name
+
+    @cached_property
+    def ending(self) -> Ending:
+        stops = [item.step for item in self.incidents if item.action == 'stop']
+        return ending_of(
+            list(self.states.values()), stops[0] if stops else None, len(self.ranks) > 1
+        )
 
     @property
     def timeline(self) -> list[Incident]:
@@ -170,6 +180,8 @@ class Run:
         if self.bad_lines:
             lines = f'{self.bad_lines:,} unreadable line{"s" * (self.bad_lines > 1)}'
             notes.append(f'{lines}. The first is {self.first_bad_line}')
+        if count := max((event.get('unwritten', 0) for event in self.states.values()), default=0):
+            notes.append(f'{count:,} event{"s" * (count > 1)} that the run could not write')
         return [f'Left out: {note}.' for note in notes]
 
     def read(self, path: Path) -> None:
@@ -209,7 +221,9 @@ class Run:
                 self.curves[step.phase][name][rank][step.batch or step.iteration] = value
             return
 
-        if kind == 'time':
+        if kind == 'run':
+            self.states[rank, step.phase] = event
+        if kind in ('run', 'time'):
             return
         message, cause = event.get('message', ''), event.get('cause', '')
         self.incidents[Incident(step, kind, action, message, cause)].add(rank)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Iterable
 
-from mmoom.commands.report.runs import Incident, Leak, Plan, Run
+from mmoom.commands.report.runs import Leak, Plan, Run
 from mmoom.utils.units import format_bytes
 
 _MAX_LISTED = 5
@@ -33,17 +33,15 @@ def extent(run: Run) -> str:
 
 def no_faults(run: Run) -> str:
     """What to say of an empty tally. A line that was left out may have been a fault."""
-    return 'No fault among the readable events' if run.left_out else 'No faults'
+    if run.left_out:
+        return 'No fault among the readable events'
+    return 'No faults' if run.ending.how == 'finished' else 'mmoom recorded no rescue'
 
 
 def tally(run: Run) -> dict[str, int]:
     """Count the steps for each event label. A step counts once, even if many ranks recorded it."""
     steps = {(item.step, item.label): None for item in run.timeline if not item.is_remark}
     return Counter(label for _, label in steps)
-
-
-def stop_of(run: Run) -> Incident | None:
-    return next((item for item in run.incidents if item.action == 'stop'), None)
 
 
 def verdicts(run: Run) -> list[str]:
@@ -83,11 +81,11 @@ def summarize(run: Run) -> str:
         lines.append(f'Sample: {sample.file}: {"; ".join(sample.faults)}')
     if more := len(at_fault[_MAX_LISTED:]) + max(0, len(run.leaks) - _MAX_LISTED):
         lines.append(f'... and {more:,} more.')
-    if stop := stop_of(run):
-        lines.append(f'Stopped at {stop.step}.')
     todo = [f'{number}. {step}' for number, step in enumerate(run.advice.next_steps(), 1)]
     lines = [*['What to do:'] * bool(todo), *todo, *verdicts(run), *lines, *run.left_out]
-    return '\n  '.join(map(printable, [f'Run {run.name}: {extent(run)}', *lines]))
+    return '\n  '.join(
+        map(printable, [f'Run {run.name}: {extent(run)}', run.ending.sentence, *lines])
+    )
 
 
 def printable(line: str) -> str:

@@ -55,7 +55,7 @@ BAD_LINES = dict(
 def test_a_bad_line_costs_only_itself_and_is_counted(tmp_path, monkeypatch, name):
     monkeypatch.setattr(page, 'draw_chart', lambda *_: None)
     summary, html = report_on(tmp_path, BAD_LINES[name], '', json.dumps(GOOD), BAD_LINES[name])
-    first, weights, counts, left_out, _ = summary.splitlines()
+    first, _, weights, counts, left_out, _ = summary.splitlines()
     assert weights.startswith('  As far as the readable events show')
     assert first.endswith('up to iteration 7') and counts == '  1 x out of memory: retried'
     for text in (left_out, html):

@@ -10,6 +10,7 @@ def test_the_summary_counts_a_step_once_however_many_ranks_record_it(tmp_path):
     (run,) = find_runs(tmp_path)
     assert [line.strip() for line in summarize(run).splitlines()] == [
         'Run 20250301_090000: 2 ranks, recorded up to iteration 60',
+        'Stopped at iteration 60.',
         'What to do:',
         '1. The run stopped. Memory is about to run out.',
         '2. Fix or remove these samples: data/flat.png (Box 1 has no area.). `mmoom check CONFIG` '
@@ -28,7 +29,6 @@ def test_the_summary_counts_a_step_once_however_many_ranks_record_it(tmp_path):
         'Plan: recompute 2 blocks (exact), iteration 20',
         'Plan: split the batch in 2 (approximate), val batch 3 after iteration 30',
         'Sample: data/flat.png: Box 1 has no area.',
-        'Stopped at iteration 60.',
     ]
 
 
