@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from contextlib import ExitStack
+from typing import Any, Callable
 
-from mmengine.hooks import Hook, LoggerHook
+from mmengine.hooks import Hook
 from mmengine.logging import HistoryBuffer
+from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
 
-from mmoom.hooks.base import GuardHook
+from mmoom.hooks.base import GuardHook, options_of
 from mmoom.integrations.mmengine.checkpoint import (
     bytes_to_save,
     remember_epoch_start,
     save_rescue_checkpoint,
 )
+from mmoom.integrations.mmengine.ending import Ending
 from mmoom.integrations.mmengine.runner import journal_of, loop_of, peers_of, roots_of
 from mmoom.leaks.results import ResultsWatch
 from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
 from mmoom.memory.process import trim_forked_workers
+from mmoom.oom.policy import OOMOptions
 from mmoom.registry import register
 from mmoom.utils.forward_state import device_of
+from mmoom.utils.patching import patched
 
 
 @register
@@ -37,9 +43,17 @@ class MemoryLeakHook(Hook):
         self.stop_on_leak = checked_stop_on_leak(stop_on_leak)
         self._watch: LeakWatch | None = None
         self._results: list[ResultsWatch] = []
-        self._plot_interval = 50
+        self._cleanup = ExitStack()
         # An iteration-based loop forks its workers before it calls any hook.
         trim_forked_workers()
+
+    def before_run(self, runner: Runner) -> None:
+        self.after_run(runner)  # it isn't called after an error
+        if isinstance(runner, Runner) and not _has_guard(runner):
+            self._cleanup.callback(Ending(runner).close)
+
+    def after_run(self, runner: Runner) -> None:
+        self._cleanup.close()
 
     def before_train(self, runner: Runner) -> None:
         self._watch = LeakWatch(
@@ -51,13 +65,15 @@ class MemoryLeakHook(Hook):
                 runner, 'low_memory.pth', for_resume=True
             ),
             checkpoint_bytes=bytes_to_save(runner),
+            holds_gradients=lambda: _holds_gradients(runner),
+            device_limit=options_of(runner).get(OOMOptions, OOMOptions()).limit,
             last_iteration=runner.max_iters,
             stop_on_leak=self.stop_on_leak,
             bounded_types=(HistoryBuffer,),
         )
-        for hook in runner.hooks:
-            if isinstance(hook, LoggerHook):
-                self._plot_interval = hook.interval
+        processor = runner.log_processor
+        with_gauges = functools.partial(self._add_gauges, processor.get_log_after_iter)
+        self._cleanup.enter_context(patched(processor, 'get_log_after_iter', with_gauges))
 
     def before_train_epoch(self, runner: Runner) -> None:
         with journal_of(runner).optional("note the epoch's start"):
@@ -73,15 +89,9 @@ class MemoryLeakHook(Hook):
     ) -> None:
         if self._watch is None:
             return
-        journal, reading = journal_of(runner), self._watch.reading
+        journal_of(runner)
         self._watch.after_step()
         self._watch.plot()
-        # LoggerHook uses the backends next, and the second of two calls in a row costs far less.
-        if self.every_n_train_iters(runner, self._plot_interval):
-            # The message hub is not used, because it would put every gauge on every log line.
-            with journal.optional('plot memory use'):
-                mebibytes = {f'memory/{name}': size / 2**20 for name, size in reading.items()}
-                runner.visualizer.add_scalars(mebibytes, step=journal.iteration)
 
     def after_train_epoch(self, runner: Runner) -> None:
         if self._watch is not None:
@@ -103,9 +113,23 @@ class MemoryLeakHook(Hook):
 
     def after_train(self, runner: Runner) -> None:
         self._watch = None
-        if not any(isinstance(hook, GuardHook) for hook in runner.hooks):  # or that one does it
+        if not _has_guard(runner):
             journal = journal_of(runner)
             journal.conclude(peers_of(runner).gather(journal.advice))
+
+    def _add_gauges(
+        self, get_log: Callable[..., Any], runner: Runner, batch_idx: int, mode: str
+    ) -> Any:
+        """Tools read a record of ours as a step of its own, so the gauges join the logger's.
+
+        The message hub is not used, because it would put every gauge on every log line.
+        """
+        scalars, line = get_log(runner, batch_idx, mode)
+        if mode == 'train' and self._watch is not None:
+            # MLflow keeps a file for each name, so `memory/...` would clash with `memory`.
+            sizes = self._watch.reading.items()
+            scalars.update({f'mmoom/memory/{name}': size / 2**20 for name, size in sizes})
+        return scalars, line
 
     def _watch_results(self, runner: Runner, phase: str, batch_idx: int) -> None:
         journal = journal_of(runner, phase, batch_idx)
@@ -118,3 +142,15 @@ class MemoryLeakHook(Hook):
                 ]
             for watch in self._results:
                 watch.after_batch(batch_idx + 1)
+
+
+def _has_guard(runner: Runner) -> bool:
+    """Then that hook records the run's end, and says what to do next."""
+    return any(isinstance(hook, GuardHook) for hook in runner.hooks)
+
+
+def _holds_gradients(runner: Runner) -> bool:
+    """Between steps, `should_update` tells whether the last step made an update."""
+    wrapper = runner.optim_wrapper
+    wrappers = wrapper.values() if isinstance(wrapper, OptimWrapperDict) else [wrapper]
+    return not all(one.should_update() for one in wrappers if hasattr(one, 'should_update'))

@@ -20,7 +20,8 @@ _MAX_HEAP_READ_SECONDS = 100e-6
 class Gauges:
     """`read` returns the bytes of each gauge that is available on this machine."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, device_limit: int | None = None) -> None:
+        self._device_limit = device_limit
         self._cuda = CudaMemory(device.index) if device.type == 'cuda' else None
         self.device_name = self._cuda.name if self._cuda else str(device)
         self.workers = Workers()
@@ -75,7 +76,10 @@ class Gauges:
         """How much further the gauge can rise before a step fails."""
         if self._cuda is not None and gauge.startswith('device'):
             capacity = self._cuda.capacity()
-            return Room(capacity - max(self._device_peaks), capacity, self._cuda.name)
+            limit = self._cuda.name
+            if self._device_limit is not None and self._device_limit < capacity:
+                capacity, limit = self._device_limit, 'memory_limit'
+            return Room(capacity - max(self._device_peaks), capacity, limit)
         host = self._limits.tightest(footprint())
         host = host._replace(free=host.free - self._peak_extra)
         return min(host, shared_memory_room() or host) if gauge == 'shared' else host

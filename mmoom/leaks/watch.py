@@ -37,12 +37,14 @@ class LeakWatch:
     # Called on every rank before host memory runs out. Returns the path.
     save_checkpoint: Callable[[], str] | None = None
     checkpoint_bytes: int = 0  # the host memory needed to save a checkpoint
+    holds_gradients: Callable[[], bool] = lambda: False  # which a checkpoint would leave out
+    device_limit: int | None = None
     last_iteration: int | None = None
     stop_on_leak: bool = False
     bounded_types: tuple[type, ...] = ()  # types whose instances grow only up to a limit
 
     def __post_init__(self) -> None:
-        self._gauges = Gauges(self.device)
+        self._gauges = Gauges(self.device, self.device_limit)
         self._detector = Detector(self._gauges, self.roots, self.bounded_types, self.peers.size)
         self._other_growth = OtherGpuGrowth(self._gauges, self.last_iteration)
         self._occasions: set[str] = set()
@@ -51,6 +53,7 @@ class LeakWatch:
         self.reading: dict[str, int] = {}  # each gauge's bytes before the step
         self._free_at_last_save: int | None = None
         self._host_holder: str | None = None
+        self._saves_again: dict[str, Any] | None = None
 
     def before_step(self) -> None:
         """Read memory use, and check it every BLOCK steps."""
@@ -58,6 +61,8 @@ class LeakWatch:
         with self.journal.optional('read memory use'):
             self.reading = self._sample()
         self._steps += 1
+        if self._saves_again is not None and not self.holds_gradients():
+            self._save(self._saves_again)
         # The review has collective calls, so this condition must be the same on every rank.
         if self._steps % BLOCK == 0:
             with self.journal.recording_stops():
@@ -181,7 +186,12 @@ class LeakWatch:
         self._free_at_last_save = notice['free']
         # Report before saving, because saving may use up the remaining memory.
         self.journal.record('leak', 'report', **notice)
+        self._save(notice)
+
+    def _save(self, notice: dict[str, Any]) -> None:
+        """Memory may not last until the next update, so it saves now, and again after that."""
         if self.save_checkpoint is not None:
+            self._saves_again = notice if self.holds_gradients() else None
             with self.journal.optional('save a checkpoint'):
                 path = self.save_checkpoint()
                 self._gauges.overlook_host_peak()

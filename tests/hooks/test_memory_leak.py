@@ -1,7 +1,5 @@
 import gc
-import json
 import random
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,10 +10,12 @@ from mmengine.runner import BaseLoop
 
 from mmoom import MemoryLeakHook, TrainingStopped
 from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.leaks.gauges import Gauges
+from mmoom.memory.host_limits import Room
 from mmoom.memory.process import heap_bytes
 from tests.leaks import faults
 from tests.leaks.faults import MIB, block
-from tests.support import devices, zoo
+from tests.support import card, devices, zoo
 from tests.support.runs import ALL_HOOKS, Call, assert_same, in_own_process
 
 HOOK = dict(type='MemoryLeakHook')
@@ -216,13 +216,28 @@ def test_a_failing_search_does_not_end_the_run(train):
     assert run.log.count('could not look for a leak') == 1
 
 
-def test_gauges_reach_the_visualizer_at_the_loggers_interval(train):
-    visualizer = dict(type='Visualizer', vis_backends=[dict(type='LocalVisBackend')])
-    logger = dict(checkpoint=None, logger=dict(type='LoggerHook', interval=2))
-    run = train('toy', [HOOK], visualizer=visualizer, default_hooks=logger, cfg=dict(seed=0))
-    lines = (Path(run.runner.log_dir) / 'vis_data' / 'scalars.json').read_text().splitlines()
-    plotted = {row['step']: row['memory/heap'] for row in map(json.loads, lines) if 'lr' not in row}
-    assert plotted == {e['iter']: e['heap'] / MIB for e in run.events('memory')[1::2]}
+def test_a_checkpoint_from_within_an_accumulation_window_is_saved_again_after_it(train, tmp_path):
+    """The gradients that a window has gathered so far are in no checkpoint."""
+    settings = dict(
+        iters=100, changes=dict(dropout=0.0), optim=dict(accumulative_counts=4), **QUIET
+    )
+    with mock.patch.object(Gauges, 'room', return_value=Room(20 * MIB, 1000 * MIB, 'the host')):
+        run = train('toy', [HOOK, faults.list_on_a_module(1)], work_dir=tmp_path / 'a', **settings)
+    first, second = [event['iter'] - 1 for event in run.events('leak', 'checkpoint')]
+    assert first % 4 and second == first - first % 4 + 4
+    saved = torch.load(tmp_path / 'a' / 'low_memory.pth', weights_only=False)
+    assert saved['meta']['iter'] == second
+    assert_same(saved['state_dict'], train('toy', **{**settings, 'iters': second}).weights)
+
+
+@card.needs_cuda
+def test_the_forecast_for_a_device_ends_at_memory_limit(train):
+    def leak(runner):
+        vars(runner.model).setdefault('kept', []).append(torch.ones(2**16, device='cuda'))
+
+    hooks = [HOOK, dict(type='AutoBatchHook', memory_limit='64MiB'), Call(after_train_iter=leak)]
+    [report] = train('toy', hooks, iters=90, size=8, changes=dict(depth=1), **QUIET).events('leak')
+    assert 'memory_limit' in report['message'] and 200 < report['runs_out_at'] <= 256
 
 
 @pytest.mark.only_on('cpu', 'simulated', reason="CUDA's libraries map more than RLIMIT_DATA allows")
