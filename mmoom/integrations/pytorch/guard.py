@@ -19,6 +19,8 @@ from mmoom.distributed.group import current_peers
 from mmoom.divergence.policy import DivergenceOptions
 from mmoom.integrations.policies import guarded_step
 from mmoom.integrations.pytorch.batch import Arguments
+from mmoom.integrations.pytorch.ending import record_end_of
+from mmoom.integrations.pytorch.prepared import Windows, scaler_for, unprepared
 from mmoom.integrations.pytorch.train_step import LossStep, Optimisation
 from mmoom.journal import Journal
 from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
@@ -34,7 +36,8 @@ class Guard:
 
     Args:
         model: On its device, and in DataParallel or DistributedDataParallel if you use them.
-        optimizer: Its step must need no closure.
+        optimizer: Its step must need no closure. If accelerate has prepared it, Guard uses its
+            GradScaler, and follows the windows of `accelerator.accumulate`.
         scaler: A GradScaler, if you use one.
         accumulate: The number of batches per update. Each loss is divided by it.
         clip_grad_norm: Clip the gradients to this norm before each update.
@@ -68,6 +71,7 @@ class Guard:
     ) -> None:
         if not isinstance(model, nn.Module) or not hasattr(optimizer, 'param_groups'):
             raise TypeError('Guard takes a torch.nn.Module, then its optimizer.')
+        outer, optimizer, scaler = optimizer, unprepared(optimizer), scaler_for(optimizer, scaler)
         closure = inspect.signature(optimizer.step).parameters.get('closure')
         if closure is not None and closure.default is closure.empty:
             raise TypeError(
@@ -81,12 +85,13 @@ class Guard:
             raise ValueError(f'divergence must be True or False, not {divergence!r}.')
         if not (ema is None or isinstance(ema, nn.Module)):
             raise TypeError(f'ema must be a torch.nn.Module, not a {type(ema).__name__}.')
-        options = [SkipOptions(max_consecutive, max_share), OOMOptions(memory_limit, exact_only)]
+        oom = OOMOptions(memory_limit, exact_only)
+        options = [SkipOptions(max_consecutive, max_share), oom]
         options += [DivergenceOptions()] * divergence
         stop_on_leak = checked_stop_on_leak(stop_on_leak)
 
         self.skipped = False
-        self._setup = Optimisation(model, optimizer, scaler, accumulate, clip_grad_norm)
+        self._setup = Optimisation(model, outer, scaler, Windows(outer, accumulate), clip_grad_norm)
         peers = current_peers()
         folder = None if log_dir is None else Path(log_dir) / 'mmoom'
         self._journal = Journal(logging.getLogger('mmoom'), folder, peers.rank)
@@ -95,7 +100,12 @@ class Guard:
         context.averages = [] if ema is None else [ema]
         self._step = guarded_step(context, options)
         self._leaks = LeakWatch(
-            self._journal, peers, context.device, self._roots, stop_on_leak=stop_on_leak
+            self._journal,
+            peers,
+            context.device,
+            self._roots,
+            device_limit=oom.limit,
+            stop_on_leak=stop_on_leak,
         )
         self._caller: FrameType | None = None
         self._last_loss = torch.zeros((), device=context.device)
@@ -103,6 +113,8 @@ class Guard:
         optimizer.zero_grad()
         context.note_zero_grad()
         trim_forked_workers()
+        if folder is not None:
+            record_end_of(self, self._journal)
 
     def step(self, compute_loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
         """Run `compute_loss(*args, **kwargs)`, backward and, when it is due, the update.
@@ -113,14 +125,23 @@ class Guard:
         Returns:
             The loss, detached. After a skip it is the last good loss, so that sums stay finite.
         """
+        if not self._journal.is_running:
+            self._journal.note_start()
+        self._caller = getattr(inspect.currentframe(), 'f_back', None)
+        try:
+            with self._journal.recording_stops():
+                return self._run(compute_loss, args, kwargs)
+        except BaseException as error:
+            self._journal.note_end(error)  # unless the loop goes on
+            raise
+
+    def _run(self, compute_loss: Callable[..., Any], args: Any, kwargs: Any) -> Tensor:
         index = self._journal.iteration
         self._journal.iteration += 1
-        frame = inspect.currentframe()
-        self._caller = frame and frame.f_back
         try:
             self._leaks.before_step()
         finally:
-            self._caller = frame = None
+            self._caller = None
         self._leaks.plot()
 
         batch = Arguments(args, kwargs, self._may_split)
@@ -130,9 +151,8 @@ class Guard:
         try:
             loss = self._step(work)
         except BaseException:
-            self._journal.iteration = (
-                index + work.has_updated
-            )  # a step that was undone isn't counted
+            # A step that was undone isn't counted.
+            self._journal.iteration = index + work.has_updated
             raise
         self.skipped = loss is None
         self._last_loss = self._last_loss if loss is None else loss

@@ -9,9 +9,9 @@ from typing import Any, Callable, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from mmoom.integrations.pytorch.batch import Arguments
+from mmoom.integrations.pytorch.prepared import Windows, is_prepared, unprepared
 from mmoom.step.attempt import Attempt
 from mmoom.step.work import Part, Work
 from mmoom.utils.objects import is_a, reachable
@@ -20,12 +20,12 @@ from mmoom.utils.variables import Variable, variables_of
 
 @dataclass(frozen=True)
 class Optimisation:
-    """`model` is in its DDP wrapper, if it has one."""
+    """`model` is in its DDP wrapper, if it has one, and `optimizer` in accelerate's."""
 
     model: nn.Module
-    optimizer: Optimizer
+    optimizer: Any
     scaler: Any
-    accumulate: int
+    windows: Windows
     clip_grad_norm: float | None
 
     def backward(self, loss: Tensor) -> None:
@@ -40,10 +40,10 @@ class Optimisation:
     def _clip_and_step(self) -> None:
         if self.clip_grad_norm is not None:
             if self.scaler is not None:
-                self.scaler.unscale_(self.optimizer)
+                self.scaler.unscale_(unprepared(self.optimizer))
             parameters = [p for group in self.optimizer.param_groups for p in group['params']]
             nn.utils.clip_grad_norm_(parameters, self.clip_grad_norm)
-        if self.scaler is None:
+        if self.scaler is None or (is_prepared(self.optimizer) and self.optimizer.scaler):
             self.optimizer.step()
         else:
             self.scaler.step(self.optimizer)
@@ -55,7 +55,7 @@ class LossStep(Work):
         self, setup: Optimisation, compute_loss: Callable[..., Any], batch: Arguments, index: int
     ) -> None:
         self.batch: Arguments = batch
-        self.closes_window = (index + 1) % setup.accumulate == 0
+        self._window, self.closes_window = setup.windows.place_of(index)
         self._setup = setup
         self._compute_loss = compute_loss
         self._losses: list[Tensor] = []
@@ -67,7 +67,7 @@ class LossStep(Work):
         with setup.model.no_sync() if skips_sync else nullcontext():  # type: ignore[operator]
             loss, terms = _total(self._compute_loss(*args, **kwargs))
             self._losses.append(loss.detach() * part.weight)
-            scaled = loss if setup.accumulate == 1 else loss / setup.accumulate
+            scaled = loss if self._window == 1 else loss / self._window
             setup.backward(attempt.before_backward(scaled, {**terms, 'loss': loss}))
         total = torch.stack(self._losses).sum()
         if self.closes_window:
