@@ -37,7 +37,7 @@ class Launched:
 
     @property
     def checkpoint(self):
-        return torch.load(self.work_dir / 'epoch_1.pth', map_location='cpu')
+        return torch.load(self.work_dir / 'epoch_1.pth', map_location='cpu', weights_only=False)
 
     @property
     def scalars(self):

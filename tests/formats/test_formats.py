@@ -40,7 +40,7 @@ def resumed_with(state, train, tmp_path):
     """The run, and the state in the checkpoint that it writes before it has trained any further."""
     hooks = [*ALL_HOOKS, dict(type='CheckpointHook', by_epoch=False, interval=1)]
     train('toy', hooks, iters=1, work_dir=tmp_path)
-    checkpoint = torch.load(tmp_path / 'iter_1.pth')
+    checkpoint = torch.load(tmp_path / 'iter_1.pth', weights_only=False)
     torch.save({**checkpoint, 'mmoom': state}, tmp_path / 'stored.pth')
     saved = {}
 

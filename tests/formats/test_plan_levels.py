@@ -59,7 +59,7 @@ def test_each_level_gives_the_plan_that_it_gave_in_version_1(size):
 
 def resumed(train, tmp_path, state, *hooks, **settings):
     train('toy', [dict(type='CheckpointHook')], epochs=1, iters=2, work_dir=tmp_path, **settings)
-    checkpoint = torch.load(tmp_path / 'epoch_1.pth')
+    checkpoint = torch.load(tmp_path / 'epoch_1.pth', weights_only=False)
     torch.save({**checkpoint, 'mmoom': state}, tmp_path / 'stored.pth')
     resume = dict(resume=True, load_from=str(tmp_path / 'stored.pth'))
     return train(

@@ -155,7 +155,7 @@ def test_a_shortage_that_does_not_end_stops_the_run_and_saves_it(train, tmp_path
     shortage = faults.Inject('head', range(2, 99), faults.fail_allocation)
     with pytest.raises(TrainingStopped, match='5 batches in a row'):
         train('toy', [HOOK, shortage], iters=99, work_dir=tmp_path / 'stopped')
-    saved = torch.load(tmp_path / 'stopped' / 'mmoom_iter_6.pth')
+    saved = torch.load(tmp_path / 'stopped' / 'mmoom_iter_6.pth', weights_only=False)
     assert_same(saved['state_dict'], train('toy', iters=2).weights)
 
 
@@ -166,7 +166,7 @@ def test_a_run_that_loses_a_sample_from_every_batch_stops(train, tmp_path):
     hooks = [HOOK, faults.Cap(free.meter.peak * 2)]
     with pytest.raises(TrainingStopped, match="5 batches in a row didn't fit whole"):
         train('toy', hooks, batch=3, iters=10, dataset=dataset, work_dir=tmp_path / 'stopped')
-    saved = torch.load(tmp_path / 'stopped' / 'mmoom_iter_4.pth')
+    saved = torch.load(tmp_path / 'stopped' / 'mmoom_iter_4.pth', weights_only=False)
     assert_same(saved['state_dict'], train('toy', hooks, batch=3, dataset=dataset).weights)
 
 

@@ -119,7 +119,7 @@ def test_bad_data_stops_the_run_with_the_last_good_weights_saved(train, tmp_path
         train('toy', [HOOK], iters=100, dataset=dataset, work_dir=tmp_path / 'stopped')
     saved = tmp_path / 'stopped' / 'mmoom_iter_22.pth'
     assert str(saved) in str(raised.value)
-    assert_same(torch.load(saved)['state_dict'], train('toy', iters=3).weights)
+    assert_same(torch.load(saved, weights_only=False)['state_dict'], train('toy', iters=3).weights)
 
 
 def test_sound_samples_make_it_look_like_divergence(train):

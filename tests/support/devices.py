@@ -39,8 +39,7 @@ def set_up() -> None:
     """Call it before mmengine is imported, which chooses its device once."""
     # mmrotate 1.0.0rc1 imports this name, which Python 3.10 removed.
     collections.Sequence = collections.abc.Sequence
-    # mmengine 0.10 can't read its own checkpoints on torch 2.6 or later without it.
-    os.environ['TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD'] = '1'
+    os.environ.pop('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', None)  # users haven't set it
     torch.set_num_threads(1)
     mmcv_ops.install_if_missing()
     if name() == 'cuda':

@@ -307,7 +307,7 @@ def sharded_optimizer_stops_together(folder):
     run = build(folder, {}, hooks, iters=9, dataset=dict(faults=bad), **settings())
     with pytest.raises(TrainingStopped, match='3 batches in a row'):
         run.runner.train()
-    saved = torch.load(f'{run.runner.work_dir}/mmoom_iter_6.pth')
+    saved = torch.load(f'{run.runner.work_dir}/mmoom_iter_6.pth', weights_only=False)
     reference = train(folder, {}, [faults.Omit({1})], iters=4, **settings())
     assert_like(run, reference)
     assert len(saved['optimizer']['state']) == len(list(run.model.parameters()))

@@ -1,9 +1,11 @@
 """Short runs through mmengine's real Runner."""
 
+import functools
 import importlib
 import itertools
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -138,7 +140,11 @@ def build(
 
 def train(*args, **kwargs):
     run = build(*args, **kwargs)
-    run.runner.train()
+    is_guarded = any(type(hook).__module__.startswith('mmoom.') for hook in run.runner.hooks)
+    # Without the hooks, mmengine 0.10 can't read its own checkpoints on torch 2.6 or later.
+    trusting = mock.patch('torch.load', functools.partial(torch.load, weights_only=False))
+    with nullcontext() if is_guarded else trusting:
+        run.runner.train()
     return run
 
 

@@ -69,7 +69,9 @@ def test_the_schedule_matches_the_recorded_iteration_when_no_epoch_start_was_not
 
 def test_it_holds_the_weights_from_before_the_iteration(train):
     run = train('toy', [rescue_at(3)], iters=6)
-    assert_same(torch.load(saved_by(run))['state_dict'], train('toy', iters=3).weights)
+    assert_same(
+        torch.load(saved_by(run), weights_only=False)['state_dict'], train('toy', iters=3).weights
+    )
 
 
 def test_saving_does_not_change_the_run(train):
@@ -120,5 +122,5 @@ def test_two_ranks_save_a_sharded_optimizers_whole_state(tmp_path):
     command = [sys.executable, '-c', SHARDED_RANK, str(tmp_path)]
     ranks = [subprocess.Popen([*command, rank], cwd=Path(__file__).parents[3]) for rank in '01']
     assert [rank.wait() for rank in ranks] == [0, 0]
-    optimizer = torch.load(tmp_path / 'rescue.pth')['optimizer']
+    optimizer = torch.load(tmp_path / 'rescue.pth', weights_only=False)['optimizer']
     assert sorted(optimizer['state']) == optimizer['param_groups'][0]['params']

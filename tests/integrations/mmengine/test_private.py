@@ -2,15 +2,22 @@ import itertools
 
 import torch
 from mmengine.dataset import InfiniteSampler
+from mmengine.hooks import CheckpointHook
 from mmengine.optim import OptimWrapper
 
-from mmoom.integrations.mmengine.private import rewind, set_iteration_count
+from mmoom.integrations.mmengine.private import SAVE_BEST, SAVE_REGULAR, rewind, set_iteration_count
 
 
 def test_the_count_decides_when_a_window_ends():
     wrapper = OptimWrapper(torch.optim.SGD([torch.zeros(1)], lr=1), accumulative_counts=3)
     set_iteration_count(wrapper, 2)
     assert wrapper.should_sync() and wrapper.inner_count == 2
+
+
+def test_the_checkpoint_hook_saves_through_two_methods():
+    assert SAVE_REGULAR in CheckpointHook.after_train_epoch.__code__.co_names
+    assert SAVE_REGULAR in CheckpointHook.after_train_iter.__code__.co_names
+    assert SAVE_BEST in CheckpointHook.after_val_epoch.__code__.co_names
 
 
 def test_an_infinite_sampler_starts_again():

@@ -1,21 +1,18 @@
+import copy
 import errno
 from pathlib import Path
 from unittest import mock
 
-import mmengine
 import pytest
 import torch
 
 from mmoom import TrainingStopped
+from mmoom.integrations.mmengine.checkpoint_files import Pointer, write_checkpoint
 from tests.support import card, faults
 from tests.support.runs import ALL_HOOKS, Call, assert_same, build
 
 ONLY_THE_LAST = dict(type='CheckpointHook', by_epoch=False, interval=2, max_keep_ckpts=1)
 SETTINGS = dict(iters=4, default_hooks=dict(checkpoint=ONLY_THE_LAST))
-DELETES_FIRST = pytest.mark.skipif(
-    mmengine.__version__.startswith('0.7.'),
-    reason='this mmengine deletes the old checkpoint only after a save, so no room can be made',
-)
 
 
 def failing_save(fault, times):
@@ -48,7 +45,7 @@ def files_in(folder):
 
 
 def stored(run, name):
-    return torch.load(Path(run.runner.work_dir) / name)
+    return torch.load(Path(run.runner.work_dir) / name, weights_only=False)
 
 
 def test_checkpoints_are_those_of_a_run_without_the_hooks(train):
@@ -60,10 +57,7 @@ def test_checkpoints_are_those_of_a_run_without_the_hooks(train):
     assert not {'save_checkpoint', 'resume', 'load_or_resume'} & set(vars(run.runner))
 
 
-@pytest.mark.parametrize(
-    'fault',
-    [faults.fail_allocation, as_the_zip_writer_fails, pytest.param(disk_full, marks=DELETES_FIRST)],
-)
+@pytest.mark.parametrize('fault', [faults.fail_allocation, as_the_zip_writer_fails, disk_full])
 def test_a_save_that_fails_once_is_made_again(train, fault):
     with failing_save(fault, times=1):
         run = train('toy', ALL_HOOKS, **SETTINGS)
@@ -88,18 +82,58 @@ def test_a_disk_error_leaves_the_previous_checkpoint(train, tmp_path):
     assert files_in(tmp_path) == ['iter_2.pth']
 
 
-def test_on_a_full_disk_a_file_is_written_over_as_mmengine_does(train):
-    checkpoint = dict(ONLY_THE_LAST, filename_tmpl='latest.pth', max_keep_ckpts=-1)
-    with failing_save(disk_full, times=1):
-        run = train('toy', ALL_HOOKS, iters=4, default_hooks=dict(checkpoint=checkpoint))
-    assert_same(stored(run, 'latest.pth')['state_dict'], run.weights)
+@pytest.mark.parametrize(
+    ('options', 'kept'),
+    [
+        ({}, 'iter_2.pth'),
+        (dict(filename_tmpl='latest.pth'), 'latest.pth'),
+        (dict(backend_args=dict(backend='local')), 'iter_2.pth'),
+        (dict(file_client_args=dict(backend='disk')), 'iter_2.pth'),
+    ],
+)
+def test_a_disk_that_stays_full_leaves_the_only_checkpoint(train, tmp_path, options, kept):
+    settings = dict(work_dir=tmp_path, default_hooks=dict(checkpoint={**ONLY_THE_LAST, **options}))
+    stop = pytest.raises(TrainingStopped, match=rf'no room.*--resume goes on from .*{kept}')
+    with failing_save(disk_full, times=9), stop:
+        train('toy', ALL_HOOKS, **copy.deepcopy(settings))
+    assert files_in(tmp_path) == [kept]
+    resumed = train('toy', ALL_HOOKS, resume=True, **settings)
+    assert 'resumed epoch: 0, iter: 2' in resumed.log
+
+
+def test_a_full_disk_leaves_the_best_checkpoint(train, tmp_path):
+    best = dict(ONLY_THE_LAST, interval=-1, save_last=False, save_best='auto', rule='greater')
+    forget = Call(before_val=lambda runner: runner.message_hub.update_info('best_score', 0))
+    save = torch.save
+
+    def fails(checkpoint, file):
+        is_late_best = checkpoint['meta']['iter'] >= 4 and 'optimizer' not in checkpoint
+        disk_full() if is_late_best else save(checkpoint, file)
+
+    settings = dict(val=dict(length=2), val_interval=2, default_hooks=dict(checkpoint=best))
+    with mock.patch('torch.save', fails), pytest.raises(TrainingStopped, match='no room'):
+        train('toy', [*ALL_HOOKS, forget], work_dir=tmp_path, **settings)
+    assert files_in(tmp_path) == ['best_test_count_iter_2.pth', 'mmoom_before_val.pth']
+
+
+def test_a_write_that_the_system_refuses_does_not_abort_the_process(tmp_path):
+    """On torch 1.13, the zip writer's destructor did."""
+    resource = pytest.importorskip('resource')
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    checkpoint, pointer = dict(weights=torch.zeros(2**24)), Pointer(tmp_path)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**25, before[1]))
+    try:
+        with pytest.raises(OSError, match='too large'):
+            write_checkpoint(checkpoint, str(tmp_path / 'a.pth'), pointer, lambda _: None)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not files_in(tmp_path)
 
 
 @pytest.mark.parametrize('how', [{}, dict(backend_args=dict(backend='local'))])
 def test_a_checkpoint_that_keeps_its_name_is_not_removed_as_the_old_one(train, how):
     hooks = dict(checkpoint=dict(ONLY_THE_LAST, filename_tmpl='latest.pth', **how))
-    run, stock = (train('toy', ones, default_hooks=dict(hooks)) for ones in (ALL_HOOKS, []))
-    assert files_in(run.runner.work_dir) == files_in(stock.runner.work_dir)
+    assert files_in(train('toy', ALL_HOOKS, default_hooks=hooks).runner.work_dir) == ['latest.pth']
 
 
 @card.needs_cuda
