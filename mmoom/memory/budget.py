@@ -69,7 +69,7 @@ class CudaBudget(Budget):
             torch.cuda.set_per_process_memory_fraction(before, index)
 
     def begin_measuring(self) -> int:
-        torch.cuda.reset_peak_memory_stats(self._memory.index)
+        self._memory.reset_peak()
         return self._memory.counters().allocated
 
     def peak(self) -> int:

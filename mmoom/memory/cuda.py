@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+_PEAKS_BEFORE_RESETS = [0]
+
 
 class Counters(NamedTuple):
     """The caching allocator's bytes. `peak` is the most allocated since anyone last reset it."""
@@ -38,6 +40,10 @@ class CudaMemory:
         stats = torch.cuda.memory_stats_as_nested_dict(self.index)
         allocated, reserved = stats['allocated_bytes']['all'], stats['reserved_bytes']['all']
         return Counters(allocated['current'], reserved['current'], allocated['peak'])
+
+    def reset_peak(self) -> None:
+        _PEAKS_BEFORE_RESETS[0] = max(_PEAKS_BEFORE_RESETS[0], self.counters().peak)
+        torch.cuda.reset_peak_memory_stats(self.index)
 
     def outside_allocator(self) -> int:
         """What other processes hold, plus this process's CUDA context and libraries."""
@@ -92,6 +98,12 @@ class CudaMemory:
         name = visible.split(',')[self.index].strip() if visible else str(self.index)
         uuid = getattr(torch.cuda.get_device_properties(self.index), 'uuid', None)
         return name if uuid is None or name.startswith('MIG-') else f'GPU-{uuid}'
+
+
+def take_peak_before_resets() -> int:
+    """The highest that `reset_peak` has erased since the last call. Like torch's, it is global."""
+    peak, _PEAKS_BEFORE_RESETS[0] = _PEAKS_BEFORE_RESETS[0], 0
+    return peak
 
 
 def read_gpus(model: nn.Module, every_visible: bool = False) -> list[Gpu]:

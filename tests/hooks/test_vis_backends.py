@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.support import devices
-from tests.support.runs import ALL_HOOKS, DIVERGENCE
+from tests.support import card, devices
+from tests.support.runs import ALL_HOOKS, DIVERGENCE, Call
 
 HOOKS = [*ALL_HOOKS, DIVERGENCE]
 GAUGE = 'mmoom/memory/resident'
@@ -90,3 +92,12 @@ def test_mlflows_file_store(logged, monkeypatch):
         }
 
     assert_only_adds(scalars(HOOKS), scalars([]))
+
+
+@card.needs_cuda
+def test_the_logged_peak_of_memory_includes_the_first_step(logged):
+    """Measuring the headroom resets the counter that LoggerHook reads."""
+    heavy = Call(after_train_iter=lambda r: r.iter or torch.empty(50 * 2**18, device='cuda'))
+    log = logged([*HOOKS, heavy], dict(type='LocalVisBackend')).log
+    first, *later = map(int, re.findall(r'  memory: (\d+)', log))
+    assert first >= 50 and all(peak < first - 40 for peak in later)

@@ -14,6 +14,7 @@ from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.checkpoint import save_rescue_checkpoint
 from mmoom.integrations.mmengine.file_names import take_metainfo
 from mmoom.integrations.mmengine.loaders import Loaders
+from mmoom.integrations.mmengine.logged_peak import logging_true_peaks
 from mmoom.integrations.mmengine.model_state import helpers_of, unwrapped
 from mmoom.integrations.mmengine.runner import averages_of, journal_of, peers_of
 from mmoom.integrations.mmengine.scene import Scene
@@ -39,6 +40,7 @@ class Session:
             replicas = replicas_for(runner.model, peers_of(runner))
             cleanup.callback(replicas.close)
             cleanup.callback(self._interception.disarm)
+            cleanup.enter_context(logging_true_peaks(runner))
             context = RunContext(
                 unwrapped(runner.model),
                 runner.optim_wrapper.optimizer,

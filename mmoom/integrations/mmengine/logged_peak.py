@@ -1,0 +1,29 @@
+"""Keep LoggerHook's `memory` true, although mmoom resets the counter behind it to measure."""
+
+from __future__ import annotations
+
+from typing import Any, ContextManager
+
+import torch
+from mmengine.runner import Runner
+
+from mmoom.memory.cuda import take_peak_before_resets
+from mmoom.utils.patching import patched
+
+
+def logging_true_peaks(runner: Runner) -> ContextManager[None]:
+    get_log = runner.log_processor.get_log_after_iter
+    take_peak_before_resets()  # it is another run's
+
+    def get_true_log(*args: Any, **kwargs: Any) -> Any:
+        if not (earlier := take_peak_before_resets()):
+            return get_log(*args, **kwargs)
+        read = torch.cuda.max_memory_allocated
+
+        def true_peak(device: Any = None) -> int:
+            return max(earlier, read(device))
+
+        with patched(torch.cuda, 'max_memory_allocated', true_peak):
+            return get_log(*args, **kwargs)
+
+    return patched(runner.log_processor, 'get_log_after_iter', get_true_log)
