@@ -19,6 +19,7 @@ from mmoom.integrations.mmengine.checkpoint import (
 )
 from mmoom.integrations.mmengine.ending import Ending
 from mmoom.integrations.mmengine.runner import journal_of, loop_of, peers_of, roots_of
+from mmoom.integrations.mmengine.safe_loading import accept_own_checkpoints
 from mmoom.leaks.results import ResultsWatch
 from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
 from mmoom.memory.process import trim_forked_workers
@@ -48,6 +49,7 @@ class MemoryLeakHook(Hook):
         trim_forked_workers()
 
     def before_run(self, runner: Runner) -> None:
+        accept_own_checkpoints(runner)
         self.after_run(runner)  # it isn't called after an error
         if isinstance(runner, Runner) and not _has_guard(runner):
             self._cleanup.callback(Ending(runner).close)
