@@ -55,7 +55,8 @@ class Gradients:
         for gradient in self._zero:
             gradient.zero_()
         for gradient, values in zip(self._kept, self._values):
-            gradient.copy_(values)
+            # Only an empty sparse tensor can take the layout that `zero_` may have left.
+            (gradient.zero_() if gradient.is_sparse else gradient).copy_(values)
 
     def release(self) -> None:
         self._before, self._zero, self._kept, self._values = [], [], [], []
