@@ -323,6 +323,7 @@ class DDPReplicas(Replicas):
     def _vote(self, place: str) -> None:
         self._peers_status = self._peers_status or self._agree(0, place)
         if self._peers_status:
+            self.was_misled = True  # torch 1.13 may turn this exception into a RuntimeError
             raise PeerFailed
 
     def _agree(self, status: int, place: str) -> int:

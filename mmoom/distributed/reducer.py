@@ -152,6 +152,7 @@ class Reducer:
     @torch.no_grad()
     def average_without_ddp(self) -> None:
         group = self._ddp.process_group
+        self._reshape_cleared_gradients()
         present = [parameter.grad is not None for parameter in self._parameters]
         anywhere = torch.tensor(present, dtype=torch.int32, device=self._parameters[0].device)
         dist.all_reduce(anywhere, group=group)
@@ -192,7 +193,14 @@ class Reducer:
     def _trainable(self, indices: Iterable[int]) -> list[Tensor]:
         return [self._parameters[i] for i in indices if self._parameters[i].requires_grad]
 
+    def _reshape_cleared_gradients(self) -> None:
+        """`zero_` makes all of a sparse tensor's axes sparse, and gloo aborts on that mismatch."""
+        for table in self._sparse:
+            if table.grad is not None and table.grad.is_sparse and not table.grad.dense_dim():
+                table.grad = _no_rows(table)
+
     def _feed(self, counts: Counter[int]) -> None:
+        self._reshape_cleared_gradients()
         while parameters := self._trainable(counts):
             # Backward visits the views in reverse, like a real backward. That matters, since the
             # order of DDP's first round fixes the layout of its buckets.
