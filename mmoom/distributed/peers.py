@@ -39,7 +39,7 @@ class Replicas:
     """The model of one process alone, which has nothing to agree on."""
 
     peers = Peers()
-    # After `settle`: a rank that had failed sent zeros or ended this pass, which may explain a fault.
+    # After `settle`: a failed rank sent zeros or ended this pass, which may explain a fault here.
     was_misled = False
 
     def attempt(self, reduces: bool) -> ContextManager[None]:
