@@ -1,164 +1,209 @@
-"""Is a missing or damaged file why a sample could not be loaded?"""
+"""Is a missing or damaged file why a sample could not be loaded? Any other error is a bug.
+
+mmoom decodes nothing itself. It loads the sample again, with other contents in place of one file.
+That file is at fault if a sound sample's file gets further, and a damaged copy of that fails alike.
+"""
 
 from __future__ import annotations
 
 import errno
-import io
 import os
-import re
+import random
+import shutil
+import tempfile
 import traceback
-import warnings
-from types import FrameType
-from typing import Any, Iterator, NamedTuple
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Callable, Hashable, Iterable, Iterator, NamedTuple
 
-import numpy as np
-from PIL import Image
+from mmoom.data.file_watch import FileWatch, GotFurther, lines_of, packages_of
 
-_IMAGES = ('.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp', '.ppm', '.pgm', '.gif')
-_LOOKS_LIKE_A_FILE = re.compile(r'[^\n\0]{1,4000}\.[A-Za-z]\w{1,4}')
-_IN_A_MESSAGE = re.compile(r"""(?='([^'\n]+)')|(?="([^"\n]+)")|(?=: (.+)$)|(\S+)""", re.MULTILINE)
+MISSING = 'a file that is missing'
+UNDECODABLE = "a file that can't be decoded"
 # They say something about the process or the machine, and nothing about a file.
 _OF_THE_MACHINE = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EPIPE, errno.EINTR)
-# cv2.imread returns None for a missing file, and the next line fails on that.
-_GOT_NOTHING = re.compile(r'NoneType|\.empty\(\)')
-_RECORD_KEYS = ('img_path', 'filename', 'file_name')
-MISSING = 'a file that is missing'
+_MOST_BYTES_DAMAGED = 2**26
+_MOST_KEPT = 1000
+_HEADER = 64
+_NOISE = random.Random(0).getrandbits(8 * 251).to_bytes(251, 'big')
+_WEB_PAGE = b'<html>Not found</html>'
+_NEVER_A_FILES = (MemoryError, NameError, ImportError, UnicodeError)  # text has many encodings
 
 
 class BadFile(NamedTuple):
-    """`path` is empty if the error names no file."""
+    """`path` is empty if the sample's bytes didn't come from a file of their own."""
 
     path: str
     flaw: str
 
 
-def bad_file_behind(error: Exception) -> BadFile | None:
-    """The file that the failed code was reading, if it is bad when we read it ourselves.
+class FileTest:
+    """For one dataset. `load(index)` must draw the same random numbers each time."""
 
-    Any other error is a bug, such as in a transform, and must reach the user.
-    """
-    if isinstance(error, MemoryError) or getattr(error, 'errno', None) in _OF_THE_MACHINE:
-        return None
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
-    held = [value for frame in frames[::-1] for value in list(frame.f_locals.values())]
-    # The innermost record is the sample that was being loaded, also inside a mosaic.
-    record = next((one for one in held if _is_record(one)), None)
-    named = [path for path in _paths_in(error) if _LOOKS_LIKE_A_FILE.fullmatch(path)]
-    named += [os.fspath(value) for value in held if _is_path(value)]
-    if record is None:
-        candidates = [path for path in named if _is_data(path) or path in _filenames(error)]
-    else:
-        contents = [value for value in held if isinstance(value, bytes)]
-        candidates = [
-            os.fspath(path)
-            for key, path in record.items()
-            if _is_path(path) and (_is_in_use(key, record, named) or _holds(path, contents))
-        ]
-    for path in dict.fromkeys(candidates):
-        flaw = file_flaw(path)
-        if flaw and (flaw != MISSING or _is_missed(path, error)):
-            return BadFile(path, flaw)
-    # As for bytes from an archive or a database. Pillow's errors about them have no errno.
-    if isinstance(error, OSError) and not error.errno and _is_pillow_decoding(frames):
-        return BadFile('', f'a file that raised "{type(error).__name__}: {error}"'[:300])
-    return None
+    def __init__(self) -> None:
+        self._controls: dict[Any, dict[str, set[Hashable]]] = {}
+        self._damaged: dict[str, Hashable] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileTest, ()
+
+    def bad_file(
+        self, load: Callable[[Any], Any], index: Any, error: Exception, others: Iterable[Any]
+    ) -> BadFile | None:
+        """Loading `index` raised `error`. `others` are samples that may be sound."""
+        is_of_the_machine = getattr(error, 'errno', None) in _OF_THE_MACHINE
+        if is_of_the_machine or isinstance(error, _NEVER_A_FILES):
+            return None
+        watch, failure, others = FileWatch(error), _signature(error), list(others)
+        if _signature(_error_of(load, index, watch)) != failure:
+            return None
+        # The file that was opened last is the likeliest.
+        paths = sorted(watch.places, key=watch.opened.__contains__)[::-1]
+        for control in self._sound_samples(load, others):
+            pairs = [(path, _counterpart(path, watch.places[path], control)) for path in paths]
+            for path, sound in pairs:
+                if sound and (flaw := self._flaw_of(path, sound, load, index, watch, error)):
+                    return BadFile(path, flaw)
+            if any(sound and path in watch.opened for path, sound in pairs):
+                return None
+        is_sound_elsewhere = any(_error_of(load, other, FileWatch()) is None for other in others)
+        return _bytes_behind(error) if is_sound_elsewhere else None
+
+    def _sound_samples(
+        self, load: Callable[[Any], Any], others: list[Any]
+    ) -> Iterator[dict[str, set[Hashable]]]:
+        """The files of each one that loads, with the places that use them."""
+        yield from list(self._controls.values())
+        for other in others:
+            watch = FileWatch()
+            if repr(other) not in self._controls and _error_of(load, other, watch) is None:
+                files = {path: at for path, at in watch.places.items() if os.path.isfile(path)}
+                if len(self._controls) < len(others):
+                    self._controls[repr(other)] = files
+                yield files
+
+    def _flaw_of(
+        self,
+        path: str,
+        sound: str,
+        load: Callable[[Any], Any],
+        index: Any,
+        watch: FileWatch,
+        error: Exception,
+    ) -> str | None:
+        failure = _signature(error)
+        if self._damaged.get(path) == failure:
+            return file_flaw(path) or UNDECODABLE
+        with tempfile.TemporaryDirectory(prefix='mmoom_') as folder:
+            substitute = Path(folder, Path(path).name)
+
+            def error_with_it() -> Exception | None:
+                return _error_of(load, index, watch.replacing(path, str(substitute)))
+
+            shutil.copyfile(sound, substitute)
+            if error_with_it() is not None:
+                return None
+            if flaw := file_flaw(path):
+                return flaw
+            with substitute.open('rb') as file:
+                content = file.read(_MOST_BYTES_DAMAGED)
+
+            def error_with(damaged: bytes) -> Exception | None:
+                substitute.write_bytes(damaged)
+                return error_with_it()
+
+            # One reader may look at the header, before another decodes the rest.
+            body = (
+                content[: min(_HEADER, len(content) // 8)]
+                + _NOISE * (len(content) // len(_NOISE) + 1)
+            )[: len(content)]
+            if not _is_the_decoders(
+                error, [error_with(_NOISE), error_with(body)], error_with(_WEB_PAGE)
+            ):
+                return None
+            if all(_signature(error_with(one)) != failure for one in _damaged_copies(content)):
+                return None
+        self._damaged.update({path: failure} if len(self._damaged) < _MOST_KEPT else {})
+        return UNDECODABLE
+
+
+def bad_file_behind(error: Exception) -> BadFile | None:
+    """What an error shows by itself: that a file gives no bytes."""
+    name = error.filename if isinstance(error, OSError) else None
+    path = os.fspath(name) if isinstance(name, (str, os.PathLike)) else None
+    return BadFile(path, flaw) if path and (flaw := file_flaw(path)) else None
 
 
 def file_flaw(path: str) -> str | None:
-    """Why a local file can't be loaded. Pipelines decode with OpenCV or Pillow, so both try."""
+    """Why a local file gives no bytes."""
     if '://' in path:
         return None
     try:
         with open(path, 'rb') as file:
-            content = file.read(None if _is_data(path) else 1)
+            return None if file.read(1) else 'an empty file'
     except FileNotFoundError:
         return MISSING
     except OSError as error:
         is_its_own = error.errno not in _OF_THE_MACHINE
         return f"a file that can't be read ({error.strerror})" if is_its_own else None
-    if not content:
-        return 'an empty file'
-    if _is_data(path) and not _decodes(path, content):
-        return "a file that can't be decoded"
+
+
+def neighbours(index: Any, length: int) -> list[int]:
+    """Near ones are likeliest to be loaded alike, and far ones to be outside a damaged folder."""
+    near = [index + step for step in (-1, 1, -2, 2)] if isinstance(index, int) else []
+    found = dict.fromkeys([*near, *(length * eighth // 8 for eighth in range(8)), length - 1])
+    return [other for other in found if 0 <= other < length]
+
+
+def _error_of(load: Callable[[Any], Any], index: Any, watch: FileWatch) -> Exception | None:
+    try:
+        with suppress(GotFurther), watch.applied():
+            load(index)
+    except Exception as error:
+        return error
     return None
 
 
-def _decodes(path: str, content: bytes) -> bool:
-    try:
-        if path.lower().endswith('.npy'):
-            np.load(path, mmap_mode='r')
-            return True
-        with warnings.catch_warnings():
-            warnings.simplefilter('ignore')  # of large images and odd metadata
-            Image.open(io.BytesIO(content)).load()
-        return _opencv_decodes(content)
-    except (MemoryError, Image.DecompressionBombError):
-        return True
-    except Exception:  # a damaged file can raise nearly anything in a decoder
-        return False
+def _signature(error: BaseException | None) -> Any:
+    """Its type and the lines that raised it, and those of the error that it wraps."""
+    if error is None:
+        return None
+    own, in_decoder = lines_of(error)
+    # Its first calls say what was asked of it. The rest depends on where the damage is.
+    return type(error), (*own, *in_decoder[:2]), _signature(error.__cause__ or error.__context__)
 
 
-def _opencv_decodes(content: bytes) -> bool:
-    try:
-        import cv2
-    except ImportError:  # it comes with mmengine, and a plain PyTorch loop may have neither
-        return True
-    return cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED) is not None
+def _counterpart(path: str, places: set[Hashable], control: dict[str, set[Hashable]]) -> str | None:
+    """The sound sample's file that goes the same way through the code."""
+    best = max(control, key=lambda other: len(places & control[other]), default=None)
+    is_alike = best is not None and path not in control and places & control[best]
+    return best if is_alike and not file_flaw(str(best)) else None
 
 
-def _is_record(value: Any) -> bool:
-    return isinstance(value, dict) and any(_is_path(value.get(key)) for key in _RECORD_KEYS)
+def _is_the_decoders(error: Exception, with_noise: list[Any], with_text: Any) -> bool:
+    """Is it raised where garbage is refused? Later, a cut copy may only be a short sample."""
+    own, in_library = lines_of(error)
+    if not in_library:
+        return any(one is not None and lines_of(one) == (own, []) for one in with_noise)
+    refusing = (one for one in (*with_noise, with_text) if one and lines_of(one)[1])
+    return any(packages_of(one)[-1] in packages_of(error) for one in refusing)
 
 
-def _is_path(value: Any) -> bool:
-    is_text = isinstance(value, (str, os.PathLike))
-    return is_text and bool(_LOOKS_LIKE_A_FILE.fullmatch(str(value)))
+def _damaged_copies(content: bytes) -> Iterator[bytes]:
+    """As a failed download, a full disk or a bad sector leaves a file."""
+    size = len(content)
+    yield from (_NOISE, _WEB_PAGE, bytes(size))
+    ends = {size // 2, size // 2 + 1, size - 1, size - 13, size * 9 // 10, size // 10, 3, 24, 100}
+    for end in sorted((end for end in ends if 0 < end < size), reverse=True):
+        yield content[:end]
+        yield content[:end].ljust(size, b'\0')
+        yield (content[:end] + _NOISE[:16] + content[end + 16 :])[:size]
 
 
-def _is_data(path: str) -> bool:
-    return path.lower().endswith((*_IMAGES, '.npy'))
-
-
-def _is_in_use(key: str, record: dict[str, Any], named: list[str]) -> bool:
-    """A record also has files that this pipeline never opens, or has read already."""
-    if key == 'img_path':
-        return record.get('img') is None
-    return key != 'file_name' and os.fspath(record[key]) in named
-
-
-def _holds(path: Any, contents: list[bytes]) -> bool:
-    if not os.path.isfile(path) or os.path.getsize(path) not in map(len, contents):
-        return False
-    with open(path, 'rb') as file:
-        return file.read() in contents
-
-
-def _filenames(error: BaseException) -> list[str]:
-    name = getattr(error, 'filename', None)
-    if isinstance(name, (str, os.PathLike)):
-        return [os.fspath(name)]
-    return list(_paths_in(error)) if isinstance(error, FileNotFoundError) else []
-
-
-def _is_missed(path: str, error: Exception) -> bool:
-    """A path may be absent without harm: it is optional, or a key in another storage."""
-    is_named = path in str(error) or path in _filenames(error)
-    if isinstance(error, OSError):
-        return is_named
-    got_nothing = isinstance(error, AssertionError) or bool(_GOT_NOTHING.search(str(error)))
-    return (is_named or got_nothing) and os.path.isdir(os.path.dirname(path))
-
-
-def _is_pillow_decoding(frames: list[FrameType]) -> bool:
-    own = [one.f_code.co_name for one in frames if one.f_globals.get('__package__') == 'PIL']
-    return 'open' in own or 'load' in own
-
-
-def _paths_in(error: BaseException) -> Iterator[str]:
-    """A worker's error arrives with its traceback as text. The last line is the message."""
-    if isinstance(name := getattr(error, 'filename', None), (str, os.PathLike)):
-        yield os.fspath(name)
-    message = str(error).strip().rpartition('\n')[2][:4000]
-    pieces = [piece for match in _IN_A_MESSAGE.findall(message) for piece in match if piece]
-    # Of 'a: b c.jpg', only a piece in a folder that exists is taken for the path.
-    yield from (one for one in pieces if os.path.isdir(os.path.dirname(one)))
+def _bytes_behind(error: Exception) -> BadFile | None:
+    """Bytes from an archive or a database can't be replaced, but Pillow says if they are bad."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    calls = [one.f_code.co_name for one in frames if one.f_globals.get('__package__') == 'PIL']
+    if isinstance(error, OSError) and not error.errno and {'open', 'load'} & set(calls):
+        return BadFile('', f'a file that raised "{type(error).__name__}: {error}"'[:300])
+    return None

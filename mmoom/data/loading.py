@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
-from mmoom.data.files import bad_file_behind
+import torch
+
+from mmoom.data.files import FileTest, neighbours
 from mmoom.step.samples import Sample
+from mmoom.utils.forward_state import RandomState
+
+_HOST = torch.device('cpu')
 
 
 @dataclass
@@ -28,24 +33,66 @@ class TolerantDataset:
     """Stands in for a dataset, also where a worker's own code gets it from `get_worker_info`."""
 
     def __init__(self, dataset: Any) -> None:
-        vars(self)['_mmoom_dataset'] = dataset
+        vars(self).update(_mmoom_dataset=dataset, _mmoom_test=FileTest())
 
     def __getitem__(self, index: Any) -> Any:
-        try:
-            return self._mmoom_dataset[index]
-        except Exception as error:
-            if (sample := _sample_behind(error, f'sample {index} of the dataset')) is None:
-                raise
-            return _Unloaded([sample])
+        return self._mmoom_load([index])[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
-        if at_once := getattr(self._mmoom_dataset, '__getitems__', None):
+        if (at_once := getattr(self._mmoom_dataset, '__getitems__', None)) is None:
+            return self._mmoom_load(indices)
+        try:
+            return at_once(indices)
+        except Exception as error:
+            failure = error
+        with suppress(Exception):
+            items = self._mmoom_load(indices)
+            if any(type(one) is _Unloaded for one in items):
+                return items
+        raise failure
+
+    def _mmoom_load(self, indices: Sequence[Any]) -> list[Any]:
+        start, items = RandomState(_HOST), []
+        for place, index in enumerate(indices):
             try:
-                return at_once(indices)
+                items.append(self._mmoom_dataset[index])
+                continue
             except Exception as error:
-                if _sample_behind(error, '') is None:
-                    raise
-        return [self[index] for index in indices]
+                failure = error
+            with RandomState(_HOST).revisited():
+                sample = self._mmoom_blame(index, failure, start, indices[:place])
+            if sample is None:
+                raise failure
+            items.append(_Unloaded([sample]))
+        return items
+
+    def _mmoom_blame(
+        self, index: Any, error: Exception, start: RandomState, earlier: Sequence[Any]
+    ) -> Sample | None:
+        dataset = self._mmoom_dataset
+
+        def states() -> Iterator[RandomState]:
+            """A mosaic picks its files at random. Keeping each sample's RNG state would be slow."""
+            yield RandomState(_HOST)
+            start.restore()
+            for other in earlier:
+                with suppress(Exception):
+                    dataset[other]
+            yield RandomState(_HOST)
+
+        def load(which: Any) -> None:
+            if which is index:  # another sample must not draw the same bad file
+                state.restore()
+            dataset[which]
+
+        with suppress(Exception):  # if we can't tell, the user gets their own error
+            others = [
+                one for one in (*earlier[-1:], *neighbours(index, len(dataset))) if one != index
+            ]
+            for state in states():  # noqa: B007 (`load` uses it)
+                if bad := self._mmoom_test.bad_file(load, index, error, others):
+                    return Sample(bad.path or f'sample {index} of the dataset', flaws=[bad.flaw])
+        return None
 
     def __len__(self) -> int:
         return len(self._mmoom_dataset)
@@ -80,23 +127,7 @@ class Collate:
 
 
 def fetch_tolerantly(fetch: Callable[[], Any]) -> Fetched:
-    try:
-        batch = fetch()
-    except StopIteration:
-        raise
-    except Exception as error:
-        # Workers that mmoom could not replace lose the whole batch, and send only the error's text.
-        is_from_a_worker = 'in DataLoader worker process' in str(error)
-        if not is_from_a_worker or (sample := _sample_behind(error, '')) is None or not sample.file:
-            raise
-        return Fetched(None, [sample])
+    batch = fetch()
     if type(batch) is list and len(batch) == 2 and type(batch[1]) is _Unloaded:
         return Fetched(batch[0], batch[1].samples)
     return Fetched(batch, [])
-
-
-def _sample_behind(error: Exception, unnamed: str) -> Sample | None:
-    with suppress(Exception):  # if we can't tell, the user gets their own error
-        if bad := bad_file_behind(error):
-            return Sample(bad.path or unnamed, flaws=[bad.flaw])
-    return None

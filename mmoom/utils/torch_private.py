@@ -300,6 +300,14 @@ def redirect(iterator: Any, dataset: Any, collate: Any) -> None:
     fetcher.dataset, fetcher.collate_fn = dataset(fetcher.dataset), collate(fetcher.collate_fn)
 
 
+def recorded_indices(iterator: Any) -> dict[int, Any]:
+    """From now on, the indices of each batch that goes to a worker, by the batch's number."""
+    found: dict[int, Any] = {}
+    batches = enumerate(iterator._sampler_iter, iterator._send_idx)
+    iterator._sampler_iter = (found.setdefault(number, indices) for number, indices in batches)
+    return found
+
+
 def stop_workers(loader: DataLoader[Any]) -> None:
     """Make a loader with persistent workers start new ones for its next iterator."""
     loader._iterator = None

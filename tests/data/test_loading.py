@@ -1,23 +1,18 @@
 """A sample that can't be loaded is left out and named. Any other error reaches the user."""
 
-import io
 import pickle
 from pathlib import Path
 
-import cv2
-import numpy as np
 import pytest
 from mmengine.dataset import DefaultSampler
 from mmengine.registry import DATA_SAMPLERS
-from PIL import Image
 
 from mmoom import TrainingStopped
 from mmoom.commands.report.write import write_report
-from mmoom.data.files import bad_file_behind
 from mmoom.data.loading import TolerantDataset
 from mmoom.integrations.mmengine.private import started_iterator
 from tests.support import faults
-from tests.support.image_files import cut, picture, save, write_set
+from tests.support.image_files import cut, write_set
 from tests.support.runs import Call, assert_same
 
 HOOK = dict(type='NaNSkipHook')
@@ -63,6 +58,7 @@ class Without(faults.AroundStep):
         (0, 'OwnSampler', {}),
         (1, 'InfiniteSampler', {}),
         (1, 'OwnSampler', dict(epochs=1)),
+        (1, 'OwnSampler', {}),  # its workers run before any hook, and can't be replaced
     ],
 )
 def test_damaged_and_missing_files_are_left_out_and_named(train, tmp_path, workers, sampler, loop):
@@ -83,11 +79,9 @@ def test_damaged_and_missing_files_are_left_out_and_named(train, tmp_path, worke
     assert '2 x bad data: left samples out' in write_report(Path(run.runner.work_dir))
 
 
-@pytest.mark.parametrize(('batch', 'workers'), [(1, 0), (2, 1)])
-def test_a_batch_that_is_lost_whole_is_skipped(train, tmp_path, batch, workers):
-    """Workers that already run with a sampler of the user's own can't be replaced."""
-    settings = dict(train_dataloader=loader(write_set(tmp_path), batch, workers, 'OwnSampler'))
-    reference = train('toy', [faults.Omit({2 // batch})], **settings)
+def test_a_batch_that_is_lost_whole_is_skipped(train, tmp_path):
+    settings = dict(train_dataloader=loader(write_set(tmp_path), 1))
+    reference = train('toy', [faults.Omit({2})], **settings)
     cut(tmp_path / '2.png')
     run = train('toy', [HOOK], **settings)
     assert_same(run.weights, reference.weights)
@@ -115,16 +109,27 @@ def test_mmdets_batches_by_aspect_ratio_keep_their_order_with_new_workers(train,
 
 
 @pytest.mark.parametrize('workers', [0, 1])
-def test_a_bug_in_a_transform_reaches_the_user(train, tmp_path, workers):
+@pytest.mark.parametrize('sampler', ['DefaultSampler', 'OwnSampler'])
+def test_a_bug_in_a_transform_reaches_the_user(train, tmp_path, workers, sampler):
     dataset = write_set(tmp_path, changes={3: dict(seg_map_path='never_opened.png')}, bug=3)
     with pytest.raises(KeyError, match='a bug'):
+        train('toy', [HOOK], train_dataloader=loader(dataset, 2, workers, sampler))
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_a_wrong_folder_is_the_users_own_error(train, tmp_path, workers):
+    dataset = dict(write_set(tmp_path), data_prefix=dict(img_path='elsewhere'))
+    with pytest.raises(FileNotFoundError, match='elsewhere'):
         train('toy', [HOOK], train_dataloader=loader(dataset, workers=workers))
 
 
-def test_a_wrong_folder_stops_the_run_with_advice(train, tmp_path):
-    dataset = dict(write_set(tmp_path), data_prefix=dict(img_path='elsewhere'))
-    with pytest.raises(TrainingStopped, match=r'3 batches in a row.*is missing.*data_prefix'):
-        train('toy', [dict(HOOK, max_consecutive=3)], train_dataloader=loader(dataset))
+def test_a_folder_that_lacks_many_files_stops_the_run_with_advice(train, tmp_path):
+    dataset = write_set(tmp_path)
+    (tmp_path / '3.png').unlink()
+    with pytest.raises(
+        TrainingStopped, match=r'20 of the last 156 samples.*is missing.*data_prefix'
+    ):
+        train('toy', [HOOK], iters=100, train_dataloader=loader(dataset))
 
 
 def test_validation_goes_on_without_a_damaged_file(train, tmp_path):
@@ -136,56 +141,6 @@ def test_validation_goes_on_without_a_damaged_file(train, tmp_path):
     assert [sample['img_path'][-5:] for sample in seen] == ['0.png', '2.png', '3.png']
     (event,) = run.events('data', 'leave_out')
     assert (event['phase'], event['iter']) == ('val', 2) and '1.png' in event['message']
-
-
-def blamed(read, *args):
-    try:
-        read(*args)
-    except Exception as error:
-        return bad_file_behind(error)
-    raise AssertionError('it did not raise')
-
-
-@pytest.mark.parametrize(
-    'read',
-    [
-        lambda path: Image.open(path).convert('RGB'),
-        lambda path: cv2.imread(str(path)).shape,
-        lambda path: np.load(path.with_suffix('.npy')),
-    ],
-)
-def test_a_file_is_blamed_whichever_library_reads_it(tmp_path, read):
-    path = save(tmp_path / 'with space.png', picture())
-    np.save(path.with_suffix('.npy'), picture())
-    cut(path), cut(path.with_suffix('.npy'))
-    assert blamed(read, path).path.startswith(str(tmp_path / 'with space.'))
-
-
-def test_sound_files_and_a_machines_faults_are_not_blamed(tmp_path):
-    def out_of_handles(path):
-        raise OSError(24, 'Too many open files', str(path))
-
-    path = save(tmp_path / 'a.png', picture())
-    assert blamed(lambda path: cv2.imread(str(path))[99, 99], path) is None
-    assert blamed(lambda record: open('palette.txt'), dict(img_path=str(path))) is None  # noqa: SIM115
-    assert blamed(out_of_handles, tmp_path / 'absent.png') is None
-
-
-def test_a_bug_is_not_blamed_on_a_file_that_is_absent_without_harm(tmp_path):
-    def fails(error, in_hand=None):
-        raise error
-
-    in_a_database = dict(img_path='train/1.jpg')
-    assert blamed(fails, KeyError('a bug'), in_a_database) is None
-    assert blamed(fails, KeyError('a bug'), str(tmp_path / 'optional_mask.png')) is None
-    assert blamed(fails, PermissionError('the cache is read-only')) is None
-    assert blamed(lambda path: cv2.imread(path).shape, str(tmp_path / 'absent.png'))
-
-
-def test_bytes_that_pillow_cannot_decode_are_blamed_without_a_name(tmp_path):
-    content = save(tmp_path / 'a.png', picture()).read_bytes()[:200]
-    bad = blamed(lambda: Image.open(io.BytesIO(content)).convert('RGB'))
-    assert not bad.path and 'truncated' in bad.flaw
 
 
 def test_the_stand_in_for_a_dataset_reaches_a_spawned_worker():

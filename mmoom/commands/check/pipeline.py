@@ -10,7 +10,7 @@ from mmengine.runner import set_random_seed
 
 from mmoom.commands.check.findings import Entry, Findings
 from mmoom.commands.check.pixels import note_pixels
-from mmoom.commands.check.records import note_failure, with_dataset_classes
+from mmoom.commands.check.records import Failures, with_dataset_classes
 from mmoom.commands.check.targets import note_targets
 from mmoom.data.classes import ClassLimits
 from mmoom.data.screen import has_targets
@@ -27,6 +27,7 @@ class PipelineCheck:
 
     def __init__(self, dataset: Any, limits: ClassLimits, is_all: bool) -> None:
         self._dataset, self._is_all = dataset, is_all
+        self._failures = Failures(len(dataset))
         self._limits = with_dataset_classes(limits, dataset)
         self._remark = ' (mixed with other images)' * mixes_images(dataset)
 
@@ -43,11 +44,12 @@ class PipelineCheck:
         file = f'sample {index}'
         with suppress(Exception):
             file = str(self._dataset.get_data_info(index)['img_path'])
-        set_random_seed(index)  # so that the findings don't depend on the number of cores
         try:
-            sample = self._dataset[index]
+            sample, failure = self._load(index), None
         except Exception as error:
-            note_failure(error, file, findings)
+            failure = error
+        if failure is not None:
+            self._failures.note(self._load, index, failure, file, findings)
             return
         paths = (getattr(leaf, 'img_path', None) for leaf in leaves(sample))
         file = next((path for path in paths if isinstance(path, str)), file)
@@ -61,6 +63,10 @@ class PipelineCheck:
             if image.dim() == 3 and image.numel():
                 image = image if image.dtype == torch.uint8 else image.float()
                 note_pixels(image.detach().permute(1, 2, 0).numpy(), file, findings)
+
+    def _load(self, index: int) -> Any:
+        set_random_seed(index)  # so that the findings don't depend on the number of cores
+        return self._dataset[index]
 
     def _where(self, kind: str, entry: Entry) -> str:
         is_of_a_file = kind in ('missing-file', 'damaged-file', 'pipeline')

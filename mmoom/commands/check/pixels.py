@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image
 
 from mmoom.commands.check.findings import Entry, Findings
-from mmoom.data.files import file_flaw
 
 # In powers of two. An 8-bit image is 7 or 8 of them from one of 0 to 1, and 4 from a 12-bit one.
 _BRIGHTER, _DARKER = 4, 7
@@ -56,8 +55,19 @@ def note_file(path: str, findings: Findings) -> None:
     except Exception:  # it is on another storage, or in a format that only its loader knows
         return
     findings.looks['converted', mode].add(Entry(path, f'it is {mode}'))
-    if may_be_cut and file_flaw(path):  # OpenCV may fill the missing rows with grey
+    if may_be_cut and _is_cut(path):  # OpenCV may fill the missing rows with grey
         findings.add('damaged-file', Entry(path, 'a JPEG file that is cut off'))
+
+
+def _is_cut(path: str) -> bool:
+    try:
+        with Image.open(path) as image:
+            image.load()
+    except (MemoryError, Image.DecompressionBombError):
+        return False
+    except OSError:
+        return True
+    return False
 
 
 def _mode(file: BinaryIO, start: bytes) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from mmoom.commands.check.targets import note_targets
 from mmoom.commands.failure import describe_error
 from mmoom.commands.report.summary import counted
 from mmoom.data.classes import ClassLimits, class_names_of
-from mmoom.data.files import MISSING, bad_file_behind, file_flaw
+from mmoom.data.files import MISSING, FileTest, bad_file_behind, file_flaw, neighbours
 from mmoom.data.screen import has_targets
 from mmoom.step.samples import HostTargets
 
@@ -25,7 +25,7 @@ class RecordCheck:
     """The other transforms take much longer than decoding, so only some samples run them."""
 
     def __init__(self, dataset: Any, transforms: Sequence[Any], limits: ClassLimits) -> None:
-        self._dataset = dataset
+        self._dataset, self._failures = dataset, Failures(len(dataset))
         self._limits = with_dataset_classes(limits, dataset)
         self._load_image = next((t for t in transforms if _is_named(t, _LOADS_PIXELS)), None)
         readers = (t for t in transforms if _is_named(t, _LOADS_TARGETS))
@@ -36,7 +36,7 @@ class RecordCheck:
     def __call__(self, index: int, findings: Findings) -> None:
         record = self._dataset.get_data_info(index)
         file = str(record.get('img_path') or record.get('filename') or f'sample {index}')
-        size = self._size_of(record, file, findings)
+        size = self._size_of(index, record, file, findings)
         instances = [one for one in record.get('instances') or () if isinstance(one, dict)]
         used = [one for one in instances if not one.get('ignore_flag')]
         if ignored := len(instances) - len(used):
@@ -47,7 +47,9 @@ class RecordCheck:
         except (TypeError, ValueError, OverflowError) as error:
             findings.add('damaged-annotation', Entry(file, f'a bad box or label ({error})'))
             labels = boxes = None
-        targets = HostTargets(labels, boxes, self._mask_of(record, size, file, findings), size)
+        targets = HostTargets(
+            labels, boxes, self._mask_of(index, record, size, file, findings), size
+        )
         note_targets(targets, self._limits, file, findings, str(record.get('seg_map_path') or ''))
 
         if (answer := has_targets([targets])) is not None:
@@ -57,13 +59,15 @@ class RecordCheck:
         if used:
             findings.rank('most-crowded', len(used), Entry(file, counted(len(used), 'instance')))
 
-    def _size_of(self, record: dict[str, Any], file: str, findings: Findings) -> tuple[int, ...]:
+    def _size_of(
+        self, index: int, record: dict[str, Any], file: str, findings: Findings
+    ) -> tuple[int, ...]:
         """Load the image. Its real size is returned if it has one, or else the annotation's."""
         stated = tuple(record.get(side) for side in ('height', 'width'))
         is_stated = all(isinstance(side, (int, float)) for side in stated)
         claimed: tuple[Any, ...] = stated if is_stated and stated != self._assumed_size else ()
         if self._load_image is not None:
-            if not _loads(self._load_image, record, file, findings):
+            if not self._loads(self._load_image, index, record, file, findings):
                 return claimed if all(claimed) else ()
             note_file(file, findings)
         image = record.get('img')
@@ -78,13 +82,13 @@ class RecordCheck:
         return size
 
     def _mask_of(
-        self, record: dict[str, Any], size: Sequence[int], file: str, findings: Findings
+        self, index: int, record: dict[str, Any], size: Sequence[int], file: str, findings: Findings
     ) -> np.ndarray | None:
         path = record.get('seg_map_path')
         if self._load_mask is None or not path:
             return None
         record.setdefault('ori_shape', size)
-        if not _loads(self._load_mask, record, str(path), findings):
+        if not self._loads(self._load_mask, index, record, str(path), findings):
             return None
         mask = record.get('gt_seg_map')
         if not isinstance(mask, np.ndarray) or mask.dtype.kind not in 'iu':
@@ -98,31 +102,51 @@ class RecordCheck:
             findings.add('wrong-size', Entry(str(path), detail, picture=file))
         return mask
 
+    def _loads(
+        self, transform: Any, index: int, record: dict[str, Any], file: str, findings: Findings
+    ) -> bool:
+        def load(other: int) -> None:
+            transform({**record, **self._dataset.get_data_info(other)})
+
+        try:
+            loaded, failure = transform(record), None
+        except Exception as error:
+            failure = error
+        if failure is not None:
+            self._failures.note(load, index, failure, file, findings)
+            return False
+        if loaded is None:  # as with ignore_empty=True
+            _note_bad_file(file, file_flaw(file) or 'a file that the loader passes over', findings)
+            return False
+        record.update(loaded)
+        return True
+
+
+class Failures:
+    """Tells a bad file from a fault in the pipeline, for a dataset of this length."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._test = length, FileTest()
+
+    def note(
+        self,
+        load: Callable[[int], Any],
+        index: int,
+        error: Exception,
+        file: str,
+        findings: Findings,
+    ) -> None:
+        others = [other for other in neighbours(index, self._length) if other != index]
+        if bad := bad_file_behind(error) or self._test.bad_file(load, index, error, others):
+            _note_bad_file(bad.path or file, bad.flaw, findings)
+        else:
+            findings.add('pipeline', Entry(file, describe_error(error)))
+
 
 def with_dataset_classes(limits: ClassLimits, dataset: Any) -> ClassLimits:
     """For a model whose config has no num_classes."""
     count = len(class_names_of(dataset)) or None
     return limits._replace(labels=limits.labels or count, masks=limits.masks or count)
-
-
-def note_failure(error: Exception, file: str, findings: Findings) -> None:
-    if (bad := bad_file_behind(error)) is None:
-        findings.add('pipeline', Entry(file, describe_error(error)))
-    else:
-        _note_bad_file(bad.path or file, bad.flaw, findings)
-
-
-def _loads(transform: Any, record: dict[str, Any], file: str, findings: Findings) -> bool:
-    try:
-        loaded = transform(record)
-    except Exception as error:
-        note_failure(error, file, findings)
-        return False
-    if loaded is None:  # as with ignore_empty=True
-        _note_bad_file(file, file_flaw(file) or 'a file that the loader passes over', findings)
-        return False
-    record.update(loaded)
-    return True
 
 
 def _note_bad_file(path: str, flaw: str, findings: Findings) -> None:

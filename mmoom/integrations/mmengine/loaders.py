@@ -11,6 +11,7 @@ from mmengine.runner import BaseLoop, Runner
 from torch.utils.data import DataLoader, IterableDataset
 
 from mmoom.data.loading import Collate, TolerantDataset, fetch_tolerantly
+from mmoom.data.running_workers import RunningWorkers
 from mmoom.integrations.mmengine.file_names import keeping_names, take_metainfo
 from mmoom.integrations.mmengine.private import rewind, started_iterator
 from mmoom.integrations.mmengine.runner import journal_of
@@ -82,6 +83,12 @@ class Loaders:
             return
         if not loader.num_workers:
             redirect(iterator, dataset, collate)
+        elif is_tolerant:
+            workers, outer = RunningWorkers(loader, iterator, named(loader.collate_fn)), around
+
+            def around(fetch: Callable[[], Any]) -> Any:
+                return outer(lambda: workers.fetch(fetch))
+
         around_next(iterator, around)
 
     def _next_training_batch(self, fetch: Callable[[], Any]) -> Any:
