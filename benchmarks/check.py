@@ -185,8 +185,8 @@ def step(_: Path) -> None:
 
 def _seconds_to_screen(batch: dict[str, Any]) -> float:
     screen = Screen(torch.nn.Identity(), CLASSES)
-    assert not screen.flaws(host_targets(batch))
-    times = timeit.repeat(lambda: screen.flaws(host_targets(batch)), number=1, repeat=200)
+    assert not screen.doubts(host_targets(batch))
+    times = timeit.repeat(lambda: screen.doubts(host_targets(batch)), number=1, repeat=200)
     return statistics.median(times)
 
 

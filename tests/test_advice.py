@@ -71,8 +71,14 @@ def test_a_healthy_run_says_that_nothing_was_changed(train):
 
 
 def test_a_run_that_trained_on_a_spike_is_not_called_free_of_faults(train):
-    spike = faults.Inject('criterion', [12], lambda value: value * 1e3)
-    fix, weights = last_lines(train('toy', [*ALL_HOOKS, spike], iters=14))
+    run = train(
+        'toy',
+        ALL_HOOKS,
+        iters=14,
+        dataset=dict(faults={25: 'bright'}),
+        changes=dict(frozen_norm=True, depth=1),
+    )
+    _, fix, weights = last_lines(run)
     assert "dict(type='mmoom.DivergenceHook')" in fix and weights.endswith('trained on a spike.')
 
 

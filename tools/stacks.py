@@ -57,6 +57,7 @@ STABLE = Stack(
         '--no-deps mmsegmentation==1.2.2 ftfy wcwidth regex',
         '--no-deps mmpretrain==1.2.0 einops importlib_metadata zipp model-index==0.1.11 mat4py '
         'ordered-set markdown rich markdown-it-py mdurl pygments',
+        '--no-deps mmpose==1.3.2 json_tricks munkres xtcocotools',
         _TEST_TOOLS,
     ),
 )

@@ -1,13 +1,8 @@
-"""Errors with which frameworks reject a sample, and the search for the sample that they mean."""
+"""Errors with which frameworks reject a sample."""
 
 from __future__ import annotations
 
 import re
-from typing import Callable, ContextManager
-
-from mmoom.step.recipe import Recipe, Until
-from mmoom.step.transaction import Transaction
-from mmoom.step.work import Part
 
 # torch's checks of class numbers and token ids, and torchvision's and DETR's checks of boxes.
 _ABOUT_A_SAMPLE = re.compile(
@@ -34,26 +29,3 @@ def may_be_about_a_target(text: str) -> bool:
 def is_about_a_lone_value(text: str) -> bool:
     """BatchNorm's, on one sample with a 1x1 map."""
     return bool(_ABOUT_A_LONE_VALUE.search(text))
-
-
-def rejected_alone(
-    step: Transaction, allowing_one: Callable[[], ContextManager[None]], has_trained: bool
-) -> dict[int, str] | None:
-    """Run each sample alone, and return this rank's rows that are rejected again, with the errors.
-
-    None, on all ranks, unless that shows samples to be the cause: some fail, and others run.
-    With batches of one, the others are those that the model `has_trained` on.
-    """
-    batch, peers = step.work.batch, step.context.peers
-    size, rejected = batch.size, {}
-    any_ran = has_trained and size == 1 and batch.is_understood
-    for row in range(peers.highest(size)[0]):
-        # A rank with fewer samples repeats its last.
-        row = min(row, size - 1)
-        part = Part([row]) if size > 1 else Part()
-        outcome = step.attempt(Recipe([part], Until.LOSS).within(allowing_one))
-        any_ran |= all(fault.rank != peers.rank for fault in outcome.faults)
-        for fault in outcome.faults:
-            if fault.rank == peers.rank and is_about_a_sample(fault.text):
-                rejected[row] = fault.text
-    return rejected if all(peers.highest(bool(rejected), any_ran)) else None

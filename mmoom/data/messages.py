@@ -11,14 +11,14 @@ DROP_LAST = (
     'To avoid such batches, set drop_last=True in the training loader, or in its batch_sampler if '
     'it has one.'
 )
-_MOST_DESCRIBED = 8
+TO_GO_ON = 'To train without them, give NaNSkipHook or Guard a max_share, such as 0.5.'
 
 
-def account_of(samples: Sequence[Sample], with_ranks: bool = False) -> str:
+def account_of(samples: Sequence[Sample], with_ranks: bool = False, most: int = 8) -> str:
     sentences = [
         f'{sample.name}{f" (rank {sample.rank})" * with_ranks}{_verb(sample)}'
         f'{" and ".join(sample.flaws)}.'
-        for sample in samples[:_MOST_DESCRIBED]
+        for sample in samples[:most]
     ]
     more = len(samples) - len(sentences)
     return ' '.join(sentences + [f'There are {more} more.'] * bool(more))

@@ -1,27 +1,27 @@
-"""The policy for bad data: leave the sample out, name it, and know when to stop."""
+"""The policy for bad data: train without the samples that are shown to be at fault."""
 
 from __future__ import annotations
 
 import functools
 import traceback
-from collections import Counter
-from typing import Callable, ContextManager, Sequence
+from typing import ContextManager, Sequence
 
 import torch
-from torch import nn
 
 from mmoom.data import complaints, messages
 from mmoom.data.index_checks import IndexChecks
-from mmoom.data.screen import Flaw, Screen, has_targets
+from mmoom.data.left_out import LeftOut
+from mmoom.data.screen import Doubt, Screen, has_targets
 from mmoom.step.context import RunContext
+from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.policy import NOTHING, Attempter, Monitor, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
-from mmoom.step.samples import Contents, Sample, as_event, listed
-from mmoom.step.skip_limit import SkipLimit
+from mmoom.step.sample_search import SampleSearch
+from mmoom.step.samples import Contents
 from mmoom.step.transaction import Transaction
 
 _STEPS_WITHOUT_TARGETS = 50
-_MOST_FILES_COUNTED = 1000
+_ALL_BAD_BY_CHANCE = 3  # the largest batch of which that happens
 
 
 class _HeldBack(Exception):
@@ -29,31 +29,25 @@ class _HeldBack(Exception):
 
 
 class DataPolicy(Policy, Monitor):
-    """It goes outside the other policies that skip, so its limit counts their batches too.
+    """It goes outside the other policies that skip, and leaves out their `bad_rows`."""
 
-    `allowing_one(model)` lets BatchNorm take a single value.
-    """
-
-    def __init__(
-        self,
-        context: RunContext,
-        limit: SkipLimit,
-        allowing_one: Callable[[nn.Module], ContextManager[None]],
-    ) -> None:
+    def __init__(self, context: RunContext, search: SampleSearch, left_out: LeftOut) -> None:
         self._context, self._journal, self._peers = context, context.journal, context.peers
-        self._limit = limit
-        self._allowing_one = functools.partial(allowing_one, context.model)
+        self._search, self._left_out = search, left_out
+        self._allowing_one = functools.partial(lone_values_allowed, context.model)
         self._screen: Screen | None = None
         self._holds_back = self._is_lost = self._is_short = False
         self._error: Exception | None = None
-        self._largest = self._steps = self._left_out = 0
+        self._largest = self._steps = 0
         self._has_targets: bool | None = None
         self._has_masks = False
-        self._files: Counter[str] = Counter()
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
-        contents, flaws = self._look_at(step)
-        self._is_lost, self._holds_back = False, bool(flaws or contents.unloaded)
+        contents, doubts = self._look_at(step)
+        self._note_batch(contents)
+        self._is_lost, self._holds_back = False, bool(doubts or contents.unloaded)
+        unloaded, count = contents.unloaded, self._left_out.count
+        del contents  # the targets would be held during the step
         try:
             if self._holds_back and self._peers.size == 1:
                 outcome = Outcome(recipe, Status.BAD_DATA)
@@ -61,16 +55,20 @@ class DataPolicy(Policy, Monitor):
                 outcome = inner(recipe)
             was_held, self._holds_back = self._holds_back, False
             if outcome.status is Status.BAD_DATA:
-                if self._peers.highest(was_held)[0]:
-                    bad = self._confirmed(step, flaws)
-                    if not self._leave_out(step, bad, contents):
-                        return outcome
-                    outcome = inner(recipe)
-                outcome = self._answer_complaints(step, recipe, inner, outcome)
+                is_held, is_incomplete = self._peers.highest(was_held, bool(unloaded))
+                if is_incomplete and self._goes_on(
+                    self._left_out.leave_out(step, {}, unloaded), step
+                ):
+                    doubts = self._look_at(step)[1]
+                if is_held and not self._is_lost:
+                    self._test_doubts(step, doubts)
+                if is_held and not self._is_lost:
+                    step.failure, outcome = None, inner(recipe)
+                outcome = self._without_bad_samples(step, recipe, inner, outcome, count)
         finally:
             self._error = None
         if not self._is_lost:
-            self._limit.add(lost=not outcome.done)
+            self._left_out.batches.add(lost=not outcome.done)
         return outcome
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
@@ -92,37 +90,34 @@ class DataPolicy(Policy, Monitor):
         return Fault(Status.BAD_DATA)
 
     def counters(self) -> dict[str, int]:
-        return dict(bad_samples=self._left_out) if self._left_out else {}
+        return dict(bad_samples=self._left_out.count) if self._left_out.count else {}
 
     def summarise(self) -> None:
         if self._steps < _STEPS_WITHOUT_TARGETS:
             self._warn_if_no_targets()
-        if self._left_out:
-            files = dict(self._files.most_common(20))
-            times = f'{self._left_out} times' if self._left_out > 1 else 'once'
-            message = f'a bad sample was left out {times}.'
-            message += f' The files: {listed(list(self._files), most=20)}.' * bool(files)
-            self._journal.record(
-                'data', 'summary', message, skipped=self._left_out, recurring=files
-            )
+        self._left_out.summarise()
 
-    def _look_at(self, step: Transaction) -> tuple[Contents, list[Flaw]]:
-        batch, contents, flaws = step.work.batch, Contents(1), []
+    def _look_at(self, step: Transaction) -> tuple[Contents, list[Doubt]]:
+        batch, contents, doubts = step.work.batch, Contents(1), []
         with self._journal.optional("check a batch's targets"):
             contents = batch.contents()
             self._screen = self._screen or Screen(self._context.model, batch.class_names())
-            flaws = self._screen.flaws(contents.targets)
-            if not self._has_targets and self._steps < _STEPS_WITHOUT_TARGETS:
+            doubts = self._screen.doubts(contents.targets)
+        return contents, doubts
+
+    def _note_batch(self, contents: Contents) -> None:
+        if not self._has_targets and self._steps < _STEPS_WITHOUT_TARGETS:
+            with self._journal.optional("check a batch's targets"):
                 found = has_targets(contents.targets)
                 self._has_targets = self._has_targets if found is None else found
                 self._has_masks |= any(one.mask is not None for one in contents.targets)
-        self._largest = max(self._largest, contents.length + len(contents.unloaded))
+        size = contents.length + len(contents.unloaded)
+        self._left_out.samples.begin(size * self._peers.size)
+        self._largest = max(self._largest, size)
         self._is_short = contents.length == 1 < self._largest
         self._steps += 1
         if self._steps == _STEPS_WITHOUT_TARGETS:
             self._warn_if_no_targets()
-        # Only flaws need the targets later. Each object held makes Python collect garbage sooner.
-        return contents if flaws else contents._replace(targets=()), flaws
 
     def _warn_if_no_targets(self) -> None:
         answer = (None, False, True).index(self._has_targets)
@@ -131,106 +126,96 @@ class DataPolicy(Policy, Monitor):
             message = messages.no_targets(self._steps, names, self._has_masks)
             self._journal.record('data', 'warn', message, cause='no_targets')
 
-    def _confirmed(self, step: Transaction, flaws: list[Flaw]) -> dict[int, list[str]]:
-        """The flaws of each bad row. If all are doubtful, a checked forward pass decides."""
-        is_certain, is_flawed = self._peers.highest(any(f.is_certain for f in flaws), bool(flaws))
-        if is_flawed and not is_certain:
-            trial = Recipe(until=Until.LOSS).within(self._allowing_one)
-            outcome = step.attempt(trial.within(IndexChecks().applied))
-            if outcome.status is Status.OUT_OF_MEMORY:
-                outcome = step.attempt(trial.within(torch.no_grad).within(IndexChecks().applied))
-            failed = any(complaints.may_be_about_a_target(one.text) for one in outcome.faults)
-            if self._screen and (failed or outcome.status is Status.HEALTHY):
-                self._screen.note_trial(flaws, failed)
-            flaws = flaws if failed else []
-        rows: dict[int, list[str]] = {}
-        for flaw in flaws:
-            rows.setdefault(flaw.row, []).append(flaw.words)
-        return rows
+    def _goes_on(self, has_a_batch: bool, step: Transaction) -> bool:
+        self._is_lost = not has_a_batch
+        self._is_short = step.work.batch.size == 1 < self._largest
+        return has_a_batch
 
-    def _answer_complaints(
-        self, step: Transaction, recipe: Recipe, inner: Attempter, outcome: Outcome
+    def _test_doubts(self, step: Transaction, doubts: Sequence[Doubt]) -> None:
+        """A forward pass with checked indices decides. On CUDA, a bad one ruins the process."""
+        if not self._peers.highest(bool(doubts))[0]:
+            return
+        trial = Recipe(until=Until.LOSS).within(IndexChecks().applied)
+        outcome = step.attempt(trial.within(self._allowing_one))
+        if outcome.status is Status.OUT_OF_MEMORY:
+            trial = trial.within(torch.no_grad)
+            outcome = step.attempt(trial.within(self._allowing_one))
+        if self._screen and outcome.status is Status.HEALTHY:
+            self._screen.note_passed(doubts)
+        if not any(map(_may_be_from_a_target, outcome.faults)):
+            return
+        size, suspects = step.work.batch.size, sorted({doubt.row for doubt in doubts})
+        found = self._search.find(step, trial, _may_be_from_a_target, suspects)
+        harmless = {doubt.kind for doubt in doubts if size > 1 and doubt.row in found.sound}
+        is_an_index = all(complaints.may_be_about_a_target(one.text) for one in outcome.faults)
+        bad: dict[int, list[str]] = {}
+        for doubt in doubts if self._screen else ():
+            has_failed = min(doubt.row, size - 1) in found.culprits
+            # With no sample that passes, only an index error and earlier batches can speak.
+            is_shown = has_failed if found.any_passed else is_an_index and self._is_telling(doubt)
+            if is_shown and doubt.kind not in harmless:
+                bad.setdefault(doubt.row, []).append(doubt.words)
+        if self._screen:
+            self._screen.note_failed([doubt for doubt in doubts if doubt.row in bad])
+        # An error in a sample that has no such flaw is a bug, which the next attempt raises.
+        if self._peers.highest(bool(bad))[0]:
+            self._goes_on(self._left_out.leave_out(step, bad), step)
+
+    def _is_telling(self, doubt: Doubt) -> bool:
+        assert self._screen is not None
+        has_a_control = doubt.is_a_class or self._left_out.batches.ever_trained
+        return has_a_control and not self._screen.has_passed(doubt)
+
+    def _without_bad_samples(
+        self, step: Transaction, recipe: Recipe, inner: Attempter, outcome: Outcome, count: int
     ) -> Outcome:
-        """An exception is the user's own, unless single samples are shown to cause it."""
+        """`count` samples had been left out before this step."""
         is_allowed = False
-        while outcome.status is Status.BAD_DATA:
-            error, culprit = self._error, outcome.culprits[0]
-            if complaints.is_about_a_lone_value(culprit.text):
+        while outcome.status is Status.BAD_DATA and not self._is_lost:
+            bad = outcome.bad_rows
+            if bad is None and complaints.is_about_a_lone_value(outcome.culprits[0].text):
                 step.failure = None
                 if is_allowed:  # its BatchNorm is not a module that we can reach
-                    self._say_lone('skip', 'was skipped')
+                    self._say_lone('skip', 'was skipped', count)
                     break
                 recipe, is_allowed = recipe.within(self._allowing_one), True
             else:
-                has_trained = self._limit.ever_trained
-                rejected = complaints.rejected_alone(step, self._allowing_one, has_trained)
-                if rejected is None:
-                    failure = f'rank {culprit.rank} failed: {culprit.text}'
-                    raise error or self._journal.stop('error', failure)
-                bad = {row: [messages.rejected_with(text)] for row, text in rejected.items()}
-                if not self._leave_out(step, bad, Contents(step.work.batch.size)):
+                bad = self._rejected(step, outcome) if bad is None else bad
+                if not self._goes_on(self._left_out.leave_out(step, bad), step):
                     break
             self._error, outcome = None, inner(recipe)
         if is_allowed and outcome.done:
-            self._say_lone('retry', 'was run again with the running statistics in those layers')
+            what = 'was run again with the running statistics in those layers'
+            self._say_lone('retry', what, count)
         return outcome
 
-    def _say_lone(self, action: str, what: str) -> None:
+    def _rejected(self, step: Transaction, outcome: Outcome) -> dict[int, list[str]]:
+        """An exception is the user's own, unless single samples are shown to cause it."""
+        error, culprit, batch = self._error, outcome.culprits[0], step.work.batch
+        trial = Recipe(until=Until.LOSS)
+        found = self._search.find(step, trial, lambda one: complaints.is_about_a_sample(one.text))
+        # With small batches, the samples that run may be those of earlier ones.
+        is_small = batch.size <= _ALL_BAD_BY_CHANCE and batch.is_understood
+        is_unclear = bool(found.culprits) and not batch.is_understood
+        has_others, is_unclear_anywhere = self._peers.highest(
+            is_small and self._left_out.batches.ever_trained, is_unclear
+        )
+        if not found.any_failed or not (found.any_passed or has_others) or is_unclear_anywhere:
+            raise error or self._journal.stop(
+                'error', f'rank {culprit.rank} failed: {culprit.text}'
+            )
+        return {row: [messages.rejected_with(fault.text)] for row, fault in found.culprits.items()}
+
+    def _say_lone(self, action: str, what: str, count: int) -> None:
         message = (
             f"iteration {self._journal.iteration} had a single sample, which BatchNorm can't "
             f'normalise on a 1x1 map, so it {what}.'
         )
-        advice = '' if self._is_lost else f' {messages.DROP_LAST}'
+        advice = f' {messages.DROP_LAST}' * (self._left_out.count == count)
         self._journal.record('data', action, message + advice, exact=False)
 
-    def _leave_out(self, step: Transaction, bad: dict[int, list[str]], contents: Contents) -> bool:
-        """Record the bad samples of all ranks. Returns whether a batch remains to train on."""
-        step.failure = None  # its cause is known, so it isn't worth saving for a replay
-        batch, own = step.work.batch, [*contents.unloaded, *_described(step, bad)]
-        for sample in own:
-            sample.rank = self._peers.rank
-        samples = [sample for ones in self._peers.gather(own) for sample in ones]
-        if not samples:
-            return True
-        kept = [row for row in range(contents.length) if row not in bad]
-        has_rows = not bad or batch.size == contents.length >= len(contents.targets)
-        # Ranks skip together, since collectives in the model may need batches of one size.
-        goes_on = bool(kept) and has_rows and self._peers.size == 1
-        self._record(samples, goes_on, from_a_config=bool(batch.class_names()))
-        if goes_on and bad:
-            step.keep_only(kept)
-        self._is_short = len(kept) == 1
-        return goes_on
 
-    def _record(self, samples: Sequence[Sample], goes_on: bool, from_a_config: bool) -> None:
-        self._left_out += len(samples)
-        self._files.update(sample.file for sample in samples if sample.is_named)
-        if len(self._files) > 2 * _MOST_FILES_COUNTED:
-            self._files = Counter(dict(self._files.most_common(_MOST_FILES_COUNTED)))
-        if not self._is_lost:
-            self._is_lost = True
-            self._limit.add(lost=True)
-        account, details = messages.account_of(samples, self._peers.size > 1), as_event(samples)
-        # A stop saves the weights from before this iteration, so it must not train first.
-        if excess := self._limit.excess():
-            message = (
-                f'Training stopped, since {excess} had a bad sample or were skipped. {account} '
-                f'{messages.advice_on(samples, from_a_config)}'
-            )
-            raise self._context.stop('data', message, samples=details)
-        count = f'{len(samples)} bad samples' if len(samples) > 1 else 'a bad sample'
-        what = f'goes on without {count}' if goes_on else f'was skipped for {count}'
-        message = f'iteration {self._journal.iteration} {what}: {account}'
-        action = 'leave_out' if goes_on else 'skip'
-        self._journal.record('data', action, message, samples=details, exact=False)
-
-
-def _described(step: Transaction, bad: dict[int, list[str]]) -> list[Sample]:
-    """A batch that can't be split is described as one sample."""
-    samples = (step.samples() if bad else []) or [Sample('the batch')]
-    found = {}
-    for row, flaws in bad.items():
-        index = min(row, len(samples) - 1)
-        found[index] = samples[index]
-        samples[index].flaws = list(dict.fromkeys([*samples[index].flaws, *flaws]))
-    return list(found.values())
+def _may_be_from_a_target(fault: Fault) -> bool:
+    """Non-finite values have a policy of their own, unless they become an index."""
+    is_an_error = fault.status in (Status.ERROR, Status.BAD_DATA)
+    return is_an_error or complaints.may_be_about_a_target(fault.text)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Iterator, NamedTuple, Sequence
+from typing import Hashable, Iterator, NamedTuple, Sequence
 
 from torch import nn
 
@@ -12,18 +12,25 @@ from mmoom.step.samples import HostTargets
 
 # After so many batches that ran with a kind of doubtful target, the model is known to take it.
 _TRIALS = 10
+# Some models take any label, so their values are not tried one by one for ever.
+_TRIALS_OF_ANY_VALUE = 100
 
 
-class Flaw(NamedTuple):
-    """is_certain: neither the model nor the dataset has such a class.
-
-    Some models take other labels, or any box, so for the rest a trial pass decides.
-    """
+class Doubt(NamedTuple):
+    """A target that looks wrong. Some models take other labels, or any box, so a pass decides."""
 
     row: int
-    kind: str
+    noun: str
     words: str
-    is_certain: bool = False
+    values: tuple[int, ...] = ()
+
+    @property
+    def kind(self) -> tuple[str, tuple[int, ...]]:
+        return self.noun, self.values
+
+    @property
+    def is_a_class(self) -> bool:
+        return bool(self.values)
 
 
 class Screen:
@@ -33,21 +40,28 @@ class Screen:
             (f'{name} {type(module).__name__}', vars(module))
             for name, module in model.named_modules()
         )
-        self._passed: Counter[str] = Counter()
-        self._failed: set[str] = set()
+        self._passed: Counter[Hashable] = Counter()
+        self._failed: set[Hashable] = set()
 
-    def flaws(self, samples: Sequence[HostTargets]) -> list[Flaw]:
-        found = [flaw for row, one in enumerate(samples) for flaw in self._flaws_of(row, one)]
-        found += _misfit_masks(samples)
-        return [flaw for flaw in found if flaw.is_certain or self._is_open(flaw.kind)]
+    def doubts(self, samples: Sequence[HostTargets]) -> list[Doubt]:
+        found = [doubt for row, one in enumerate(samples) for doubt in self._doubts_of(row, one)]
+        return list(filter(self._is_open, found + _misfit_masks(samples)))
 
-    def note_trial(self, flaws: Sequence[Flaw], failed: bool) -> None:
-        (self._failed if failed else self._passed).update({flaw.kind for flaw in flaws})
+    def note_passed(self, doubts: Sequence[Doubt]) -> None:
+        self._passed.update({key for doubt in doubts for key in (doubt.kind, doubt.noun)})
 
-    def _is_open(self, kind: str) -> bool:
-        return kind in self._failed or self._passed[kind] < _TRIALS
+    def note_failed(self, doubts: Sequence[Doubt]) -> None:
+        self._failed.update(doubt.kind for doubt in doubts)
 
-    def _flaws_of(self, row: int, targets: HostTargets) -> Iterator[Flaw]:
+    def has_passed(self, doubt: Doubt) -> bool:
+        return doubt.kind in self._passed and doubt.kind not in self._failed
+
+    def _is_open(self, doubt: Doubt) -> bool:
+        passed = self._passed
+        is_trusted = passed[doubt.kind] >= _TRIALS or passed[doubt.noun] >= _TRIALS_OF_ANY_VALUE
+        return doubt.kind in self._failed or not is_trusted
+
+    def _doubts_of(self, row: int, targets: HostTargets) -> Iterator[Doubt]:
         limits, named = self._limits, len(self.class_names)
         for noun, values, limit, ignored in (
             ('label', targets.labels, limits.labels, ()),
@@ -56,23 +70,19 @@ class Screen:
             if values is None or not (count := limit or named):
                 continue
             if outside := classes.values_outside(values, count, ignored):
-                is_certain = bool(limit and named) and any(
-                    value >= named and value >= count and value not in (255, *limits.ignored)
-                    for value in outside
-                )
-                yield Flaw(row, noun, classes.in_words(noun, outside, count), is_certain)
+                yield Doubt(row, noun, classes.in_words(noun, outside, count), tuple(outside))
         if targets.boxes is not None:
             for kind, rows in boxes.box_flaws(targets.boxes, targets.size).items():
                 if kind in ('non-finite', 'outside'):  # a head may turn them into an index
-                    yield Flaw(row, kind, boxes.in_words(kind, len(rows)))
+                    yield Doubt(row, kind, boxes.in_words(kind, len(rows)))
 
 
-def _misfit_masks(samples: Sequence[HostTargets]) -> list[Flaw]:
+def _misfit_masks(samples: Sequence[HostTargets]) -> list[Doubt]:
     """If no mask has its image's size, the pipeline scales them on purpose."""
     shapes = {row: one.mask.shape for row, one in enumerate(samples) if one.mask is not None}
     misfits = {row: shape for row, shape in shapes.items() if shape[-2:] != samples[row].size}
     return [
-        Flaw(row, 'mask size', f"a mask of shape {shape}, which doesn't fit its image")
+        Doubt(row, 'mask size', f"a mask of shape {shape}, which doesn't fit its image")
         for row, shape in misfits.items()
         if len(misfits) < len(shapes)
     ]

@@ -1,4 +1,4 @@
-"""What is normal for a run, and whether a step is far from it. It holds only plain numbers.
+"""What is normal for a run, and whether a step is far from it. That only makes it a suspect.
 
 Medians are used since losses are skewed, and so that one spike doesn't hide the next.
 """
@@ -14,14 +14,10 @@ WINDOW = 50
 FEWEST = 10
 # Healthy detectors stay under 20 times the median.
 SPIKE = 100
-# With little to compare to, only a step that is this far out counts.
-EXTREME = 10_000
 # With an input that is far larger than usual as well, this is enough.
 _SUSPICIOUS = 5
 # A model that has converged has tiny medians. What it has trained on before can't be a spike.
 _BEYOND_THE_HIGHEST = 4
-# Some losses start near 0, as RTMDet's does, and then rise to their usual size.
-LEAST_LEVEL = 1.0
 _MOST_KINDS = 16
 
 
@@ -52,14 +48,14 @@ class Spike(NamedTuple):
 
 
 class History:
-    """`largest_input` is that of the first batch, or 0 if it is not known."""
+    """`largest_input` is that of the first batch and the spikes that trained, or 0 if unknown."""
 
     def __init__(self) -> None:
         self.largest_input = 0.0
         self._is_scaled = False
         self._recent: deque[Reading] = deque(maxlen=WINDOW)
         self._by_kind: dict[str, deque[Reading]] = {}
-        self._highest = dict(loss=LEAST_LEVEL, gradient=LEAST_LEVEL)
+        self._highest = dict(loss=0.0, gradient=0.0)
 
     @property
     def is_settled(self) -> bool:
@@ -69,46 +65,45 @@ class History:
     def level(self) -> float:
         """The loss of the last few steps."""
         losses = [reading.loss for reading in self._recent][-FEWEST:]
-        return max(LEAST_LEVEL, median(losses or [math.inf]))
+        return median(losses or [math.inf])
 
     def note_scaling(self, is_scaled: bool) -> None:
         """With a loss scale the norm is another one, so a resume that adds AMP starts it anew."""
         if is_scaled != self._is_scaled:
-            self._is_scaled, self._highest['gradient'] = is_scaled, LEAST_LEVEL
+            self._is_scaled, self._highest['gradient'] = is_scaled, 0.0
             for readings in (self._recent, *self._by_kind.values()):
                 for index, reading in enumerate(list(readings)):
                     readings[index] = reading._replace(gradient=0.0)
 
     def add(self, reading: Reading) -> None:
-        """For a step that was no spike."""
+        """For a step that trained. A spike counts only while it is recent."""
         self._recent.append(reading)
         kind = reading.kind
         if kind in self._by_kind or len(self._by_kind) < _MOST_KINDS:
             self._by_kind.setdefault(kind, deque(maxlen=WINDOW)).append(reading)
         for measure, highest in self._highest.items():
-            self._highest[measure] = max(highest, getattr(reading, measure))
+            value = getattr(reading, measure)
+            if value > highest and value <= SPIKE * self._usual(reading, measure):
+                self._highest[measure] = value
 
     def spikes_in(self, reading: Reading, is_bright: Callable[[], bool] = bool) -> list[Spike]:
         """`is_bright` looks at the inputs, which is slow. A non-finite value is no spike."""
         found = []
         for measure, highest in self._highest.items():
             value = getattr(reading, measure)
-            if not highest < value < math.inf:
+            if not highest < value < math.inf or not (usual := self._usual(reading, measure)):
                 continue
-            like_it = self._by_kind.get(reading.kind, ())
-            others, factor = (like_it, SPIKE) if len(like_it) >= FEWEST else (self._recent, EXTREME)
-            usual = _usual(getattr(other, measure) for other in others)
-            limit = factor * (usual if factor == SPIKE else max(usual, LEAST_LEVEL))
-            is_sure = value > max(limit, _BEYOND_THE_HIGHEST * highest)
-            if usual and (is_sure or (value > _SUSPICIOUS * usual and is_bright())):
+            highest = max(highest, *(getattr(other, measure) for other in self._recent))
+            is_far = value > max(SPIKE * usual, _BEYOND_THE_HIGHEST * highest)
+            if is_far or (value > _SUSPICIOUS * usual and is_bright()):
                 name = self._term_behind(reading) if measure == 'loss' else ''
                 found.append(Spike(measure, value, usual, name))
         return found
 
-    def state_dict(self) -> dict[str, Any]:
-        by_kind = {kind: list(map(list, ones)) for kind, ones in self._by_kind.items()}
+    def state_dict(self, steps: int = WINDOW) -> dict[str, Any]:
+        by_kind = {kind: list(map(list, ones))[-steps:] for kind, ones in self._by_kind.items()}
         return dict(
-            recent=list(map(list, self._recent)),
+            recent=list(map(list, self._recent))[-steps:],
             by_kind=by_kind,
             highest=dict(self._highest),
             largest_input=self.largest_input,
@@ -126,6 +121,11 @@ class History:
         history._by_kind = {kind: readings(rows) for kind, rows in state['by_kind'].items()}
         return history
 
+    def _usual(self, reading: Reading, measure: str) -> float:
+        like_it = self._by_kind.get(reading.kind, ())
+        others = like_it if len(like_it) >= FEWEST else self._recent
+        return _usual(getattr(other, measure) for other in others)
+
     def _term_behind(self, reading: Reading) -> str:
         def rise(name: str) -> float:
             return reading.terms[name] - _usual(one.terms.get(name, 0) for one in self._recent)
@@ -135,3 +135,8 @@ class History:
 
 def _usual(values: Iterable[float]) -> float:
     return median([abs(value) for value in values if value] or [0])
+
+
+def exceeds(value: float, base: float, factor: float) -> bool:
+    """Is it over `factor` times the base? A loss may also be negative."""
+    return value - base > (factor - 1) * abs(base)

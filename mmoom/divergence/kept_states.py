@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import chain
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Collection, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mmoom.divergence.edits import Key
 from mmoom.divergence.history import History
 from mmoom.memory.host_copies import copy_to_host
 from mmoom.memory.host_limits import share_of_free_memory
@@ -57,7 +57,22 @@ class KeptState:
 
     @torch.no_grad()
     def load_parameters(self) -> None:
-        _write(dict(self._context.model.named_parameters()), self._weights[0])
+        _write(
+            {parameter: parameter for parameter in self._context.model.parameters()},
+            self._weights[0],
+        )
+
+    @torch.no_grad()
+    def adopt(self, keys: Collection[Any]) -> None:
+        """Take the present values of these tensors of the model, and their optimizer state."""
+        present = _tensors_of(self._context.model)
+        self._weights[0].update(_copied({key: present[key] for key in keys if key in present}))
+        for optimizer, state in zip(_optimizers(self._context), self._optimizers):
+            for key in keys:
+                state.pop(key, None)
+            state.update(
+                _copied({key: optimizer.state[key] for key in keys if key in optimizer.state})
+            )
 
 
 class KeptStates:
@@ -95,6 +110,14 @@ class KeptStates:
             )
             context.journal.record('divergence', 'warn', message, bytes=size)
 
+    def spare(self, history: History) -> KeptState | None:
+        """One more for the caller, if every rank has room. All ranks call it together."""
+        context, state = self._context, None
+        if _bytes_to_keep(context) < share_of_free_memory() * _HOST_SHARE:
+            with context.journal.optional('keep a state to rewind to'):
+                state = KeptState(context, history)
+        return None if context.peers.highest(state is None)[0] else state
+
     def before(self, trouble: int) -> KeptState | None:
         """The newest that is well before this iteration, or else the oldest."""
         older = [state for state in self.states if state.iteration + _MARGIN <= trouble]
@@ -102,15 +125,15 @@ class KeptStates:
 
     def go_back_to(self, state: KeptState) -> None:
         state.restore()
-        del self.states[self.states.index(state) + 1 :]
+        self.states = [one for one in self.states if one.iteration <= state.iteration]
         self._last_try = self._context.journal.iteration
 
 
 class Parameters:
-    """A copy of the present parameters, while a batch is tried with earlier ones."""
+    """A copy of the present parameters, while a batch is tried with others."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self._parameters: dict[Key, Tensor] = {one: one for one in model.parameters()}
         self._copies = _copied(self._parameters)
 
     @torch.no_grad()
@@ -135,9 +158,11 @@ def _optimizers(context: RunContext) -> list[Optimizer]:
     return [context.optimizer, *inner]
 
 
-def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    named: Iterable[tuple[str, Tensor]] = chain(module.named_parameters(), module.named_buffers())
-    return {name: tensor for name, tensor in named if is_strided(tensor)}
+def _tensors_of(model: nn.Module) -> dict[Key, Tensor]:
+    found: dict[Key, Tensor] = {parameter: parameter for parameter in model.parameters()}
+    for module in model.modules():
+        found.update({(module, name): one for name, one in module.named_buffers(recurse=False)})
+    return {key: tensor for key, tensor in found.items() if is_strided(tensor)}
 
 
 def _own_tensors(owner: Any) -> dict[str, Tensor]:
@@ -157,7 +182,7 @@ def _on_device(tree: Any) -> Any:
     return map_children(_on_device, tree)
 
 
-def _write(tensors: dict[str, Tensor], copies: dict[str, _Copy]) -> None:
+def _write(tensors: Mapping[Any, Tensor], copies: Mapping[Any, _Copy]) -> None:
     """A buffer that has another shape by now is a cache, which its module manages."""
     for name, tensor in tensors.items():
         if name in copies and copies[name].values.shape == tensor.shape:

@@ -23,9 +23,9 @@ class SpikeReport:
         self.flawed = [sample for sample in self.samples if sample.flaws]
         self._several = len(reports) > 1
 
-    def account(self) -> str:
+    def account(self, harm: str = '') -> str:
         on_rank = f' on rank {self.rank}' * self._several
-        sentences = [f'{describe_spikes(self.spikes)}{on_rank}.']
+        sentences = [f'{describe_spikes(self.spikes)}{on_rank}.', *[harm] * bool(harm)]
         sentences += [f'{s.name} has {" and ".join(s.flaws)}.' for s in self.flawed[:4]]
         if any(sample.is_named for sample in self.samples):
             sentences.append(f'The batch: {listed([sample.name for sample in self.samples])}.')
@@ -46,6 +46,10 @@ class SpikeReport:
 
 def describe_spikes(spikes: Sequence[Spike]) -> str:
     return ', and '.join(map(_describe, spikes))
+
+
+def describe_harm(before: float, after: float) -> str:
+    return f"In a trial, its update raised this batch's loss from {before:.3g} to {after:.3g}."
 
 
 def _describe(spike: Spike) -> str:

@@ -10,7 +10,7 @@ from typing import Callable, ContextManager, Sequence
 import torch
 from torch import Tensor
 
-from mmoom.divergence.history import EXTREME, History, Reading, Spike
+from mmoom.divergence.history import History, Reading, Spike
 from mmoom.divergence.statistics import GROWTH, Variances, growth
 from mmoom.divergence.suspects import mark_bright
 from mmoom.memory.allocation_errors import with_second_try
@@ -27,6 +27,8 @@ class SpikeMonitor(Monitor):
     """Its scalars join the check after backward, so it adds no host sync.
 
     refuses: the measures in which a spike is a fault. Spikes in the others are only noted.
+    needs_a_flaw: a spike is a fault only if an image is out of range.
+    also: another check that shares the host sync.
     """
 
     history: History
@@ -34,6 +36,8 @@ class SpikeMonitor(Monitor):
     variances: Variances
     refuses: Sequence[str]
     update_context: Callable[[], ContextManager[None]] = nullcontext
+    needs_a_flaw: bool = False
+    also: Callable[[], Check | None] = lambda: None
     reading: Reading | None = None
     spikes: list[Spike] = field(default_factory=list)
     _losses: Sequence[Loss] = ()
@@ -61,26 +65,31 @@ class SpikeMonitor(Monitor):
         terms = [
             (name, value, loss.weight)
             for loss in self._losses
-            for name, value in {'loss': loss.total, **_loss_terms(loss)}.items()
+            for name, value in {'loss': loss.total, **loss.summands}.items()
         ]
+        other = self.also() or Check([], lambda _: None)
         leap = [] if self._before is None else [growth(self._joined(), self._before).max()]
 
         def judge(values: list[float]) -> Fault | None:
             sums: dict[str, float] = {}
+            other.judge(values[: len(other.scalars)])
+            values = values[len(other.scalars) :]
             for (name, _, weight), value in zip(terms, values):
                 sums[str(name)] = sums.get(str(name), 0.0) + weight * value
             gradient = gradients.norm / gradients.scale if gradients.scale else math.inf
             self.reading = Reading(sums.pop('loss'), gradient, sums)
             self.spikes = self.history.spikes_in(self.reading, self._is_bright)
             if self._before is not None and GROWTH < values[-1] < math.inf:
-                is_bright = self._is_bright()
-                if is_bright or self.history.is_settled or values[-1] > EXTREME:
-                    self.spikes += self.variances.spike_among(self._now, self._before, is_bright)
+                self.spikes += self.variances.spike_among(
+                    self._now, self._before, self._is_bright()
+                )
             refused = [spike for spike in self.spikes if spike.measure in self.refuses]
-            return Fault(Status.SPIKE, refused[0].measure, [refused[0].name]) if refused else None
+            if not refused or (self.needs_a_flaw and not self._is_bright()):
+                return None
+            return Fault(Status.SPIKE, refused[0].measure, [refused[0].name])
 
         scalars = [summed(values, self.step.context.device) for _, values, _ in terms]
-        return Check([*scalars, *leap], judge, after=gradients.check())
+        return Check([*other.scalars, *scalars, *leap], judge, after=gradients.check())
 
     def around_update(self) -> ContextManager[None]:
         return self.update_context()
@@ -90,9 +99,3 @@ class SpikeMonitor(Monitor):
 
     def _joined(self) -> Tensor:
         return torch.cat(list(self._now.values()))
-
-
-def _loss_terms(loss: Loss) -> dict[str, Tensor]:
-    """A model also logs accuracies, and may log plain numbers."""
-    terms = loss.terms.items()
-    return {name: one for name, one in terms if 'loss' in str(name) and isinstance(one, Tensor)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Sequence
 
-from mmoom.divergence.history import WINDOW, History
+from mmoom.divergence.history import WINDOW, History, Spike
 from mmoom.divergence.messages import RankReport, SpikeReport
 from mmoom.divergence.monitor import SpikeMonitor
 from mmoom.divergence.statistics import Variances
@@ -40,20 +40,9 @@ class SpikeWatch(Policy):
             return outcome
         context, spikes = self._context, self._monitor.spikes
         self._calm_steps = 0 if spikes else self._calm_steps + 1
-        if not spikes:
-            self._note_normal_step()
-        elif context.doubt is None:
-            samples = step.samples()
-            mark_bright(samples, self._history.largest_input)
-            report = SpikeReport([RankReport(spikes, samples)])
-            on_rank = f' on rank {context.peers.rank}' * (context.peers.size > 1)
-            at = context.journal.iteration
-            text = f'Iteration {at} trained on a spike{on_rank}: {report.account()}'
-            is_explained = any(sample.flaws for sample in samples)
-            context.doubt = at, not is_explained, text
-            details: dict[str, Any] = dict(report.details(), ranks=[context.peers.rank])
-            message = f'{text} DivergenceHook would have skipped it.'
-            context.journal.record('divergence', 'trained', message, **details)
+        if spikes and context.doubt is None:
+            self._note_doubt(step, spikes)
+        self._note_trained_step()
         if self._calm_steps >= WINDOW:
             context.doubt = None
         return outcome
@@ -66,6 +55,20 @@ class SpikeWatch(Policy):
     def normal(self) -> dict[str, Any]:
         return self._history.state_dict()
 
+    def _note_doubt(self, step: Transaction, spikes: list[Spike]) -> None:
+        context, samples, at = self._context, step.samples(), self._context.journal.iteration
+        is_flawed = mark_bright(samples, self._history.largest_input)
+        report = SpikeReport([RankReport(spikes, samples)])
+        on_rank = f' on rank {context.peers.rank}' * (context.peers.size > 1)
+        text = f'Iteration {at} trained on a spike{on_rank}: {report.account()}'
+        context.doubt = at, not is_flawed, text
+        details: dict[str, Any] = dict(report.details(), ranks=[context.peers.rank])
+        if is_flawed:
+            message = f'{text} DivergenceHook would have skipped it.'
+            context.journal.record('divergence', 'trained', message, **details)
+        else:
+            context.journal.say(text)
+
     def _watch(self, step: Transaction, refuses: Sequence[str]) -> SpikeMonitor:
         self._monitor = SpikeMonitor(self._history, step, self._variances, refuses)
         return self._monitor
@@ -75,7 +78,7 @@ class SpikeWatch(Policy):
             self._history.largest_input = max((one.largest for one in step.samples()), default=0)
         self._has_seen_inputs = True
 
-    def _note_normal_step(self) -> None:
+    def _note_trained_step(self) -> None:
         reading = self._monitor.reading if self._monitor else None
         if reading and all(map(math.isfinite, (reading.gradient, *reading.terms.values()))):
             self._history.add(reading)

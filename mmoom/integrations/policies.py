@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from mmoom.data.layout_advice import LayoutAdvice
+from mmoom.data.left_out import LeftOut
 from mmoom.data.policy import DataPolicy
 from mmoom.divergence.policy import DivergenceOptions, DivergencePolicy
 from mmoom.divergence.watch import SpikeWatch
@@ -12,12 +13,11 @@ from mmoom.memory.budget import budget_for
 from mmoom.nonfinite.policy import NonFinitePolicy, SkipOptions
 from mmoom.oom.own_memory import OwnMemoryPolicy
 from mmoom.oom.policy import OOMOptions, OOMPolicy
-from mmoom.oom.rescues.loss_weights import lone_values_allowed
 from mmoom.replay.policy import ReplayOptions, ReplayPolicy, Surroundings
 from mmoom.step.context import RunContext
 from mmoom.step.guarded_step import GuardedStep
 from mmoom.step.policy import Policy
-from mmoom.step.skip_limit import SkipLimit
+from mmoom.step.sample_search import SampleSearch
 
 
 def skip_options(options: Sequence[Any]) -> SkipOptions | None:
@@ -36,10 +36,11 @@ def guarded_step(
     budget = budget_for(context.device, oom.limit if oom else None, context.resident_tensors)
     policies: list[Policy] = []
     if skip:
-        watch = DivergencePolicy(context, divergence) if divergence else SpikeWatch(context)
-        limit = SkipLimit(skip.max_consecutive, skip.max_share)
-        policies.append(DataPolicy(context, limit, lone_values_allowed))
-        policies += [NonFinitePolicy(context, skip), watch]
+        search = SampleSearch(context)
+        watch = DivergencePolicy(context, divergence, search) if divergence else SpikeWatch(context)
+        left_out = LeftOut(context, search, skip.max_consecutive, skip.max_share)
+        policies.append(DataPolicy(context, search, left_out))
+        policies += [NonFinitePolicy(context, skip, search), watch]
         if surroundings:
             replay = given.get(ReplayOptions, ReplayOptions())
             policies.insert(0, ReplayPolicy(context, replay, surroundings, watch.normal))

@@ -31,6 +31,9 @@ class FaultReport:
         self.flawed = [sample for sample in self.samples if sample.flaws]
         self.suspects = self.flawed or _bad_rows(likeliest[0]) or self.samples
 
+    def account(self) -> str:
+        return f'{self.what()}. {self.why()}'.strip()
+
     def what(self) -> str:
         names = self.fault.names
         if self.fault.where == 'exception':
@@ -64,6 +67,17 @@ class FaultReport:
             samples=as_event(self.samples),
             ranks=self.ranks,
         )
+
+
+def effect_of(fault: Fault) -> str:
+    """The flaw of a sample that looks sound."""
+    if fault.where == 'exception':
+        return f'non-finite results that raised "{fault.text[:200]}"'
+    if fault.where == 'gradients':
+        return f'gradients that are {fault.text or "non-finite"}'
+    if fault.where == 'buffers':
+        return f'values that make the buffer {listed(fault.names, most=1)} non-finite'
+    return f'a non-finite loss ({listed(fault.names)})' if fault.names else 'a non-finite loss'
 
 
 def _suspicion(report: RankReport) -> tuple[bool, bool, bool]:

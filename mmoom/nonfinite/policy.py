@@ -8,6 +8,7 @@ from typing import Any
 
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.nonfinite.checks import BufferCheck, NonFiniteMonitor, non_finite_weights
+from mmoom.nonfinite.culprits import Culprits
 from mmoom.nonfinite.exceptions import FiniteStandIns
 from mmoom.nonfinite.first_bad_module import Origin, Probe
 from mmoom.nonfinite.grad_scaler import ScalerWatch
@@ -15,7 +16,8 @@ from mmoom.nonfinite.messages import FaultReport, RankReport
 from mmoom.step.context import RunContext
 from mmoom.step.policy import Attempter, Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
-from mmoom.step.samples import listed
+from mmoom.step.sample_search import WHOLE_SKIPS, SampleSearch
+from mmoom.step.samples import Sample, listed
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
 
@@ -40,21 +42,23 @@ _WITH_THE_HOOK = (
 @dataclass(frozen=True)
 class SkipOptions:
     max_consecutive: int = 20
-    max_share: float = 0.5
+    max_share: float | None = None
 
     def __post_init__(self) -> None:
         if type(self.max_consecutive) is not int or self.max_consecutive < 1:
             raise ValueError(
                 f'max_consecutive must be a whole number from 1 up, not {self.max_consecutive!r}.'
             )
-        if type(self.max_share) not in (int, float) or not 0 <= self.max_share <= 1:
-            raise ValueError(f'max_share must be a fraction from 0 to 1, not {self.max_share!r}.')
+        share = self.max_share
+        if share is not None and (type(share) not in (int, float) or not 0 <= share <= 1):
+            raise ValueError(f'max_share must be a fraction from 0 to 1, not {share!r}.')
 
 
 class NonFinitePolicy(Policy):
     key = 'skips'
 
-    def __init__(self, context: RunContext, options: SkipOptions) -> None:
+    def __init__(self, context: RunContext, options: SkipOptions, search: SampleSearch) -> None:
+        self._search, self._culprits, self._needs_a_control = search, Culprits(search), True
         self._skip_limit = SkipLimit(options.max_consecutive, options.max_share)
         self._context = context
         self._journal = context.journal
@@ -84,6 +88,10 @@ class NonFinitePolicy(Policy):
         if outcome.done:
             self._skip_limit.add(lost=False)
             self._scaler.after(outcome)
+            self._culprits.note_trained()
+            if self._needs_a_control:
+                self._needs_a_control = False
+                self._search.note_sound(step.samples())
         elif outcome.status in _NON_FINITE:
             return self._recover(step, recipe, inner, outcome)
         return outcome
@@ -150,23 +158,36 @@ class NonFinitePolicy(Policy):
             'although the gradients of each update were finite. The learning rate may be too '
             f"high, or the optimizer's eps too small. {self._advice()}"
         )
-        report = self._investigate(step, failed)
-        step.blamed_rank = report.ranks[0]
-        account, at = f'{report.what()}. {report.why()}'.strip(), self._journal.iteration
+        origin, samples, at = self._origin_of(step, failed), step.samples(), self._journal.iteration
+        last, in_fp32 = failed, ''
         if self._context.peers.highest(self._used_autocast)[0]:
             retried = inner(replace(recipe, full_precision=True))
             if retried.done:
                 self._skip_limit.add(lost=False)
                 self._scaler.after(retried)
-                message = f'iteration {at} was run again in fp32, since in half precision {account}'
+                for sample in samples:
+                    sample.flaws = self._search.telling(sample.flaws)
+                report = self._report(failed, samples, origin)
+                message = (
+                    f'iteration {at} was run again in fp32, since in half precision '
+                    f'{report.account()}'
+                )
                 self._journal.record('non_finite', 'retry_fp32', message, **report.details())
                 return retried
+            last = retried if retried.status in _NON_FINITE else failed
             if retried.status is Status.SPIKE:
                 harm = 'was a spike'
                 if any(fault.where == 'variance' for fault in retried.culprits):
                     harm = "would have ruined BatchNorm's statistics"
-                account += f' In fp32 the step was finite, but {harm}.'
+                in_fp32 = f' In fp32 the step was finite, but {harm}.'
 
+        bad = self._culprits.blame(step, last, samples)
+        self._suspect = None
+        if bad is not None and self._skip_limit.total >= WHOLE_SKIPS:
+            return Outcome(recipe, Status.BAD_DATA, bad_rows=bad)
+        report = self._report(failed, samples, origin)
+        step.blamed_rank, account = report.ranks[0], report.account() + in_fp32
+        self._needs_a_control = self._skip_limit.total < WHOLE_SKIPS
         self._skip_limit.add(lost=True)
         self._had_flaws.append(bool(report.flawed))
         self._files.update(sample.file for sample in report.suspects if sample.is_named)
@@ -183,16 +204,19 @@ class NonFinitePolicy(Policy):
             raise self._context.stop('non_finite', message, is_data, **report.details())
         return failed
 
-    def _investigate(self, step: Transaction, failed: Outcome) -> FaultReport:
-        origin, at = None, self._journal.iteration
-        if self._probes < _FREE_PROBES or at - self._last_probe >= _ITERATIONS_PER_PROBE:
-            self._probes, self._last_probe = self._probes + 1, at
-            probe = Probe(self._context.model)
-            again = replace(failed.recipe, until=Until.BACKWARD).within(probe.attached)
-            origin = probe.origin if step.attempt(again).status <= Status.NON_FINITE else None
+    def _origin_of(self, step: Transaction, failed: Outcome) -> Origin | None:
+        at = self._journal.iteration
+        if self._probes >= _FREE_PROBES and at - self._last_probe < _ITERATIONS_PER_PROBE:
+            return None
+        self._probes, self._last_probe = self._probes + 1, at
+        probe = Probe(self._context.model)
+        again = replace(failed.recipe, until=Until.BACKWARD).within(probe.attached)
+        return probe.origin if step.attempt(again).status <= Status.NON_FINITE else None
+
+    def _report(self, failed: Outcome, samples: list[Sample], origin: Origin | None) -> FaultReport:
         rank = self._context.peers.rank
         fault = next((fault for fault in failed.faults if fault.rank == rank), None)
-        report = FaultReport(self._context.peers.gather(RankReport(fault, step.samples(), origin)))
+        report = FaultReport(self._context.peers.gather(RankReport(fault, samples, origin)))
         self._last_origin = report.origin or self._last_origin
         return report
 

@@ -209,10 +209,20 @@ class Attempt:
 
         return Check(logged, note)
 
+    def _terms_reader(self) -> Check:
+        named = [(*item, loss.weight) for loss in self._losses for item in loss.summands.items()]
+
+        def note(values: list[float]) -> None:
+            terms = self._outcome.terms
+            for (name, _, weight), value in zip(named, values):
+                terms[name] = terms.get(name, 0.0) + weight * value
+
+        return Check([summed(value, self._context.device) for _, value, _ in named], note)
+
     def _judge(self) -> None:
         fault = self._fault
         if self._recipe.until is Until.LOSS:
-            with_second_try(lambda: run_checks([self._loss_reader()]))
+            with_second_try(lambda: run_checks([self._loss_reader(), self._terms_reader()]))
         if fault or self._recipe.until is Until.LOSS:  # no backward has freed the graph
             with self._context.journal.optional("free a failed step's graph"):
                 release_saved_tensors(tensors_in(self._losses), self._step.rollback.batch.tensors)

@@ -29,6 +29,8 @@ class RunContext:
     """`model` is outside any DDP wrapper. `save` writes a checkpoint, and returns its path.
 
     averages: modules that follow the model's weights, such as its EMA.
+    forget_since: tells the framework that the steps from this iteration on were undone.
+    lr_scale: multiplies the schedule's learning rate in each update.
     doubt: why the weights may be spoiled. Of the ranks' doubts, the lowest is the one to tell.
     save_step: saves the present step for `mmoom replay`.
     """
@@ -40,6 +42,7 @@ class RunContext:
     scaler: Any = None
     save: Callable[[], str] | None = None
     averages: Sequence[nn.Module] = ()
+    forget_since: Callable[[int], None] | None = None
 
     def __post_init__(self) -> None:
         self.device = device_of(self.model)
@@ -52,6 +55,7 @@ class RunContext:
         self.window_status = Status.HEALTHY
         self.copies_gradients_to_host = False
         self.changes_images = False
+        self.lr_scale = 1.0
         self.last_step_raised = self.has_divergence_policy = False
         self.doubt: tuple[int, bool, str] | None = None
         self.save_step: Callable[..., None] = _save_nothing

@@ -69,6 +69,12 @@ class Loss(NamedTuple):
     terms: Mapping[str, Any]
     weight: float
 
+    @property
+    def summands(self) -> dict[str, Tensor]:
+        """A model also logs accuracies, and may log plain numbers."""
+        named = ((str(name), value) for name, value in self.terms.items())
+        return {name: one for name, one in named if 'loss' in name and isinstance(one, Tensor)}
+
 
 class Fault(NamedTuple):
     """What went wrong on one rank, as plain data. An exception would keep its tensors alive.
@@ -93,6 +99,8 @@ class Outcome:
 
     done: the attempt was committed. Otherwise it was rolled back.
     updated: the optimizer was asked to step.
+    terms: the parts of the `loss`, for a recipe that ends there.
+    bad_rows: with BAD_DATA, this rank's samples that are shown to be at fault, and their flaws.
     """
 
     recipe: Recipe
@@ -101,6 +109,8 @@ class Outcome:
     done: bool = False
     updated: bool = False
     loss: float | None = None
+    terms: dict[str, float] = field(default_factory=dict)
+    bad_rows: Mapping[int, Sequence[str]] | None = None
     outputs: Any = None
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +15,22 @@ from mmoom.utils.tensors import floats_in, values_of
 _MOST_NAMED = 32
 # No sensor or normalisation gives such a value, and its square nearly overflows float32.
 _ABSURD = 1e15
+
+
+class Flaw(str):
+    """Words for what looks wrong with a sample. Those of a `kind` differ only in numbers."""
+
+    kind: str
+
+    @classmethod
+    def of(cls, kind: str, words: str) -> Flaw:
+        flaw = cls(words)
+        flaw.kind = kind
+        return flaw
+
+
+def kinds_of(flaws: Iterable[str]) -> set[str]:
+    return {getattr(flaw, 'kind', flaw) for flaw in flaws}
 
 
 @dataclass
@@ -104,7 +120,11 @@ def value_flaws(tensor: Tensor, noun: str) -> list[str]:
         return []
     tensor = found[0]
     counts = {'NaN': int(tensor.isnan().sum()), 'infinite': int(tensor.isinf().sum())}
-    flaws = [f'{count:,} {kind} {noun}' for kind, count in counts.items() if count]
+    flaws: list[str] = [
+        Flaw.of(f'{kind} {noun}', f'{count:,} {kind} {noun}')
+        for kind, count in counts.items()
+        if count
+    ]
     if not flaws and (largest := float(tensor.abs().max())) > _ABSURD:
-        flaws.append(f'{noun} as large as {largest:.1e}')
+        flaws.append(Flaw.of(f'large {noun}', f'{noun} as large as {largest:.1e}'))
     return flaws

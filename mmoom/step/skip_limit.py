@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections import deque
 
 WINDOW = 100
+_USUAL_SHARE = 0.5
 
 
 class SkipLimit:
-    def __init__(self, max_consecutive: int, max_share: float) -> None:
+    def __init__(self, max_consecutive: int, max_share: float | None = None) -> None:
         self.total = 0
         self.in_a_row = 0
         self.ever_trained = False
         self._recent: deque[bool] = deque(maxlen=WINDOW)
         self._max_consecutive = max_consecutive
-        self._max_share = max_share
+        self._max_share = _USUAL_SHARE if max_share is None else max_share
 
     def add(self, lost: bool) -> None:
         self.total += lost

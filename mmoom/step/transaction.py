@@ -14,7 +14,7 @@ from mmoom.step.policy import Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.rollback import Rollback
 from mmoom.step.samples import Sample
-from mmoom.step.work import Work
+from mmoom.step.work import Batch, Work
 from mmoom.utils.autograd import flush_failed_backward
 
 
@@ -52,9 +52,14 @@ class Transaction:
             self._roll_back(has_failed=outcome.status is not Status.HEALTHY)
         return outcome
 
-    def keep_only(self, rows: Sequence[int]) -> None:
-        """Later attempts get a batch of these samples, as if the loader had given it."""
-        self.work.batch, traces = self.work.batch.only(rows), self.rollback.traces
+    def use(self, batch: Batch) -> None:
+        """Later attempts get this batch, as if the loader had given it."""
+        self.work.batch = batch
+        self.start_anew()
+
+    def start_anew(self) -> None:
+        """Later attempts are rolled back to the present state."""
+        traces = self.rollback.traces
         self.rollback.release()
         self.rollback = with_second_try(lambda: Rollback(self.context, self.work))
         self.rollback.traces.update(traces)
@@ -88,14 +93,18 @@ class Transaction:
         # With no gradients, an update would make GradScaler raise, or apply momentum and decay.
         if self.work.closes_window and context.window_has_gradients:
             self.rollback.release()
-            context.replicas.reduce_kept_gradients()
-            with ExitStack() as stack:
-                for monitor in self._monitors(Recipe()):
-                    stack.enter_context(monitor.around_passes())
-                    stack.enter_context(monitor.around_update())
-                self.work.update(is_healthy=context.window_status is Status.HEALTHY)
+            self.update(is_logged=context.window_status is Status.HEALTHY)
             context.window_has_gradients, context.window_status = False, Status.HEALTHY
         return self.work.skip()
+
+    def update(self, is_logged: bool) -> None:
+        """Apply the gradients that the parameters hold, outside any attempt."""
+        self.context.replicas.reduce_kept_gradients()
+        with ExitStack() as stack:
+            for monitor in self._monitors(Recipe()):
+                stack.enter_context(monitor.around_passes())
+                stack.enter_context(monitor.around_update())
+            self.work.update(is_logged)
 
     def _monitors(self, recipe: Recipe) -> list[Monitor]:
         self.gradient_norm = GradientNorm(self.context)

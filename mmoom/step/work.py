@@ -64,6 +64,10 @@ class Batch(ABC):
     def only(self, rows: Sequence[int]) -> Batch:
         """A batch of these samples."""
 
+    @abstractmethod
+    def holding(self, data: Any) -> Batch:
+        """A batch like this one, with the `data` of another rank's."""
+
     def class_names(self) -> Sequence[str]:
         """Those of the dataset that it came from, if they are known."""
         return ()
@@ -91,6 +95,10 @@ class Work(ABC):
     def variables(self) -> Iterable[Variable]:
         """What the step uses beside the model."""
         return ()
+
+    def updaters(self) -> list[Any]:
+        """What an update may change, beside the optimizer and the scaler."""
+        return []
 
     @abstractmethod
     def forget(self) -> None:

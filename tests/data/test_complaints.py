@@ -41,6 +41,11 @@ def test_the_rest_of_the_batch_trains_and_the_sample_is_named(tmp_path, criterio
     assert [sample['file'] for sample in event['samples']] == ['c.jpg']
 
 
+def test_a_small_batch_whose_samples_are_all_bad_is_skipped():
+    good, bad = (X[:2], GOOD[:2]), (X[:2], GOOD[:2] + 5)
+    assert_same(trained(F.cross_entropy, good, bad, good), trained(F.cross_entropy, good, good))
+
+
 def test_batches_of_one_are_skipped_until_the_limit():
     good, bad = (X[:1], GOOD[:1]), (X[:1], BAD[2:3])
     assert_same(trained(F.cross_entropy, good, bad, good), trained(F.cross_entropy, good, good))

@@ -9,6 +9,7 @@ from torch import nn
 
 from mmoom import TrainingStopped
 from tests.support import faults, syncs
+from tests.support.bad_data import Without
 from tests.support.data import file_name
 from tests.support.runs import Call, assert_same
 from tests.support.toy import Toy
@@ -20,10 +21,10 @@ HOOK = dict(type='NaNSkipHook')
 class Counted(Toy):
     """Its head has `num_classes`, as the toolboxes' heads do. `reads` is what the loss uses."""
 
-    def __init__(self, num_classes=3, reads='labels', pooled_norm=False):
+    def __init__(self, num_classes=3, reads='labels', pooled_norm=False, ignores=-100):
         super().__init__(dropout=0.0, depth=1)
         self.head = nn.Linear(8, num_classes)
-        self.head.num_classes, self.reads = num_classes, reads
+        self.head.num_classes, self.reads, self.ignores = num_classes, reads, ignores
         self.norm = nn.BatchNorm1d(8) if pooled_norm else nn.Identity()
 
     def forward(self, inputs, data_samples, mode):
@@ -37,7 +38,11 @@ class Counted(Toy):
             cells = torch.stack([s.gt_instances.bboxes[0, 0] for s in data_samples]).long()
             return dict(loss=features[:, 0, 0, cells].mean() + scores.mean())
         labels = torch.stack([sample.gt_instances.labels[0] for sample in data_samples])
-        return dict(loss=F.cross_entropy(scores, labels * (self.reads == 'labels')))
+        return dict(
+            loss=F.cross_entropy(
+                scores, labels * (self.reads == 'labels'), ignore_index=self.ignores
+            )
+        )
 
 
 def changed(change, *ids):
@@ -63,18 +68,6 @@ def masked(value, *ids, side=16):
 
 def moved(value, *ids):
     return changed(lambda sample: sample.gt_instances.bboxes.add_(value), *ids)
-
-
-class Without(faults.AroundStep):
-    def __init__(self, *ids):
-        super().__init__()
-        self.ids = ids
-
-    def around(self, runner, step, data, optim_wrapper):
-        rows = [i for i, s in enumerate(data['data_samples']) if s.img_id not in self.ids]
-        return step(
-            {key: [data[key][i] for i in rows] for key in data}, optim_wrapper=optim_wrapper
-        )
 
 
 def counted(train, hooks, transforms=(), model=None, **settings):
@@ -106,20 +99,30 @@ def test_a_sample_whose_targets_would_raise_is_left_out(train, model, transforms
     assert event['iter'] == 2 and f'{file_name(3)} has {flaw}' in event['message']
 
 
-def test_a_label_of_no_class_never_reaches_the_model(train):
-    seen = []
+def test_a_label_of_no_class_that_the_model_ignores_trains_and_hides_no_other(train):
+    model, transforms = dict(ignores=99), [labelled(99, *range(0, 45, 3)), labelled(7, 40)]
+    run = counted(train, [HOOK], transforms, model, iters=15, batch=3)
+    assert_same(
+        run.weights, counted(train, [Without(40)], transforms, model, iters=15, batch=3).weights
+    )
+    assert [event['iter'] for event in run.events('data', 'leave_out')] == [14]
 
-    def watch(runner):
+
+@pytest.mark.parametrize('at', [0, 2])
+@pytest.mark.parametrize('culprit', [None, 1], ids=['any sample', 'one sample'])
+def test_a_flaw_that_all_samples_have_explains_no_error(train, at, culprit):
+    def with_a_bug(runner):
         forward = runner.model.forward
 
-        def watched(inputs, data_samples, mode):
-            seen.extend(sample.img_id for sample in data_samples)
+        def buggy(inputs, data_samples, mode):
+            if runner.iter == at and any(culprit in (None, s.img_id % 4) for s in data_samples):
+                raise IndexError('a bug')
             return forward(inputs, data_samples, mode)
 
-        runner.model.forward = watched
+        runner.model.forward = buggy
 
-    counted(train, [HOOK, Call(before_train=watch)], [labelled(7, 2, 3, 4)])
-    assert seen == [0, 1, 5, 6, 7]
+    with pytest.raises(IndexError, match='a bug'):
+        counted(train, [HOOK, Call(before_train=with_a_bug)], [moved(40)], batch=4)
 
 
 def test_a_model_that_takes_other_labels_trains_as_without_the_hook_and_is_soon_trusted(train):
@@ -150,7 +153,7 @@ def test_an_unrelated_error_in_a_batch_with_a_bad_sample_reaches_the_user(train)
 def test_bad_labels_and_nan_count_towards_one_limit(train):
     hooks = [dict(HOOK, max_consecutive=3), faults.Inject('head', {2}, faults.to_nan)]
     with pytest.raises(TrainingStopped, match=r'3 batches in a row.*label 3.*num_classes'):
-        counted(train, hooks, [labelled(3, 2, 6)])
+        counted(train, hooks, [labelled(3, 2, 3, 6, 7)])
 
 
 @pytest.mark.parametrize('model', ['retinanet', 'yolov7', 'oriented_rcnn'])

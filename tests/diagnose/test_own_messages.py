@@ -20,12 +20,21 @@ def loss_times(factor, iterations):
     return faults.Inject('criterion', iterations, lambda loss: loss * factor)
 
 
-def spoil_weights_from(iteration):
+def ruinous_rate_from(iteration):
     def spoil(runner):
         if runner.iter >= iteration:
-            faults.inner(runner).head.weight.data *= 1e8
+            runner.optim_wrapper.optimizer.param_groups[0]['lr'] = 1e30
 
     return Call(before_train_iter=spoil)
+
+
+def steep_from(iteration):
+    """Every update overshoots, whichever weights it starts from."""
+    scores, iterations = [], range(iteration, 200)
+    return [
+        faults.Inject('head', iterations, scores.append),
+        faults.Inject('criterion', iterations, lambda _: 1e6 * (scores.pop() - 1).square().mean()),
+    ]
 
 
 def faulty(kind, samples):
@@ -34,8 +43,8 @@ def faulty(kind, samples):
 
 def unreadable(samples):
     def load(packed):
-        if packed['data_samples'].img_id in samples:
-            Path(packed['data_samples'].img_path).read_bytes()
+        is_missing = packed['data_samples'].img_id in samples
+        Path(packed['data_samples'].img_path if is_missing else __file__).read_bytes()
         return packed
 
     return dict(transforms=[load])
@@ -56,9 +65,20 @@ STOPS = {
         ['non-finite', 'divergence'],
         'mmoom replay',
     ),
-    'diverged': (lambda: [DIVERGENCE, spoil_weights_from(13)], {}, ['divergence'], 'mmoom replay'),
-    'spikes': (lambda: [DIVERGENCE], faulty('bright', SAMPLES[41::2]), ['divergence'], 'Fix or'),
-    'missing-files': (lambda: [NAN_SKIP], unreadable(SAMPLES[4:]), ['not-memory'], 'Fix or remove'),
+    'diverged': (lambda: [DIVERGENCE, ruinous_rate_from(13)], {}, ['divergence'], 'mmoom replay'),
+    'spikes': (lambda: [DIVERGENCE, *steep_from(13)], {}, ['divergence'], 'mmoom replay'),
+    'bright-images': (
+        lambda: [DIVERGENCE],
+        faulty('bright', SAMPLES[41::2]),
+        ['not-memory'],
+        'Fix or',
+    ),
+    'missing-files': (
+        lambda: [NAN_SKIP],
+        unreadable(SAMPLES[5::2]),
+        ['not-memory'],
+        'Fix or remove',
+    ),
     'no-room': (
         lambda: [dict(type='AutoBatchHook', memory_limit='1MiB')],
         dict(size=256),

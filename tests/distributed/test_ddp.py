@@ -139,11 +139,22 @@ def test_an_error_that_a_failed_ranks_zeros_caused_does_not_end_the_run(on_ranks
 
 
 @pytest.mark.parametrize('counts', [1, 2])
-def test_a_bad_label_on_one_rank_is_skipped_by_all(on_ranks, counts):
+def test_a_bad_label_on_one_rank_costs_only_its_sample(on_ranks, counts):
     assert on_ranks(2, bad_data.label_on_one_rank, counts=counts) == [[(1, 1), (4, 0)]] * 2
 
 
-def test_damaged_files_on_one_rank_are_skipped_and_named_by_all(on_ranks):
+@pytest.mark.parametrize(
+    ('model', 'gathers'), [({}, False), (dict(synced=True), False), ({}, True)]
+)
+def test_non_finite_samples_cost_only_themselves(on_ranks, model, gathers):
+    on_ranks(2, bad_data.non_finite_samples_on_both_ranks, model=model, gathers=gathers)
+
+
+def test_a_fault_of_one_rank_itself_blames_no_sample(on_ranks):
+    on_ranks(2, bad_data.a_fault_of_one_rank_itself)
+
+
+def test_damaged_files_on_one_rank_are_left_out_and_named_by_all(on_ranks):
     assert on_ranks(2, bad_data.damaged_files_on_one_rank) == [[['5.png', '7.png'], ['8.png']]] * 2
 
 

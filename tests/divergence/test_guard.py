@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 
+from mmoom import Guard
 from tests.support.runs import assert_same
 from tests.support.small import events_in, guard_for, network
 
@@ -12,18 +13,18 @@ pytestmark = pytest.mark.usefixtures('tensors_on_device')
 def test_guard_skips_a_spike_and_rewinds_the_model_with_its_ema(tmp_path):
     model = network()
     ema, start = copy.deepcopy(model), copy.deepcopy(model.state_dict())
-    guard = guard_for(model, divergence=True, ema=ema, log_dir=tmp_path)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    guard = Guard(model, optimizer, divergence=True, ema=ema, log_dir=tmp_path)
     skipped = []
     for at, rows in enumerate(torch.randn(19, 8, 16)):
-        if at == 16:
-            model[-1].weight.data *= 1e6
+        optimizer.param_groups[0]['lr'] = 1e30 if at == 15 else 0.1
         factor = 1e6 if at == 12 else 1
         guard.step(lambda rows, factor: factor * (model(rows) - 1).square().mean(), rows, factor)
         skipped += [at] * guard.skipped
         if not guard.skipped:
             ema.load_state_dict(model.state_dict())
     assert skipped == [12, 16, 17, 18]
-    assert [e['action'] for e in events_in(tmp_path, 'divergence')] == ['skip'] * 3 + ['rewind']
+    assert [e['action'] for e in events_in(tmp_path, 'divergence')] == ['skip', 'rewind']
     assert_same(model.state_dict(), start)
     assert_same(ema.state_dict(), start)
 

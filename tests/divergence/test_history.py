@@ -50,19 +50,27 @@ def test_a_hard_sample_for_a_model_that_has_converged_is_no_spike():
     assert history.spikes_in(step(50, 5, 100))
 
 
-def test_a_loss_that_starts_near_zero_may_rise_to_its_usual_size():
-    assert not after([step(1e-6, 1e-6, 1e-5)] * 30).spikes_in(step(2, 1, 3))
+@pytest.mark.parametrize('scale', [1e-8, 1, 1e8])
+def test_a_spike_is_one_on_any_scale(scale):
+    history = after([step(scale, scale, scale)] * 20)
+    assert history.spikes_in(step(500 * scale, scale, scale))
+    assert not history.spikes_in(step(50 * scale, scale, scale))
 
 
-def test_the_first_image_with_boxes_after_many_empty_ones_is_no_spike():
-    history = after([step(0.01, 0, 0.01)] * 40)
-    assert not history.spikes_in(step(10, 5, 80))
-    assert history.spikes_in(step(10, 0, 80))
+def test_a_spike_that_trained_is_no_suspect_while_it_is_recent():
+    history = after([*[step()] * 20, step(1e4)])
+    assert not history.spikes_in(step(1e4))
+    assert after([*[step()] * 20, step(1e4), *[step()] * 50]).spikes_in(step(1e4))
 
 
-@pytest.mark.parametrize(('steps', 'factor', 'is_spike'), [(0, 1e9, 0), (2, 1e3, 0), (2, 1e5, 1)])
-def test_at_the_start_only_an_extreme_step_is_a_spike(steps, factor, is_spike):
-    assert bool(after([step()] * steps).spikes_in(step(cls=factor))) == is_spike
+def test_a_rare_kind_of_step_is_compared_with_its_own_kind():
+    history = after([*[step(1e4, 0)] * 10, *[step()] * 60])
+    assert not history.spikes_in(step(9e4, 0))
+    assert history.spikes_in(step(9e4))
+
+
+def test_the_first_step_is_no_spike():
+    assert not History().spikes_in(step(cls=1e9))
 
 
 @pytest.mark.parametrize('value', [math.inf, math.nan, -1e9])

@@ -1,5 +1,7 @@
 """DivergenceHook through the Runner, and what NaNSkipHook says without it."""
 
+import functools
+
 import pytest
 import torch
 from mmengine.hooks import Hook
@@ -7,8 +9,9 @@ from mmengine.registry import MODELS
 from torch import nn
 
 from mmoom import DivergenceHook, TrainingStopped
-from tests.support import amp, faults, runs
+from tests.support import amp, faults, recipes, runs
 from tests.support.data import file_name
+from tests.support.recipes import SGD, Network, Recipe, error_of
 from tests.support.runs import ALL_HOOKS, DIVERGENCE, Call, assert_same
 from tests.support.toy import Toy
 
@@ -37,17 +40,40 @@ def actions(run):
     ]
 
 
-class Spoil(Hook):
-    """Multiplies the head's weights before these iterations, as a bad update would."""
+class Burst(Hook):
+    """The learning rate is this many times too high in these iterations."""
 
-    def __init__(self, iterations, factor=1e6):
+    def __init__(self, iterations, factor=1e12):
         self.iterations, self.factor = iterations, factor
 
     def before_train_iter(self, runner, **_):
-        if runner.iter in self.iterations:
-            for parameter in faults.inner(runner).head.parameters():
-                parameter.data *= self.factor
-            faults.inner(runner).head.bias.data += torch.tensor([1, 0, 0.0]).to(parameter) * 1e5
+        group = runner.optim_wrapper.optimizer.param_groups[0]
+        self.rate = group['lr']
+        group['lr'] *= self.factor if runner.iter in self.iterations else 1
+
+    def after_train_iter(self, runner, **_):
+        runner.optim_wrapper.optimizer.param_groups[0]['lr'] = self.rate
+
+
+def with_outliers(field, places, factor=1e3):
+    """The first sample of these batches has far larger values."""
+
+    def batch(at, rng):
+        found = recipes.regression(at, rng)
+        found[field][0] *= factor if at in places else 1
+        return found
+
+    return batch
+
+
+class WithoutFirst(faults.AroundStep):
+    def __init__(self, iterations):
+        super().__init__()
+        self.iterations = iterations
+
+    def around(self, runner, step, data, optim_wrapper):
+        start = int(runner.iter in self.iterations)
+        return step({key: data[key][start:] for key in data}, optim_wrapper=optim_wrapper)
 
 
 class States(Hook):
@@ -67,7 +93,7 @@ class States(Hook):
         self.seen.append({name: value.clone() for name, value in state.items()})
 
 
-@pytest.mark.parametrize('at', [(2,), (12, 13, 14, 15, 18)])
+@pytest.mark.parametrize('at', [(2,), (12, 13, 18)])
 def test_bright_images_leave_the_weights_of_a_run_that_never_saw_them(train, at):
     settings = dict(iters=20, size=64)
     run = train('faster_rcnn', [DIVERGENCE], **settings, **bright(*at))
@@ -79,17 +105,43 @@ def test_bright_images_leave_the_weights_of_a_run_that_never_saw_them(train, at)
 
 
 @pytest.mark.parametrize('window', [1, 3])
-def test_a_smaller_spike_after_a_larger_one_leaves_no_trace_either(train, window):
-    settings = dict(iters=21, optim=dict(accumulative_counts=window))
-    hooks = [*ALL_HOOKS, DIVERGENCE, EMA, loss_times(1e8, [15]), loss_times(1e3, [17])]
-    run, reference = (
-        train('toy', hooks, **settings),
-        train('toy', [EMA, faults.Omit([15, 17])], **settings),
+@pytest.mark.parametrize('weight', [1e-4, 1, 1e4])
+def test_a_spike_whose_update_overshoots_leaves_no_trace_on_any_scale(tmp_path, window, weight):
+    recipe = Recipe(
+        with_outliers('inputs', [15, 17]),
+        dict(SGD, lr=0.01 / weight),
+        model=functools.partial(Network, weight),
+        iters=21,
+        optim=dict(accumulative_counts=window),
     )
-    assert actions(run) == [('skip', 16), ('skip', 18)] and '(mostly loss_cls), ' in run.log
+    run = recipe.train(tmp_path / 'hooks', [*ALL_HOOKS, DIVERGENCE, EMA])
+    reference = recipe.train(tmp_path / 'stock', [EMA, faults.Omit([15, 17])])
+    assert actions(run) == [('skip', 16), ('skip', 18)]
+    assert "its update raised this batch's loss from" in run.log and not run.events('rollback')
     assert_same(run.weights, reference.weights)
     assert_same(run.optimizer_state, reference.optimizer_state)
     assert_same(ema_of(run).state_dict(), ema_of(reference).state_dict())
+
+
+def test_after_three_skips_a_harmful_sample_costs_only_itself(tmp_path):
+    places = [15, 20, 25, 30, 35]
+    recipe = Recipe(with_outliers('inputs', places), SGD, iters=40)
+    run = recipe.train(tmp_path / 'hooks', [DIVERGENCE])
+    reference = recipe.train(
+        tmp_path / 'stock', [WithoutFirst(places[3:]), faults.Omit(places[:3])]
+    )
+    assert_same(run.weights, reference.weights)
+    events = [*run.events('divergence', 'skip'), *run.events('data', 'leave_out')]
+    blamed = [[sample['file'] for sample in e['samples'] if sample['flaws']] for e in events]
+    assert blamed == [['sample 1 of the batch']] * 5
+
+
+def test_a_wrong_target_whose_own_loss_falls_is_undone_at_the_next_batch(tmp_path):
+    recipe = Recipe(with_outliers('targets', [30, 50], 1e7), dict(SGD, lr=1e-4), iters=60)
+    run = recipe.train(tmp_path / 'hooks', [DIVERGENCE])
+    events = run.events('divergence', 'rewind')
+    assert [(e['iter'], e['to'], e['lr_scale']) for e in events] == [(32, 31, 1), (52, 51, 1)]
+    assert_same(run.weights, recipe.train(tmp_path / 'stock', [faults.Omit([30, 50])]).weights)
 
 
 def test_an_image_that_only_spoils_batchnorms_statistics_is_skipped(train):
@@ -99,32 +151,17 @@ def test_an_image_that_only_spoils_batchnorms_statistics_is_skipped(train):
     assert_same(run.weights, train('toy', [faults.Omit([13])], iters=16).weights)
 
 
-def test_a_sample_that_looks_sound_is_found_by_its_own_loss(train):
-    def weigh_one_sample(runner):
-        forward = runner.model.forward
-
-        def weighted(inputs, data_samples, mode):
-            factor = 1e5 if any(sample.img_id == 53 for sample in data_samples) else 1
-            return {name: factor * one for name, one in forward(inputs, data_samples, mode).items()}
-
-        runner.model.forward = weighted
-
-    run = train('toy', [DIVERGENCE, Call(before_train=weigh_one_sample)], iters=15, batch=4)
-    [event] = run.events('divergence', 'skip')
-    assert [s['file'] for s in event['samples'] if s['flaws']] == [f'data/{file_name(53)}']
-
-
-@pytest.mark.parametrize('kind', ['spikes', 'NaN weights', 'AMP', 'accumulation'])
+@pytest.mark.parametrize('kind', ['NaN', 'NaN weights', 'AMP', 'accumulation'])
 def test_a_run_that_diverges_gets_its_whole_state_back(train, monkeypatch, kind):
     optim = dict(optimizer=dict(type='AdamW', lr=1e-3))
     if kind == 'AMP':
         amp.enable(monkeypatch)
         optim.update(type='AmpOptimWrapper', loss_scale=dict(init_scale=4.0, growth_interval=7))
     optim.update(accumulative_counts=2 if kind == 'accumulation' else 1)
-    states, spoil = States(), Spoil([45], float('nan') if kind == 'NaN weights' else 100)
-    run = train('toy', [DIVERGENCE, EMA, spoil, states], iters=52, batch=8, optim=optim)
+    states, spoil = States(), Burst([43], float('inf') if kind == 'NaN weights' else 1e25)
+    run = train('toy', [DIVERGENCE, EMA, states, spoil], iters=52, batch=8, optim=optim)
     [event] = run.events('divergence', 'rewind')
-    assert (event['iter'], event['to']) == (46 if kind == 'NaN weights' else 48, 21)
+    assert (event['iter'], event['to']) == (45 if kind == 'NaN weights' else 47, 21)
     before, after = states.seen[20], states.seen[event['iter']]
     # The EMA has taken one more step, with the weights that were put back.
     expected = {
@@ -139,16 +176,64 @@ def test_a_run_that_diverges_gets_its_whole_state_back(train, monkeypatch, kind)
     assert actions(run)[-1][0] == 'rewind'
 
 
-def test_a_slow_rise_of_the_loss_is_rewound_too(train):
-    def drift(runner):
-        if 45 <= runner.iter < 62:
-            runner.model.head.bias.data[:2] *= 1.5
-            runner.model.head.bias.data[0] += 1
+def faulty_schedule(start):
+    """It ruins the model without a NaN, and is then too slow to mend it."""
+    return recipes.rate(lambda at: 0.01 if at < start else 1.0 if at < start + 5 else 1e-5)
 
-    settings = dict(iters=75, batch=6)
-    run = train('toy', [DIVERGENCE, Call(before_train_iter=drift)], **settings)
-    assert 'the loss rose from' in run.events('divergence', 'rewind')[0]['message']
-    assert not run.events('divergence', 'skip')
+
+@pytest.mark.parametrize('weight', [1e-4, 1, 1e4])
+def test_a_loss_that_stays_high_is_rewound_on_any_scale(tmp_path, weight):
+    recipe = Recipe(
+        hooks=[faulty_schedule(100)], model=functools.partial(Network, weight), iters=170
+    )
+    run = recipe.train(tmp_path / 'hooks', [DIVERGENCE])
+    assert len(run.events('divergence', 'rewind')) == 1
+    assert error_of(run) < 1 < 30 < error_of(recipe.train(tmp_path / 'stock'))
+
+
+@pytest.mark.parametrize(
+    'change',
+    [
+        lambda head: head.reset_parameters(),
+        lambda head: head.weight.data[2].fill_(7),
+        lambda head: setattr(head.weight, 'data', head.weight.data.flip(0)),
+        lambda head: setattr(head, 'weight', nn.Parameter(head.weight.data * 0)),
+        lambda head: head.mask[1].fill_(False),
+    ],
+    ids=['reset', 'one row through data', 'another order', 'a new parameter', 'a buffer'],
+)
+def test_a_rewind_keeps_what_a_hook_has_changed_since(tmp_path, change):
+    left = {}
+
+    def with_mask():
+        model = Network()
+        model.heads[1].register_buffer('mask', torch.ones(4, dtype=torch.bool))
+        return model
+
+    def edit(model):
+        change(model.heads[1])  # no batch trains this head
+        left.update({name: one.clone() for name, one in model.heads[1].state_dict().items()})
+
+    hooks = [recipes.at(95, edit), faulty_schedule(100)]
+    run = Recipe(hooks=hooks, model=with_mask, iters=170).train(tmp_path, [DIVERGENCE])
+    [event] = run.events('divergence', 'rewind')
+    assert event['to'] < 95 and error_of(run) < 1
+    assert_same(run.model.heads[1].state_dict(), left)
+
+
+def test_weights_that_a_hook_changes_in_every_step_are_still_rewound(tmp_path):
+    def decay(model):
+        for parameter in model.parameters():
+            parameter.data.mul_(0.9999)
+
+    recipe = Recipe(hooks=[recipes.at(range(170), decay), faulty_schedule(100)], iters=170)
+    assert error_of(recipe.train(tmp_path, [DIVERGENCE])) < 1
+
+
+def test_weights_that_a_hook_makes_non_finite_are_not_rewound(train):
+    spoil = recipes.at(5, lambda model: model.head.weight.data.fill_(torch.nan))
+    with pytest.raises(TrainingStopped, match=r'head\.weight are non-finite'):
+        train('toy', [DIVERGENCE, spoil], iters=8)
 
 
 def test_a_stretch_of_hard_batches_is_no_divergence(train):
@@ -209,30 +294,46 @@ def test_the_rate_is_halved_from_the_second_rewind_on_and_stays_so_after_a_resum
     schedule = [dict(type='MultiStepLR', by_epoch=False, milestones=[32], gamma=0.1, end=99)]
     hooks = [dict(SAVING, interval=30), Call(before_train=note_rates)]
     settings = dict(work_dir=tmp_path / 'run', param_scheduler=schedule, batch=8)
-    run = train('toy', [DIVERGENCE, *hooks, Spoil([12, 24])], iters=30, **settings)
+    run = train('toy', [DIVERGENCE, *hooks, Burst([12, 24], float('inf'))], iters=30, **settings)
     assert [e['lr_scale'] for e in run.events('divergence', 'rewind')] == [1, 0.5]
-    assert 'the learning rate is now 0.5 of' in run.log and (rates[12], rates[-1]) == (1e-3, 5e-4)
-    train('toy', [dict(DIVERGENCE, lr_scale=0.2), *hooks], iters=34, resume=True, **settings)
+    assert 'the learning rate is now 0.5 of' in run.log and (rates[13], rates[-1]) == (1e-3, 5e-4)
+    run = train('toy', [dict(DIVERGENCE, lr_scale=0.2), *hooks], iters=34, resume=True, **settings)
     assert rates[-4:] == pytest.approx([1e-4, 1e-4, 1e-5, 1e-5])
+    assert list(run.runner.message_hub.get_scalar('train/lr').data[0][-4:]) == rates[-4:]
+    assert 'lr: 1.0000e-05' in run.log
+
+
+def test_rewound_steps_leave_the_logged_averages(tmp_path):
+    recipe = Recipe(
+        hooks=[faulty_schedule(100)], iters=170, optim=dict(clip_grad=dict(max_norm=1e9))
+    )
+    run = recipe.train(tmp_path, [DIVERGENCE])
+    [event] = run.events('divergence', 'rewind')
+    for name in ('loss', 'grad_norm'):
+        values = run.runner.message_hub.get_scalar(f'train/{name}').data[0]
+        assert len(values) == 170 - (event['iter'] - event['to'] + 1)
+        assert values[60:].max() < values[0]
 
 
 def test_a_run_that_no_rate_helps_stops_with_good_weights(train, tmp_path):
     with pytest.raises(TrainingStopped, match=r'even at 0\.0039 of the learning rate') as stop:
-        train('toy', [DIVERGENCE, Spoil(range(12, 200))], iters=112, batch=8, work_dir=tmp_path)
+        train(
+            'toy', [DIVERGENCE, Burst(range(12, 200), 1e28)], iters=112, batch=8, work_dir=tmp_path
+        )
     [file] = tmp_path.glob('mmoom_iter_*.pth')
     assert f'good weights are in {file}' in str(stop.value)
     assert torch.load(file, weights_only=False)['state_dict']['head.weight'].abs().max() < 100
 
 
 def test_bright_images_that_keep_coming_stop_the_run_and_blame_the_data(train):
-    with pytest.raises(TrainingStopped, match=r'20 batches in a row were spikes.*bad data'):
+    with pytest.raises(TrainingStopped, match=r'20 of the last 70 samples were bad.*values up to'):
         train('toy', [DIVERGENCE], iters=40, **bright(*range(12, 40)))
 
 
-def test_a_loss_that_stays_larger_becomes_the_new_normal(train):
-    optim = dict(optimizer=dict(type='Adam', lr=1e-4))
-    run = train('toy', [DIVERGENCE, loss_times(500, range(12, 99))], iters=60, optim=optim)
-    assert actions(run) == [*(('skip', at) for at in range(13, 32)), ('warn', 32)]
+def test_a_loss_weight_that_ruins_every_update_stops_the_run_with_sound_weights(tmp_path):
+    leap = recipes.at(30, lambda model: setattr(model, 'weight', 1e6))
+    with pytest.raises(TrainingStopped, match=r'20 batches in a row were spikes.*raised this'):
+        Recipe(optimizer=SGD, hooks=[leap], iters=60).train(tmp_path, [DIVERGENCE])
 
 
 def test_with_a_full_host_spikes_are_still_skipped_and_a_divergence_stops(train, monkeypatch):
@@ -240,7 +341,7 @@ def test_with_a_full_host_spikes_are_still_skipped_and_a_divergence_stops(train,
     run = train('toy', [DIVERGENCE], iters=14, **bright(12))
     assert actions(run) == [('warn', 1), ('skip', 13)]
     with pytest.raises(TrainingStopped, match=r'(?s)no room for a state.*may be spoiled'):
-        train('toy', [DIVERGENCE, Spoil([3], float('nan'))], iters=6)
+        train('toy', [DIVERGENCE, Burst([3], float('inf'))], iters=6)
 
 
 @pytest.mark.parametrize('model', ['rtmdet', 'yolox', 'detr', 'retinanet'])
@@ -262,7 +363,7 @@ def test_what_is_normal_is_in_the_checkpoint(train, tmp_path):
     hooks, folder = [DIVERGENCE, dict(SAVING, interval=15)], tmp_path / 'run'
     train('toy', hooks, iters=15, work_dir=folder)
     run = train('toy', [*hooks, loss_times(1e3, [15])], iters=18, work_dir=folder, resume=True)
-    assert actions(run)[-1:] == [('skip', 16)]
+    assert 'iteration 16 stands out' in run.log and '(mostly loss_cls), ' in run.log
 
 
 def test_without_the_hook_a_spike_trains_and_a_later_stop_names_it(train):

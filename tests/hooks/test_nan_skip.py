@@ -189,7 +189,7 @@ def test_memory_is_flat_over_200_skips_while_a_hook_keeps_every_loss(train, mode
             return outputs
 
     hooks = [dict(HOOK, max_consecutive=201, max_share=1), Call(before_train=keep_losses), Count()]
-    dataset = dict(faults=dict.fromkeys(range(0, 400, 2), 'nan'))
+    dataset = dict(faults=dict.fromkeys(range(400), 'nan'))
     run = train(model, hooks, iters=200, size=64, dataset=dataset)
     assert len(skipped(run)) == 200
     assert kept or model == 'detr'  # its matcher raises before there is a loss
@@ -248,7 +248,9 @@ def test_any_mix_of_faults_accumulation_and_clipping_matches_a_reference(
         faults.Inject('criterion', at('loss'), lambda loss: loss + math.inf),
         faults.Inject('backbone.2.0', at('gradient'), faults.to_nan, backward=True),
     ]
-    guarded = run(hooks, dataset=dict(faults={2 * index: 'nan' for index in at('nan')}))
+    guarded = run(
+        hooks, dataset=dict(faults={2 * index + i: 'nan' for index in at('nan') for i in (0, 1)})
+    )
     bad = at('nan', 'loss', 'gradient')
     reference = run([faults.Omit(bad)])
     assert set(skipped(guarded)) == bad
@@ -275,5 +277,5 @@ def test_a_wrapper_that_skips_backward_on_nan_by_itself_no_longer_leaks(train):
 
 def test_backward_never_runs_on_a_non_finite_loss(train):
     gradients = faults.Inject('head', {1}, lambda _: None, backward=True)
-    run = train('toy', [HOOK, gradients], dataset=dict(faults={2: 'nan'}))
+    run = train('toy', [HOOK, gradients], dataset=dict(faults={2: 'nan', 3: 'nan'}))
     assert skipped(run) == [1] and gradients.fired == 0

@@ -28,15 +28,34 @@ def test_a_zero_size_box_is_named_with_its_file_loss_term_and_module(train):
     assert event['message'] in run.log and file_name(2) in event['message']
 
 
-def test_a_mask_with_no_labelled_pixel_is_named(train):
+def masks(*empty):
     def add_mask(packed):
-        label = 255 if packed['data_samples'].img_id == 3 else 1
+        label = 255 if packed['data_samples'].img_id in empty else 1
         packed['data_samples'].gt_sem_seg = PixelData(data=torch.full((1, 16, 16), label))
         return packed
 
-    hooks = [HOOK, faults.Inject('criterion', {1}, faults.to_nan)]
-    run = train('toy', hooks, dataset=dict(transforms=[add_mask]))
+    return dict(transforms=[add_mask])
+
+
+def test_a_mask_with_no_labelled_pixel_is_named(train):
+    def divide_by_labelled_pixels(runner):
+        forward = runner.model.forward
+
+        def divided(inputs, data_samples, mode):
+            counts = torch.stack([(one.gt_sem_seg.data != 255).sum() for one in data_samples])
+            return dict(loss=(forward(inputs, data_samples, mode)['loss_cls'] / counts).mean())
+
+        runner.model.forward = divided
+
+    run = train('toy', [HOOK, Call(before_train=divide_by_labelled_pixels)], dataset=masks(3))
     assert f'{file_name(3)} has a mask with no labelled pixel.' in run.log
+
+
+@pytest.mark.parametrize('empty', [(3,), range(8)], ids=['one', 'all'])
+def test_a_flaw_that_is_not_the_cause_is_not_named(train, empty):
+    hooks = [HOOK, faults.Inject('criterion', {1}, faults.to_nan)]
+    run = train('toy', hooks, dataset=masks(*empty))
+    assert 'was skipped' in run.log and 'labelled' not in run.log and 'Fix or' not in run.log
 
 
 def test_the_first_non_finite_module_is_named_with_its_input_range_and_sample(train):
@@ -81,10 +100,11 @@ def test_file_names_survive_yolov5_collate(train, loop):
 
 def test_diagnosis_has_a_bounded_cost_where_faults_are_frequent(train):
     forwards = faults.Inject('head', range(120), lambda output: None)
-    dataset = dict(faults=dict.fromkeys(range(0, 240, 6), 'nan'))
-    run = train('toy', [HOOK, forwards], iters=120, size=8, dataset=dataset)
-    assert len(run.events('non_finite', 'skip')) == 40
-    assert forwards.fired == 120 + 5 + 1
+    dataset = dict(faults=dict.fromkeys(range(0, 960, 24), 'nan'))
+    run = train('toy', [HOOK, forwards], iters=120, batch=8, size=8, dataset=dataset)
+    assert len(run.events('non_finite', 'skip')) + len(run.events('data', 'leave_out')) == 40
+    # The rest, three of the rest, and those with the suspect. Six probes, and one short batch.
+    assert forwards.fired == 120 + 40 * 3 + 37 + 6 + 1
 
 
 def test_counters_survive_a_resume_reach_the_backends_and_name_recurring_samples(train, tmp_path):
@@ -131,7 +151,7 @@ def test_sound_samples_make_it_look_like_divergence(train):
 
 
 def test_too_high_a_share_stops_the_run(train):
-    dataset = dict(faults={2 * index: 'nan' for index in range(100) if index % 3})
+    dataset = dict(faults={index: 'nan' for index in range(200) if index // 2 % 3})
     with pytest.raises(TrainingStopped, match='51 of the last 77 batches'):
         train('toy', [HOOK], iters=100, size=8, dataset=dataset)
 

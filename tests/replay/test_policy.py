@@ -5,7 +5,7 @@ from mmoom.replay.step_file import read_contents
 from tests.support import faults
 from tests.support.runs import assert_same
 
-NANS = dict(dataset=dict(faults={2 * at: 'nan' for at in range(2, 8)}), iters=8)
+NANS = dict(dataset=dict(faults=dict.fromkeys(range(4, 16), 'nan')), iters=8)
 
 
 def saved_in(folder):

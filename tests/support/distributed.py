@@ -299,7 +299,7 @@ def sharded_optimizer_stops_together(folder):
         zero = dict(type='ZeroRedundancyOptimizer', optimizer_type='AdamW', lr=0.01)
         return dict(optim=dict(optimizer=zero))
 
-    bad = {sample_of(iteration, 1): 'nan' for iteration in (1, 4, 5, 6)}
+    bad = dict.fromkeys([sample_of(1, 1), *range(sample_of(4, 0), sample_of(7, 0))], 'nan')
     failure = faults.Inject(
         'backbone.1.0', {2}, faults.fail_allocation, backward=True, times=1, rank=0
     )

@@ -16,7 +16,8 @@ from torch import Tensor
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.budget import Budget, budget_for
 from mmoom.memory.cuda import release_cached_memory
-from mmoom.oom.rescues.loss_weights import growth, lone_values_allowed
+from mmoom.oom.rescues.loss_weights import growth
+from mmoom.step.lone_values import lone_values_allowed
 from mmoom.utils.autograd import flush_failed_backward
 from mmoom.utils.forward_state import device_of
 from mmoom.utils.patching import patched

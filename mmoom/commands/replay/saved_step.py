@@ -23,9 +23,9 @@ from mmoom.journal import Journal
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.nonfinite.checks import BufferCheck, NonFiniteMonitor
 from mmoom.oom.place import describe_place
-from mmoom.oom.rescues.loss_weights import lone_values_allowed
 from mmoom.replay.model_copy import load_state
 from mmoom.step.context import RunContext
+from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.policy import Attempter, Monitor, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
@@ -52,7 +52,8 @@ class SavedStep:
         watches = map(_Watching, (self._non_finite, self._spike_monitor, self._errors))
         self._step = Transaction(context, work, list(watches))
         self.samples = self._step.samples()
-        mark_bright(self.samples, self._history.largest_input)
+        if header['fault']['kind'] == 'spike':
+            mark_bright(self.samples, self._history.largest_input)
 
     @property
     def spikes(self) -> list[Spike]:

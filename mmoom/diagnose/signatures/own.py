@@ -160,8 +160,8 @@ _STOPS = (
         Rank.OWN_STOP,
         Finding(
             'divergence',
-            'mmoom stopped the run, since too many batches were spikes. It blames the data.',
-            _FIX_THE_SAMPLES,
+            'mmoom stopped the run, since too many batches were harmful spikes.',
+            (_REPLAY, 'Look at the scale of the inputs, the targets and the loss.', LOWER_THE_RATE),
             certain=True,
         ),
         'Training stopped, since ... were spikes',
@@ -176,6 +176,7 @@ _STOPS = (
             certain=True,
         ),
         'stopped, since ... had a bad sample',
+        'stopped, since ... samples were bad',
         hook='NaNSkipHook',
     ),
     signature(

@@ -70,6 +70,9 @@ class MMBatch(Batch):
         metainfo = self.metainfo and [self.metainfo[row] for row in rows]
         return MMBatch(select(self.data, rows), metainfo, self.dataset)
 
+    def holding(self, data: Any) -> MMBatch:
+        return MMBatch(data, dataset=self.dataset)
+
     def class_names(self) -> Sequence[str]:
         return class_names_of(self.dataset)
 

@@ -10,7 +10,7 @@ from mmengine.structures import BaseDataElement
 from torch import Tensor
 
 from mmoom.data.boxes import box_flaws, in_words
-from mmoom.step.samples import Sample, largest_value, listed, value_flaws
+from mmoom.step.samples import Flaw, Sample, largest_value, listed, value_flaws
 
 _IGNORED_LABEL = 255
 _MAX_BOXES = 100
@@ -76,7 +76,7 @@ def _check_boxes(sample: Sample, boxes: Tensor, metainfo: list[dict[str, Any]]) 
         return
     is_bad = torch.zeros(len(boxes), dtype=torch.int32)
     for kind, rows in box_flaws(boxes.numpy()).items():
-        sample.flaws.append(in_words(kind, len(rows)))
+        sample.flaws.append(Flaw.of(kind, in_words(kind, len(rows))))
         is_bad[rows] = 1
     if sample.flaws and boxes.shape[1] == 4 and len(metainfo) == 1 and not sample.mixed:
         bad_first = torch.argsort(is_bad, descending=True)[:_MAX_BOXES]

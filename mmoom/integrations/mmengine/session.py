@@ -15,6 +15,7 @@ from mmoom.integrations.mmengine.checkpoint import save_rescue_checkpoint
 from mmoom.integrations.mmengine.file_names import take_metainfo
 from mmoom.integrations.mmengine.loaders import Loaders
 from mmoom.integrations.mmengine.logged_peak import logging_true_peaks
+from mmoom.integrations.mmengine.logged_values import LoggedValues
 from mmoom.integrations.mmengine.model_state import helpers_of, unwrapped
 from mmoom.integrations.mmengine.runner import averages_of, journal_of, peers_of
 from mmoom.integrations.mmengine.scene import Scene
@@ -34,6 +35,7 @@ class Session:
         self._runner = runner
         self._interception = Interception()
         self._reported: dict[str, int] = {}
+        self._logged = LoggedValues(runner)
         self._uses_wrapper = False
         self._helpers = helpers_of(runner.model)
         with ExitStack() as cleanup:
@@ -49,6 +51,7 @@ class Session:
                 scaler=getattr(runner.optim_wrapper, 'loss_scaler', None),
                 save=lambda: save_rescue_checkpoint(runner, f'mmoom_iter_{runner.iter}.pth'),
                 averages=averages_of(runner),
+                forget_since=self._logged.forget_since,
             )
             self.step = guarded_step(context, options, Scene(runner))
             self._loaders = Loaders(runner, skip_options(options), cleanup)
@@ -85,6 +88,8 @@ class Session:
             self.step.conclude_after_error()
             self.close()  # `after_train` won't be called
             raise
+        with journal.optional('correct the logged values'):
+            self._logged.after_step(outputs, self.step.context.lr_scale)
         for name, count in self.step.counters().items():
             if count != self._reported.get(name):
                 self._reported[name] = count

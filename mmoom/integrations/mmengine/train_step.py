@@ -113,6 +113,9 @@ class TrainStep(Work):
         after_backward()
         return self._joined(outputs) if len(self._logged) > 1 else outputs
 
+    def updaters(self) -> list[Any]:
+        return [vars(self.wrapper)]
+
     def forget(self) -> None:
         set_iteration_count(self.wrapper, self._count)
         self._logged.clear()

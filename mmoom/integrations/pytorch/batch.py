@@ -75,6 +75,9 @@ class Arguments(Batch):
     def only(self, rows: Sequence[int]) -> Arguments:
         return Arguments(*self.select(rows))
 
+    def holding(self, data: Any) -> Arguments:
+        return Arguments(*data)
+
     def contents(self) -> Contents:
         return Contents(self._count)
 

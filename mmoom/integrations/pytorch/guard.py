@@ -62,7 +62,7 @@ class Guard:
         clip_grad_norm: float | None = None,
         log_dir: str | os.PathLike[str] | None = None,
         max_consecutive: int = SkipOptions.max_consecutive,
-        max_share: float = SkipOptions.max_share,
+        max_share: float | None = SkipOptions.max_share,
         memory_limit: str | int | None = None,
         exact_only: bool = False,
         stop_on_leak: bool = False,

@@ -83,6 +83,7 @@ class LossStep(Work):
 
     def forget(self) -> None:
         self._losses.clear()
+        self.has_updated = False
 
     def update(self, is_healthy: bool) -> None:
         self.has_updated = True

@@ -11,8 +11,6 @@ from torch import nn
 
 from mmoom.utils.forward_state import eager_modules
 from mmoom.utils.patching import patched, wrapped_forwards
-from mmoom.utils.torch_private import BatchNorm
-from mmoom.utils.trees import tensors_in
 
 Factors = Dict[str, List[float]]  # a loss module's `avg_factor` at each of its calls
 
@@ -35,25 +33,6 @@ def weight_for(share: float, power: float) -> float:
     if 1 < power < 2:  # the clamp ends within one doubling, and the loss is a plain sum from there
         return 2 ** (power - 1)
     return share ** (1 - power)
-
-
-@contextmanager
-def lone_values_allowed(model: nn.Module) -> Iterator[None]:
-    """BatchNorm raises on one sample with a 1x1 map. Use its running statistics there."""
-
-    def call(_: str, norm: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        values = tensors_in((args, kwargs))[0]
-        with patched(norm, 'training', norm.training and values.numel() != values.shape[1]):
-            return forward(*args, **kwargs)
-
-    # SyncBatchNorm has the other ranks' samples too, and they wait for this one.
-    local = {
-        name: module
-        for name, module in eager_modules(model).items()
-        if isinstance(module, BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
-    }
-    with wrapped_forwards(local, call):
-        yield
 
 
 class Normalisers:

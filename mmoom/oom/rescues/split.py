@@ -18,10 +18,10 @@ from mmoom.oom.rescues.loss_weights import (
     Factors,
     Normalisers,
     growth,
-    lone_values_allowed,
     weight_for,
 )
 from mmoom.step.context import RunContext
+from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Part

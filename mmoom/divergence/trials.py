@@ -1,0 +1,168 @@
+"""Evidence for a suspicion: the batch's loss with other weights. Everything is put back."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import statistics
+import sys
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, Callable, Iterator, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmoom.divergence.history import exceeds
+from mmoom.divergence.kept_states import KeptState, Parameters
+from mmoom.memory.host_copies import copy_to_host
+from mmoom.memory.host_limits import share_of_free_memory
+from mmoom.nonfinite.checks import non_finite_weights
+from mmoom.step.policy import Attempter
+from mmoom.step.recipe import Recipe, Status, Until
+from mmoom.step.snapshot import Snapshot
+from mmoom.step.transaction import Transaction
+from mmoom.utils.forward_state import RandomState
+from mmoom.utils.objects import reachable
+from mmoom.utils.patching import patched
+from mmoom.utils.tensors import bytes_of, is_strided, write_into
+
+# A hard batch's loss falls after its update, or rises a little. A ruinous step overshoots by far.
+HARM = 10
+# Not zeros, by which a normalisation would divide.
+_BLANK_SCALE = 1e-4
+
+
+class Harm(NamedTuple):
+    before: float
+    after: float
+
+
+class Trials:
+    """For one batch. All ranks call each method together. A loss is their mean, or else NaN."""
+
+    def __init__(self, step: Transaction, recipe: Recipe, inner: Attempter) -> None:
+        self._step, self._context, self._peers = step, step.context, step.context.peers
+        self._recipe, self._inner = recipe, inner
+
+    def loss(self) -> float:
+        outcome = self._inner(replace(self._recipe, until=Until.LOSS))
+        if outcome.status is Status.NON_FINITE:
+            return math.inf
+        if outcome.status or outcome.loss is None:
+            return math.nan
+        return self._mean(outcome.loss if math.isfinite(outcome.loss) else math.inf)
+
+    def blank_loss(self, state: KeptState | None) -> float:
+        """That of a model that ignores its input. It says what a high loss is, on any scale.
+
+        It has the biases of this earlier state, so it still knows how often each class comes.
+        """
+        with self._other_weights(functools.partial(self._blank_out, state)) as is_ready:
+            loss = self.loss() if is_ready else math.nan
+        return loss if math.isfinite(loss) else math.nan
+
+    def loss_with(self, state: KeptState) -> float:
+        with self.earlier_weights(state) as is_ready:
+            return self.loss() if is_ready else math.nan
+
+    @contextmanager
+    def earlier_weights(self, state: KeptState) -> Iterator[bool]:
+        with self._other_weights(state.load_parameters) as is_ready:
+            yield is_ready
+
+    def harm_of_update(self, earlier: KeptState | None) -> Harm | None:
+        """Make the step's update. Is the same batch's loss then far higher than before?"""
+        gradients: dict[Tensor, Tensor] = {}
+        recipe = replace(self._recipe, until=Until.BACKWARD)
+        outcome = self._inner(recipe.within(functools.partial(self._copying, gradients)))
+        if outcome.status or outcome.loss is None:
+            return None
+        before, after = self._mean(outcome.loss), math.nan
+        with self._updated_with(gradients) as is_ready:
+            if is_ready:
+                is_ruined = bool(non_finite_weights(self._context.model, self._context.device))
+                after = math.inf if self._peers.highest(is_ruined)[0] else self.loss()
+        # `max` passes over a blank loss that is NaN.
+        is_harm = exceeds(after, before, HARM)
+        is_harm = is_harm and exceeds(after, max(before, self.blank_loss(earlier)), HARM)
+        return Harm(before, after) if is_harm else None
+
+    def _mean(self, loss: float) -> float:
+        return statistics.fmean(self._peers.gather(loss))
+
+    @contextmanager
+    def _copying(self, gradients: dict[Tensor, Tensor]) -> Iterator[None]:
+        yield
+        found = (one for one in self._context.parameters() if one.grad is not None)
+        gradients.update({one: copy_to_host(one.grad) for one in found})  # type: ignore[arg-type]
+
+    @contextmanager
+    def _updated_with(self, gradients: dict[Tensor, Tensor]) -> Iterator[bool]:
+        step, context, saved = self._step, self._context, None
+        held = [context.optimizer, getattr(context.scaler, '__dict__', None), *step.work.updaters()]
+        objects = reachable(held, most=sys.maxsize)
+        with context.journal.optional('copy the weights, to try an update'):
+            if (
+                bytes_of([one for one in objects if isinstance(one, Tensor)])
+                < share_of_free_memory() / 2
+            ):
+                saved = Snapshot(objects, with_large=True, on_host=True)
+        if self._peers.highest(saved is None)[0] or saved is None:
+            yield False
+            return
+        window = copy.copy(step.rollback.gradients)  # the step's own is released meanwhile
+        has_updated, random_state = False, RandomState(context.device)  # an update may add noise
+        try:
+            with context.journal.optional('try an update'), _without_hooks(context.optimizer):
+                for parameter in context.parameters():
+                    values = gradients.pop(parameter, None)
+                    parameter.grad = None if values is None else values.to(parameter.device)
+                step.update(is_logged=False)
+                has_updated = True
+            random_state.restore()
+            step.start_anew()
+            yield not self._peers.highest(not has_updated)[0]
+        finally:
+            saved.restore()
+            step.work.forget()
+            with context.replicas.rolling_back():
+                window.restore()
+            step.start_anew()
+
+    @contextmanager
+    def _other_weights(self, load: Callable[[], None]) -> Iterator[bool]:
+        present = None
+        with self._context.journal.optional('try a batch with other weights'):
+            present = Parameters(self._context.model)
+        if self._peers.highest(present is None)[0] or present is None:
+            yield False
+            return
+        try:
+            load()
+            self._step.start_anew()
+            yield True
+        finally:
+            present.restore()
+            self._step.start_anew()
+
+    @torch.no_grad()
+    def _blank_out(self, state: KeptState | None) -> None:
+        if state is not None:
+            state.load_parameters()
+        generator = torch.Generator().manual_seed(0)
+        for one in self._context.parameters():
+            if one.requires_grad and one.dim() > 1 and is_strided(one):
+                noise = torch.randn(one.shape, generator=generator, device='cpu')
+                write_into(one, noise.mul_(_BLANK_SCALE))
+
+
+@contextmanager
+def _without_hooks(optimizer: Any) -> Iterator[None]:
+    """A hook may count the steps, or keep an average of the weights, where no copy reaches."""
+    with ExitStack() as stack:
+        for name in vars(optimizer):
+            if name.endswith(('step_pre_hooks', 'step_post_hooks')):
+                stack.enter_context(patched(optimizer, name, {}))
+        yield
