@@ -19,6 +19,7 @@ from mmoom.oom.monitor import OOMMonitor, needs_another_plan
 from mmoom.oom.plan import Plan
 from mmoom.oom.plan_cache import Load, PlanCache, pixels_of
 from mmoom.oom.planner import first_fitting, level_of, next_level, opening_levels
+from mmoom.oom.rescues.comparisons import compares_samples, stop_message
 from mmoom.oom.rescues.host_calls import HostCalls
 from mmoom.oom.rescues.offload import Offloader
 from mmoom.oom.rescues.recompute import Recomputer
@@ -41,6 +42,7 @@ from mmoom.utils.units import parse_bytes
 
 _SMALLEST_LIMIT = 2**16
 _FIRST_STEPS = 8  # only their sizes are noted, since reading a batch's size takes a while
+_SPLITS_PER_TEST = 64  # a later phase may add a term to the loss
 _COUNTERS = dict(recompute='recomputed_batches', offload='offloaded_batches', split='split_batches')
 
 
@@ -86,6 +88,7 @@ class OOMPolicy(Policy):
         self._cache = PlanCache()
         self._fitted: list[Load] = []  # with the stock step, before memory first ran out
         self._has_run_out = self._is_retrying = self._uses_host_calls = False
+        self._splits = 0
         self._optimizer_has_room: bool | None = None
         with context.journal.optional('read memory use'):
             if excess := budget.shrink_to_limit():
@@ -290,7 +293,19 @@ class OOMPolicy(Policy):
             recipe = recipe.within(applied)
         if plan.parts > 1 or kept is not None:
             recipe = self._measurer.allowing_single_samples(recipe)
-        return self._measurer.weigh(step, recipe) if plan.parts > 1 else recipe
+        if plan.parts == 1:
+            return recipe
+        if self._splits % _SPLITS_PER_TEST == 0:
+            self._stop_if_samples_are_compared(step, recipe, kept)
+        self._splits += 1
+        return self._measurer.weigh(step, recipe)
+
+    def _stop_if_samples_are_compared(
+        self, step: Transaction, recipe: Recipe, kept: Sequence[int] | None
+    ) -> None:
+        rows = range(step.work.batch.size) if kept is None else kept
+        if compares_samples(step, recipe, rows[: -self._peers.highest(-len(rows))[0]]):
+            raise self._context.stop('oom', stop_message(self._context.journal.iteration))
 
     def _leave_out_samples(
         self, step: Transaction, recipe: Recipe, inner: Attempter, failed: Outcome

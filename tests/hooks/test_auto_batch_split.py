@@ -213,3 +213,9 @@ def test_a_loss_whose_normaliser_is_clamped_at_first_keeps_its_scale_later(train
         run = train('toy', [Call(before_train=clamped_at_first), *hooks], optim=optim, **settings)
         gradients[name] = run.runner.message_hub.get_scalar('train/grad_norm').data[0]
     assert gradients['split'][[0, -1]] == pytest.approx(gradients['whole'][[0, -1]], rel=1e-4)
+
+
+@pytest.mark.parametrize('model', ['faster_rcnn', 'detr', 'yolox', 'oriented_rcnn'])
+def test_detectors_with_samplers_and_matchers_are_not_taken_for_contrastive(train, model):
+    run = train(model, [HOOK, AtMost(4)], batch=8, size=64, iters=1)
+    assert run.events('oom', 'split')

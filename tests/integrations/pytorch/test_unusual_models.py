@@ -28,21 +28,6 @@ def require_at_most(most, rows):
         faults.fail_allocation()
 
 
-def test_a_contrastive_loss_is_not_taken_for_one_that_grows_with_the_batch():
-    def update(most):
-        model = nn.Linear(16, 16, bias=False)
-        nn.init.eye_(model.weight)
-
-        def info_nce(rows):
-            require_at_most(most, rows)
-            return F.cross_entropy(model(rows) @ rows.T * 5, torch.arange(len(rows)))
-
-        guard_for(model).step(info_nce, torch.eye(16))
-        return float((model.weight.detach() - torch.eye(16)).norm())
-
-    assert update(4) == pytest.approx(update(16), rel=0.9)
-
-
 def test_a_loaders_list_of_images_and_labels_is_split_by_sample():
     def run(most):
         model = make_model(frozen=True)
