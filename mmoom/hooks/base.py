@@ -10,7 +10,7 @@ from mmengine.runner import Runner
 
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.checkpoint import remember_epoch_start
-from mmoom.integrations.mmengine.ending import Ending
+from mmoom.integrations.mmengine.ending import Ending, is_nested
 from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.session import Session
@@ -35,15 +35,19 @@ class GuardHook(Hook):
 
     def before_run(self, runner: Runner) -> None:
         refuse_other_runners(runner)
+        if is_nested(runner):
+            return
         self.after_run(runner)  # it isn't called after an error
         if _guards_of(runner)[0] is self:
             self._saving = Saving(runner)
             self._cleanup.callback(self._saving.close)
-            self._cleanup.callback(Ending(runner).close)
+            self._cleanup.callback(Ending(runner, self._close_session).close)
 
     def after_run(self, runner: Runner) -> None:
-        self._cleanup.close()
-        self._saving = None
+        if not is_nested(runner):
+            self._close_session()
+            self._cleanup.close()
+            self._saving = None
 
     def before_train(self, runner: Runner) -> None:
         if _guards_of(runner)[0] is not self:
@@ -69,8 +73,7 @@ class GuardHook(Hook):
         if self._session is not None:
             journal_of(runner).iteration = runner.iter
             self._session.step.summarise()
-            self._session.close()
-            self._session = None
+            self._close_session()
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         if self._session is not None:
@@ -79,6 +82,11 @@ class GuardHook(Hook):
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         if _CHECKPOINT_KEY in checkpoint:
             self._loaded = checkpoint.get('meta', {}).get('iter'), checkpoint[_CHECKPOINT_KEY]
+
+    def _close_session(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
 
 
 def options_of(runner: Runner) -> dict[type, Any]:

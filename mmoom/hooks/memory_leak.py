@@ -17,7 +17,7 @@ from mmoom.integrations.mmengine.checkpoint import (
     remember_epoch_start,
     save_rescue_checkpoint,
 )
-from mmoom.integrations.mmengine.ending import Ending
+from mmoom.integrations.mmengine.ending import Ending, is_nested
 from mmoom.integrations.mmengine.runner import journal_of, loop_of, peers_of, roots_of
 from mmoom.integrations.mmengine.safe_loading import accept_own_checkpoints
 from mmoom.leaks.results import ResultsWatch
@@ -26,7 +26,7 @@ from mmoom.memory.process import trim_forked_workers
 from mmoom.oom.policy import OOMOptions
 from mmoom.registry import register
 from mmoom.utils.forward_state import device_of
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import patched_method
 
 
 @register
@@ -49,13 +49,17 @@ class MemoryLeakHook(Hook):
         trim_forked_workers()
 
     def before_run(self, runner: Runner) -> None:
-        accept_own_checkpoints(runner)
+        if is_nested(runner):
+            return
         self.after_run(runner)  # it isn't called after an error
-        if isinstance(runner, Runner) and not _has_guard(runner):
-            self._cleanup.callback(Ending(runner).close)
+        if not _has_guard(runner):
+            accept_own_checkpoints(runner, self._cleanup)
+            if isinstance(runner, Runner):
+                self._cleanup.callback(Ending(runner).close)
 
     def after_run(self, runner: Runner) -> None:
-        self._cleanup.close()
+        if not is_nested(runner):
+            self._cleanup.close()
 
     def before_train(self, runner: Runner) -> None:
         self._watch = LeakWatch(
@@ -75,7 +79,7 @@ class MemoryLeakHook(Hook):
         )
         processor = runner.log_processor
         with_gauges = functools.partial(self._add_gauges, processor.get_log_after_iter)
-        self._cleanup.enter_context(patched(processor, 'get_log_after_iter', with_gauges))
+        self._cleanup.enter_context(patched_method(processor, 'get_log_after_iter', with_gauges))
 
     def before_train_epoch(self, runner: Runner) -> None:
         with journal_of(runner).optional("note the epoch's start"):

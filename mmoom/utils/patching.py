@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator, Mapping
 
@@ -26,6 +27,29 @@ class patched:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._previous)
+
+
+class _StandIn:
+    """A copy or a pickle of its owner gets the method without it, and not the original's."""
+
+    __slots__ = ('__dict__', '_call', '_name', '_owner', '_previous')
+
+    def __init__(self, owner: Any, name: str, call: Callable[..., Any]) -> None:
+        self._owner, self._name, self._call = owner, name, call
+        self._previous = vars(owner).get(name, _ABSENT)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        if self._previous is _ABSENT:  # the copy has no attributes yet, so its class answers
+            return getattr, (self._owner, self._name)
+        return operator.getitem, ([self._previous], 0)
+
+
+def patched_method(owner: Any, name: str, call: Callable[..., Any]) -> patched:
+    """For a patch that lasts while a user's code runs, which may copy or pickle the owner."""
+    return patched(owner, name, _StandIn(owner, name, call))
 
 
 @contextmanager
@@ -65,9 +89,10 @@ class Interception:
             self.disarm()
             return around(method, *args, **kwargs)
 
-        self._patch.enter_context(patched(model, name, intercepted))
+        stand_in = _StandIn(model, name, intercepted)
+        self._patch.enter_context(patched(model, name, stand_in))
         # If it is never called, one that is armed over it must go first, or it would come back.
-        vars(intercepted)['armed_by'] = self
+        vars(stand_in)['armed_by'] = self
         if below := getattr(method, '__dict__', {}).get('armed_by'):
             below._patch.callback(self.disarm)
 

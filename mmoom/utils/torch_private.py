@@ -16,7 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import patched, patched_method
 
 __all__ = ['BatchNorm']
 
@@ -272,6 +272,7 @@ def fetching_through(
     The loader keeps its own, so hooks still find and change them there.
     """
     make = loader._get_iterator
+    replace_around(loader._iterator, around)  # persistent workers outlast a run
 
     def make_iterator() -> Any:
         own = {name: vars(loader)[name] for name in ('dataset', 'collate_fn')}
@@ -284,14 +285,34 @@ def fetching_through(
         around_next(iterator, around)
         return iterator
 
-    return patched(loader, '_get_iterator', make_iterator)
+    return patched_method(loader, '_get_iterator', make_iterator)
 
 
-def around_next(iterator: Any, around: Callable[[Any], Any]) -> None:
-    """Each batch of a loader's iterator becomes `around(a function that fetches the next)`."""
-    # With a strong reference, its workers would stay until the next garbage collection.
-    fetch = weakref.WeakMethod(iterator._next_data)
-    iterator._next_data = lambda: around(fetch())
+class _Next:
+    def __init__(self, iterator: Any, around: Callable[[Any], Any], inner: Any) -> None:
+        # With a strong reference, its workers would stay until the next garbage collection.
+        self._fetch = weakref.WeakMethod(iterator._next_data)
+        self.around, self._inner = around, inner
+
+    def __call__(self) -> Any:
+        fetch = self._fetch()
+        return self.around(fetch if self._inner is None else lambda: self._inner(fetch))
+
+
+def around_next(iterator: Any, around: Callable[[Any], Any], inner: Any = None) -> None:
+    """Each batch of a loader's iterator becomes `around(a function that fetches the next)`.
+
+    `inner` is another such function, which goes inside it and is never replaced.
+    """
+    iterator._next_data = _Next(iterator, around, inner)
+
+
+def replace_around(iterator: Any, around: Callable[[Any], Any]) -> bool:
+    """Return whether the iterator had one from `around_next`."""
+    if not isinstance(fetch := getattr(iterator, '_next_data', None), _Next):
+        return False
+    fetch.around = around
+    return True
 
 
 def redirect(iterator: Any, dataset: Any, collate: Any) -> None:

@@ -22,7 +22,13 @@ from mmoom.integrations.mmengine.validation_samples import (
 )
 from mmoom.nonfinite.policy import SkipOptions
 from mmoom.step.samples import Sample
-from mmoom.utils.torch_private import around_next, fetching_through, redirect, stop_workers
+from mmoom.utils.torch_private import (
+    around_next,
+    fetching_through,
+    redirect,
+    replace_around,
+    stop_workers,
+)
 
 
 class Loaders:
@@ -73,7 +79,8 @@ class Loaders:
 
         around = around if is_tolerant else lambda fetch: fetch()
         self._cleanup.enter_context(fetching_through(loader, dataset, collate, around))
-        if (iterator := started_iterator(loop)) is None:
+        # An earlier `train()` may have guarded it already.
+        if (iterator := started_iterator(loop)) is None or replace_around(iterator, around):
             return
         if loader.num_workers and _starts_alike(loader):
             _rewind(loader)
@@ -81,15 +88,12 @@ class Loaders:
             with torch.random.fork_rng(devices=[]):  # a new iterator draws a seed
                 loop.dataloader_iterator = type(loop.dataloader_iterator)(loader)
             return
+        inner = None
         if not loader.num_workers:
             redirect(iterator, dataset, collate)
         elif is_tolerant:
-            workers, outer = RunningWorkers(loader, iterator, named(loader.collate_fn)), around
-
-            def around(fetch: Callable[[], Any]) -> Any:
-                return outer(lambda: workers.fetch(fetch))
-
-        around_next(iterator, around)
+            inner = RunningWorkers(loader, iterator, named(loader.collate_fn)).fetch
+        around_next(iterator, around, inner)
 
     def _next_training_batch(self, fetch: Callable[[], Any]) -> Any:
         batch, unloaded = fetch_tolerantly(fetch)

@@ -8,7 +8,7 @@ import torch
 from mmengine.runner import Runner
 
 from mmoom.memory.cuda import take_peak_before_resets
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import patched, patched_method
 
 
 def logging_true_peaks(runner: Runner) -> ContextManager[None]:
@@ -26,4 +26,4 @@ def logging_true_peaks(runner: Runner) -> ContextManager[None]:
         with patched(torch.cuda, 'max_memory_allocated', true_peak):
             return get_log(*args, **kwargs)
 
-    return patched(runner.log_processor, 'get_log_after_iter', get_true_log)
+    return patched_method(runner.log_processor, 'get_log_after_iter', get_true_log)

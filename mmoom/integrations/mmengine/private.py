@@ -9,6 +9,12 @@ from mmengine.optim import OptimWrapper
 
 # Each of these methods of CheckpointHook deletes old files, saves, and may move `last_checkpoint`.
 SAVE_REGULAR, SAVE_BEST = '_save_checkpoint', '_save_best_checkpoint'
+# With `published_keys`, this one loads a checkpoint that the run has saved.
+PUBLISH = '_publish_model'
+# What a Runner does between `before_run` and its loop.
+PREPARATIONS = ('_init_model_weights', 'load_or_resume', '_maybe_compile')
+# OneCycleLR's state holds one of these functions.
+ANNEALINGS = ('_annealing_cos', '_annealing_linear')
 
 
 def set_iteration_count(wrapper: OptimWrapper, count: int) -> None:

@@ -10,7 +10,7 @@ import functools
 import hashlib
 import os
 import pickle
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
@@ -18,25 +18,33 @@ import numpy as np
 import torch
 from mmengine.config import ConfigDict
 from mmengine.logging import HistoryBuffer
+from mmengine.optim.scheduler import OneCycleParamScheduler
 from mmengine.runner import Runner
 
+from mmoom.integrations.mmengine.private import ANNEALINGS, PUBLISH
 from mmoom.integrations.mmengine.runner import journal_of
-from mmoom.utils.patching import Interception, patched
+from mmoom.utils.patching import patched, patched_method
 
 _IS_SAFE_BY_DEFAULT = hasattr(torch.serialization, 'get_unsafe_globals_in_checkpoint')
 _DIGESTS = 'mmoom/checkpoints.sha256'
-_STATISTICS = ('min', 'max', 'mean', 'current')
+_STORED_METHODS = (
+    (HistoryBuffer, ('min', 'max', 'mean', 'current')),
+    (OneCycleParamScheduler, ANNEALINGS),
+)
 
 
-def accept_own_checkpoints(runner: Runner) -> None:
-    """Any number of hooks may call it in `before_run`."""
+def accept_own_checkpoints(runner: Runner, cleanup: ExitStack) -> None:
+    """One hook calls it in `before_run`."""
 
-    def around(load_or_resume: Callable[[], None]) -> None:
+    def around(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with patched(torch, 'load', functools.partial(_load, torch.load, Path(runner.work_dir))):
-            load_or_resume()
+            return method(*args, **kwargs)
 
-    if _IS_SAFE_BY_DEFAULT:
-        Interception().arm(runner, 'load_or_resume', around)
+    loaders: list[tuple[Any, str]] = [(runner, 'resume'), (runner, 'load_checkpoint')]
+    loaders += [(hook, PUBLISH) for hook in runner.hooks if hasattr(hook, PUBLISH)]
+    for owner, name in loaders if _IS_SAFE_BY_DEFAULT else ():
+        accepting = functools.partial(around, getattr(owner, name))
+        cleanup.enter_context(patched_method(owner, name, accepting))
 
 
 @contextmanager
@@ -90,13 +98,13 @@ def _data_types() -> list[Any]:
         np.ndarray,
         np.dtype,
         ConfigDict,
-        HistoryBuffer,
-        (_statistic, 'builtins.getattr'),
+        *(owner for owner, _ in _STORED_METHODS),
+        (_stored_method, 'builtins.getattr'),
     ]
 
 
-def _statistic(owner: Any, name: str) -> Any:
-    """A HistoryBuffer stores its methods through `getattr`, which would reach any code at all."""
-    if owner is not HistoryBuffer or name not in _STATISTICS:
+def _stored_method(owner: Any, name: str) -> Any:
+    """A pickle names a method through `getattr`, which would reach any code at all."""
+    if not any(owner is kind and name in names for kind, names in _STORED_METHODS):
         raise pickle.UnpicklingError(f'The file asks for the attribute {name!r} of {owner!r}.')
     return getattr(owner, name)

@@ -25,7 +25,7 @@ from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.integrations.mmengine.safe_loading import accept_own_checkpoints, noting_as_own
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.cuda import release_cached_memory
-from mmoom.utils.patching import Interception, patched
+from mmoom.utils.patching import Interception, patched, patched_method
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _TO_SAVE = (
@@ -53,7 +53,7 @@ class Saving:
         for hook in runner.hooks:
             for name in (SAVE_REGULAR, SAVE_BEST) if isinstance(hook, CheckpointHook) else ():
                 self._wrap(hook, name, functools.partial(self._rotate, hook, name == SAVE_BEST))
-        accept_own_checkpoints(runner)
+        accept_own_checkpoints(runner, self._patches)
         Interception().arm(runner, 'load_or_resume', self._load)
 
     def close(self) -> None:
@@ -61,12 +61,15 @@ class Saving:
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         wrapper = functools.partial(around, getattr(owner, name))
-        self._patches.enter_context(patched(owner, name, wrapper))
+        self._patches.enter_context(patched_method(owner, name, wrapper))
 
     def _rotate(
         self, hook: Any, is_best: bool, save: Callable[..., None], *args: Any, **kwargs: Any
     ) -> None:
         """CheckpointHook deletes old files first, and empties `last_checkpoint` to write it."""
+        if not hasattr(hook, 'file_backend'):  # it is set when training starts
+            save(*args, **kwargs)
+            return
         later = functools.partial(self._remove_later, hook.file_backend.remove)
         self._outdated = {}
         with ExitStack() as stack:

@@ -28,7 +28,7 @@ from mmoom.utils.torch_private import version
 
 
 class Session:
-    """Lasts from `before_train` until `after_train`, or until a step raises an error."""
+    """Lasts from `before_train` until `after_train`, or until an error ends the training."""
 
     def __init__(self, runner: Runner, options: Sequence[Any]) -> None:
         refuse_unguardable(runner)

@@ -17,7 +17,7 @@ from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.nonfinite.checks import non_finite_weights
 from mmoom.utils.forward_state import device_of
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import patched, patched_method
 
 _NAME = 'mmoom_before_val.pth'
 
@@ -26,7 +26,7 @@ def insure_validations(runner: Runner, saving: Saving, cleanup: ExitStack) -> No
     """It is saved first, since a process that is killed can't save anything."""
     if (loop := runner.val_loop) is not None:
         insured = functools.partial(_validate, runner, saving, loop.run)
-        cleanup.enter_context(patched(loop, 'run', insured))
+        cleanup.enter_context(patched_method(loop, 'run', insured))
 
 
 def _validate(runner: Runner, saving: Saving, validate: Callable[[], Any]) -> Any:

@@ -69,3 +69,19 @@ def test_another_file_runs_no_code_even_under_the_name_of_an_own_one(train, tmp_
     with pytest.raises(pickle.UnpicklingError):
         train('toy', ALL_HOOKS, work_dir=tmp_path, **given, **settings(2))
     assert not mark.exists()
+
+
+def test_a_one_cycle_schedule_loads_safely(train):
+    schedule = dict(type='OneCycleLR', eta_max=0.1, total_steps=9, by_epoch=False)
+    first = train('toy', param_scheduler=[dict(schedule)], **settings(1))
+    given = dict(resume=True, load_from=f'{first.runner.work_dir}/epoch_1.pth')
+    resumed = train('toy', ALL_HOOKS[2:], param_scheduler=[schedule], **given, **settings(2))
+    assert resumed.runner.iter == 2
+
+
+@pytest.mark.parametrize('hooks', [ALL_HOOKS, ALL_HOOKS[2:]], ids=['all', 'memory_leak'])
+def test_a_checkpoint_is_published(train, tmp_path, hooks):
+    given = settings(1)
+    given['default_hooks']['checkpoint']['published_keys'] = ['state_dict']
+    train('toy', hooks, work_dir=tmp_path, **given)
+    assert list(tmp_path.glob('epoch_1-*.pth'))
