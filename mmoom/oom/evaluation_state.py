@@ -70,6 +70,11 @@ def metric_state(metric: Any) -> KeptState:
     return KeptState([metric, *modules], roots + _values_of(modules), shallow + _tables_of(modules))
 
 
+def input_state(*inputs: Any) -> KeptState:
+    """A metric may change its batch in place."""
+    return KeptState([], list(inputs))
+
+
 def numbers_in(outputs: Any) -> np.ndarray:
     """A copy of the numbers in some predictions, as one row."""
     found: list[Any] = [np.zeros(0)]

@@ -11,7 +11,7 @@ from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
 from mmoom.oom.evaluation import Evaluator
-from mmoom.oom.evaluation_state import metric_state
+from mmoom.oom.evaluation_state import input_state, metric_state
 from mmoom.step.samples import Sample, as_event
 from mmoom.utils.objects import copy_with
 
@@ -26,9 +26,9 @@ class MetricGuard:
 
     def process(self, metric: Any, process: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         journal = self.journal
-        state = None
+        states = None
         with journal.optional("copy a metric's counts"):
-            state = with_second_try(lambda: metric_state(metric))
+            states = with_second_try(lambda: [metric_state(metric), input_state(args, kwargs)])
         try:
             return process(*args, **kwargs)
         except Exception as error:
@@ -44,10 +44,11 @@ class MetricGuard:
             problem = f'on {", ".join(one.name_and_sizes for one in suspects) or "this batch"}'
         problem = f'The metric {type(metric).__name__} ran out of memory {problem}'
         details: dict[str, Any] = dict(samples=as_event(suspects), error=cause)
-        if state is None or not state.restore():
+        if states is None or not all(state.restore() for state in states):
             message = (
-                f'{problem}. Its counts are too large to put back, so a second try could count a '
-                f'sample twice. Lower the batch size, or let it compute on the CPU: {cause}'
+                f'{problem}. Its counts or its inputs are too large to put back, so a second try '
+                'could count a sample twice, or get it changed. Lower the batch size, or let it '
+                f'compute on the CPU: {cause}'
             )
             raise journal.stop('oom', message, **details)
         try:

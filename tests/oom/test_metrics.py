@@ -121,3 +121,15 @@ def test_a_metric_that_fits_nowhere_stops_with_the_image_and_its_size(tmp_path):
 def test_any_other_error_of_a_metric_is_left_alone(tmp_path):
     with pytest.raises(KeyError, match='absent'):
         validate(tmp_path, [HOOK], lambda _: {}['absent'])
+
+
+class Tempered(Counting):
+    def process(self, data_batch, data_samples):
+        for sample in data_samples:
+            sample['scores'] *= 2
+        super().process(data_batch, data_samples)
+
+
+def test_a_second_try_gets_the_inputs_as_they_were(tmp_path):
+    _, metrics = validate(tmp_path / 'guarded', [HOOK], once(), kind=Tempered)
+    assert metrics == validate(tmp_path / 'stock', [], lambda _: None, kind=Tempered)[1]

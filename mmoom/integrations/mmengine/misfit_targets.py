@@ -17,6 +17,7 @@ from mmoom.integrations.mmengine.validation_samples import validation_samples_of
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.oom.evaluation_state import metric_state
 from mmoom.step.samples import Sample, as_event, listed
+from mmoom.step.snapshot import Snapshot
 
 
 class TargetCheck:
@@ -31,10 +32,11 @@ class TargetCheck:
     ) -> Any:
         journal = journal_of(self._runner, self._phase, batch_idx)
         flaws: dict[int, str] = {}
-        states = []
+        states, inputs = [], None
         with journal.optional('check the sizes of the masks'):
             if not self._takes_any_size and (found := _misfits(data_samples)):
                 metrics = loop_of(self._runner, self._phase).evaluator.metrics
+                inputs = Snapshot.of([data_samples, data_batch], with_large=True)
                 states, flaws = list(map(metric_state, metrics)), found
         try:
             result = process(data_samples=data_samples, data_batch=data_batch)
@@ -54,6 +56,8 @@ class TargetCheck:
         bad = {row: samples[row] for row in flaws}
         for row, sample in bad.items():
             sample.flaws = [f'{flaws[row]}, on which a metric raised {cause!r:.200}']
+        if inputs is not None:  # a metric may have changed them in place
+            inputs.restore()
         is_restored = all(state.restore() for state in states)
         if is_restored and (rest := [row for row in range(len(samples)) if row not in bad]):
             others = [data_samples[row] for row in rest]
