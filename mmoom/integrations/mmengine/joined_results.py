@@ -14,6 +14,7 @@ from typing import Any, Callable, Sequence
 from mmengine.evaluator import BaseMetric, Evaluator
 
 from mmoom.distributed.peers import Peers
+from mmoom.integrations.mmengine.ground_truth import narrowed, needs_every_sample
 from mmoom.step.samples import Sample
 from mmoom.utils.patching import patched
 
@@ -24,7 +25,10 @@ class _Gap:
 
 @dataclass
 class Coverage:
-    """`bad` and `scored` are of all ranks, without padding. `own` has this rank's places."""
+    """`bad` and `scored` are of all ranks, without padding. `own` has this rank's places.
+
+    `positions` are those of the bad samples among all.
+    """
 
     size: int
     bad: list[Sample]
@@ -33,14 +37,18 @@ class Coverage:
     ranks: int
     longest: int
     is_padded: bool
+    positions: list[int]
 
     @classmethod
     def of(cls, everyones: Sequence[Sequence[Sample | None]], size: int, rank: int) -> Coverage:
         rows = zip_longest(*everyones, fillvalue=_Gap)
         places: list[Any] = [place for row in rows for place in row if place is not _Gap]
-        bad = [place for place in places[:size] if place is not None]
+        positions = [at for at, place in enumerate(places[:size]) if place is not None]
+        bad, is_padded = [places[at] for at in positions], len(places) > size
         scored, longest = len(places[:size]) - len(bad), max(map(len, everyones))
-        return cls(size, bad, scored, everyones[rank], len(everyones), longest, len(places) > size)
+        return cls(
+            size, bad, scored, everyones[rank], len(everyones), longest, is_padded, positions
+        )
 
 
 def obstacle_to(coverage: Coverage, evaluator: Any, peers: Peers) -> str | None:
@@ -50,8 +58,14 @@ def obstacle_to(coverage: Coverage, evaluator: Any, peers: Peers) -> str | None:
     if evaluator is None:
         return None
     by_position = "may find its samples by their positions, so it can't do without one"
-    if type(evaluator).evaluate is not Evaluator.evaluate:
+    if getattr(type(evaluator), 'evaluate', None) is not Evaluator.evaluate:
         return f'{type(evaluator).__name__} has its own `evaluate`, which {by_position}'
+    for metric in evaluator.metrics:
+        if peers.highest(needs_every_sample(metric))[0]:  # only rank 0 may have built it
+            return (
+                f'{type(metric).__name__} holds the ground truth of all samples, so it could take '
+                'one that is left out for a miss'
+            )
     loaded = coverage.own.count(None)
     for metric in evaluator.metrics if peers.size > 1 else ():
         if getattr(type(metric), 'evaluate', None) is not BaseMetric.evaluate:
@@ -66,9 +80,11 @@ def obstacle_to(coverage: Coverage, evaluator: Any, peers: Peers) -> str | None:
 
 
 def evaluate_without(coverage: Coverage, evaluator: Any, evaluate: Callable[[int], Any]) -> Any:
-    if coverage.ranks == 1:
-        return evaluate(coverage.scored)
     with ExitStack() as stack:
+        for metric in evaluator.metrics:
+            stack.enter_context(narrowed(metric))
+        if coverage.ranks == 1:
+            return evaluate(coverage.scored)
         for metric in evaluator.metrics:
             if len(metric.results) == coverage.own.count(None):
                 results = iter(list(metric.results))

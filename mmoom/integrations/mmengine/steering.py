@@ -5,14 +5,13 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from typing import Sequence
 
 from mmengine.hooks import CheckpointHook, EarlyStoppingHook, Hook, ParamSchedulerHook
 from mmengine.optim import ReduceOnPlateauParamScheduler
 from mmengine.runner import Runner
 
+from mmoom.integrations.mmengine.joined_results import Coverage
 from mmoom.integrations.mmengine.runner import journal_of, schedulers_of
-from mmoom.step.samples import Sample
 
 # It is kept in the message hub beside the best score, so the two are saved and resumed together.
 _KEY = 'mmoom_scored_samples'
@@ -24,20 +23,26 @@ def steering_hooks(runner: Runner) -> list[Hook]:
     return [hook for hook in runner.hooks if isinstance(hook, kinds)]
 
 
-def is_comparable(runner: Runner, left_out: Sequence[Sample], scored: int) -> bool:
+def is_comparable(runner: Runner, coverage: Coverage | None) -> bool:
     """The first score sets the samples. One of all samples replaces any that lacked some."""
-    hub, now = runner.message_hub, _ALL
-    if left_out:  # without their folders, since a run may resume on another machine
-        names = sorted(os.path.basename(sample.file) for sample in left_out)
-        now = hashlib.sha256(ascii([scored, names]).encode()).hexdigest()
+    hub = runner.message_hub
+    now = _marks_of(coverage) if coverage and coverage.bad else _ALL
     # A run that had no hooks before it was resumed has left nothing out.
     before = hub.runtime_info.get(_KEY, _ALL if _best_keys(runner) else now)
-    if now not in (before, _ALL):
-        return False
-    if now != before:
+    if set(now.split()).isdisjoint(before.split()):
+        if now != _ALL:
+            return False
         _forget_scores(runner)
     hub.update_info(_KEY, now)
     return True
+
+
+def _marks_of(coverage: Coverage) -> str:
+    """Either shows the same samples: paths outlast a shuffle, and positions a move of the data."""
+    paths = [sample.file for sample in coverage.bad]
+    ways = sorted(paths), list(zip(coverage.positions, map(os.path.basename, paths)))
+    texts = (ascii([coverage.scored, way]) for way in ways)
+    return ' '.join(hashlib.sha256(text.encode()).hexdigest() for text in texts)
 
 
 def _best_keys(runner: Runner) -> list[str]:

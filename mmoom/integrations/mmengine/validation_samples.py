@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Callable, Sequence
 from weakref import WeakKeyDictionary
@@ -18,7 +20,7 @@ from mmoom.integrations.mmengine.steering import is_comparable, steering_hooks
 from mmoom.nonfinite.policy import SkipOptions
 from mmoom.step.samples import Sample, as_event
 from mmoom.step.skip_limit import SkipLimit
-from mmoom.utils.patching import Interception
+from mmoom.utils.patching import Interception, patched, patched_method
 
 _COUNT = 'scored_samples'
 _OF_RUNNER: WeakKeyDictionary[Runner, ValidationSamples] = WeakKeyDictionary()
@@ -62,9 +64,9 @@ class ValidationSamples:
         self._limit = SkipLimit(skip.max_consecutive, skip.max_share)
         self._places: list[Sample | None] = []
         self._last_batch = range(0)
-        self._batches, self._has_lost_count = 0, False
+        self._batches, self._most_batches, self._has_lost_count = 0, sys.maxsize, False
         self._coverage: Coverage | None = None
-        self._may_steer = True
+        self._may_steer, self._is_in_hook = True, False
         self._armed = ExitStack()
         _OF_RUNNER[runner] = self
         cleanup.callback(_OF_RUNNER.pop, runner, None)
@@ -74,8 +76,15 @@ class ValidationSamples:
         self.end()
         self._close_batch()
         self.is_counting, self._has_lost_count, self._places, self._batches = True, False, [], 0
-        if (evaluator := getattr(self._runner.val_loop, 'evaluator', None)) is not None:
+        with suppress(AttributeError, TypeError):  # a stream has no length
+            self._most_batches = len(self._runner.val_loop.dataloader)
+        evaluator = getattr(self._runner.val_loop, 'evaluator', None)
+        if hasattr(evaluator, 'evaluate'):
             self._arm(evaluator, 'evaluate', self._evaluate)
+        elif evaluator is not None:  # the loop scores in its own way, so it must get every sample
+            self._has_lost_count = True
+        call_hook = functools.partial(self._call_hook, self._runner.call_hook)
+        self._armed.enter_context(patched_method(self._runner, 'call_hook', call_hook))
         for hook in steering_hooks(self._runner):
             self._arm(hook, 'after_val_epoch', self._steer)
 
@@ -98,23 +107,30 @@ class ValidationSamples:
     def can_leave_out(self, rows: int) -> bool:
         """Is a batch of this many rows the one that was fetched last?"""
         loaded = sum(self._places[place] is None for place in self._last_batch)
-        return self.is_counting and loaded == rows
+        return self.is_counting and not self._has_lost_count and loaded == rows
 
     def _arm(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         interception = Interception()
         interception.arm(owner, name, around)
         self._armed.callback(interception.disarm)
 
+    def _call_hook(self, call_hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A batch that a hook takes from the loader is not scored."""
+        with patched(self, '_is_in_hook', True):
+            return call_hook(*args, **kwargs)
+
     def _loaded_part(self, fetched: Any) -> Any:
         batch, places = without_places(fetched)
         loaded, bad = fetch_tolerantly(lambda: batch)
-        self._has_lost_count |= not places
-        if self._has_lost_count and self.is_counting:
+        is_scored = self.is_counting and not self._is_in_hook
+        if is_scored:  # more batches than the loader has are of more than one pass
+            self._has_lost_count |= not places or self._batches >= self._most_batches
+        if self._has_lost_count and is_scored:
             bad = bad or list(filter(None, self._places))
-        if bad and (self._has_lost_count or not self.is_counting):
+        if bad and (self._has_lost_count or not is_scored):
             message = f"A sample can't be loaded. {account_of(bad)} {CHECK_ADVICE}"
             raise journal_of(self._runner, 'val').stop('data', message, samples=as_event(bad))
-        if self.is_counting:
+        if is_scored:
             self._close_batch()
             self._last_batch = range(len(self._places), len(self._places) + len(places))
             self._places += places
@@ -170,7 +186,7 @@ class ValidationSamples:
         runner, peers = self._runner, peers_of(self._runner)
         journal, loop = journal_of(runner, 'val', self._batches - 1), runner.val_loop
         if not peers.highest(any(self._places))[0]:
-            self._may_steer = is_comparable(runner, [], 0)
+            self._may_steer = is_comparable(runner, None)
             return
         coverage = Coverage.of(peers.gather(self._places), len(loop.dataloader.dataset), peers.rank)
         obstacle = obstacle_to(coverage, getattr(loop, 'evaluator', None), peers)
@@ -178,7 +194,7 @@ class ValidationSamples:
             message = f'Validation stopped, since {obstacle}. {account_of(coverage.bad)}'
             raise journal.stop('data', f'{message} {CHECK_ADVICE}', samples=as_event(coverage.bad))
         self._coverage = coverage
-        self._may_steer = is_comparable(runner, coverage.bad, coverage.scored)
+        self._may_steer = is_comparable(runner, coverage)
         message = f'these scores are of {coverage.scored:,} of the {coverage.size:,} samples.'
         if not self._may_steer:
             message += (

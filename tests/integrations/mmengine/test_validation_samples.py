@@ -1,5 +1,6 @@
 """Scores of a validation that has bad samples."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,10 @@ import torch
 from mmengine.evaluator import Evaluator
 from mmengine.runner import Runner
 from mmengine.structures import PixelData
+from PIL import Image
 
 from mmoom import TrainingStopped
-from tests.support.data import file_name
+from tests.support.data import Rectangles, file_name
 from tests.support.runs import ALL_HOOKS, Call, assert_same, build
 from tests.support.validating import HOOK, OnDisk, Seen, loader, validation
 
@@ -152,3 +154,82 @@ def test_an_error_that_stays_without_that_sample_reaches_the_user(tmp_path):
 
     with pytest.raises(KeyError):
         masked(tmp_path, Buggy()).runner.train()
+
+
+def test_the_other_samples_of_that_batch_come_again_as_they_were(tmp_path):
+    class Shifting(Overlap):
+        def process(self, data_batch, data_samples):
+            for sample in data_samples:
+                sample['pred_sem_seg']['data'] += 1
+                assert sample['pred_sem_seg']['data'].max() == 1
+            super().process(data_batch, data_samples)
+
+    masked(tmp_path, metric := Shifting()).runner.train()
+    assert metric.seen == [[0, 1, 2, 4, 5]]
+
+
+def test_a_batch_that_a_hook_takes_is_not_counted(validations):
+    peek = Call(before_val_epoch=lambda runner: next(iter(runner.val_dataloader)))
+    run = validations([((), 0.5), ((5,), 0.9)], [peek])
+    assert best_epochs(run) == [1] and run.events('data', 'partial_score')[0]['scored'] == 5
+
+
+class InFolders(OnDisk):
+    """Every file has the same base name."""
+
+    def damage(self, *bad):
+        super().damage(*bad)
+        for index in range(self.length):
+            (self.folder / str(index)).mkdir(exist_ok=True)
+            (self.folder / file_name(index)).replace(self.folder / str(index) / 'image.png')
+
+    def __getitem__(self, index):
+        Image.open(self.folder / str(index) / 'image.png').close()
+        return Rectangles.__getitem__(self, index)
+
+
+@pytest.mark.parametrize(('second', 'steers'), [(1, True), (2, False)])
+def test_files_of_one_base_name_are_told_apart_and_may_move(train, tmp_path, second, steers):
+    def damage(runner):
+        dataset = runner.val_dataloader.dataset
+        if runner.epoch == 2:
+            dataset.folder = dataset.folder.rename(tmp_path / 'there')
+        dataset.damage(1 if runner.epoch == 1 else second)
+
+    given = validation(InFolders(tmp_path / 'here', 6), Seen())
+    run = train('toy', [HOOK, Call(before_val=damage)], iters=1, epochs=2, **given)
+    assert [event['steers'] for event in run.events('data', 'partial_score')] == [True, steers]
+
+
+def test_a_metric_with_its_own_ground_truth_gets_no_gaps(train, tmp_path):
+    (dataset := OnDisk(tmp_path, 4)).damage(1)
+    (metric := Seen()).ann_file = 'val.json'
+    with pytest.raises(TrainingStopped, match=rf'Seen holds the ground truth.*{file_name(1)}'):
+        train('toy', [HOOK], iters=1, **validation(dataset, metric))
+
+
+@pytest.mark.parametrize('has_file', [True, False])
+def test_coco_takes_no_left_out_image_for_a_miss(train, tmp_path, has_file):
+    coco = pytest.importorskip('mmdet.evaluation').CocoMetric
+
+    class Perfect(coco):
+        def process(self, data_batch, data_samples):
+            box = [8.0, 8, 40, 40]
+            found = dict(bboxes=torch.tensor([box]), scores=torch.ones(1), labels=torch.tensor([0]))
+            same = dict(ori_shape=(64, 64), pred_instances=found)
+            same.update(instances=[dict(bbox=box, bbox_label=0)])
+            super().process(data_batch, [dict(same, img_id=one['img_id']) for one in data_samples])
+
+    box = dict(category_id=1, bbox=[8, 8, 32, 32], area=1024, iscrowd=0)
+    truth = dict(info={}, images=[dict(id=i) for i in range(4)], categories=[dict(id=1, name='x')])
+    truth.update(annotations=[dict(box, id=i + 1, image_id=i) for i in range(4)])
+    (file := tmp_path / 'val.json').write_text(json.dumps(truth))
+    dataset, metric = OnDisk(tmp_path / 'val', 4), Perfect(str(file) if has_file else None)
+
+    def damage(runner):
+        metric.dataset_meta = dict(classes=['x'])
+        dataset.damage(*[(1,), (), (2,)][runner.epoch - 1])
+
+    given = validation(dataset, metric)
+    run = train('toy', [HOOK, Call(before_val=damage)], iters=1, epochs=3, **given)
+    assert run.runner.message_hub.get_scalar('val/coco/bbox_mAP').data[0].tolist() == [1, 1, 1]
