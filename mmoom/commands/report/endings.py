@@ -7,7 +7,17 @@ from typing import Any, Mapping, NamedTuple
 from mmoom.utils.processes import is_alive
 
 # A crash or a stop on one rank ends the others too, so the likeliest cause comes first.
-_ORDER = ('crashed', 'stopped', 'interrupted', 'running', 'killed', 'unseen', 'unknown', 'finished')
+_ORDER = (
+    'crashed',
+    'stopped',
+    'interrupted',
+    'running',
+    'killed',
+    'unseen',
+    'unknown',
+    'ended',
+    'finished',
+)
 
 
 class Ending(NamedTuple):
@@ -36,9 +46,11 @@ def _described(event: Mapping[str, Any], has_ranks: bool) -> Ending:
         return _without_end(event.get('process', {}), rank)
     is_training, count = event['phase'] == 'train', event['iter']
     when = f'after iteration {count:,}' if count else 'before the first iteration ended'
+    if how == 'finished' and event.get('seen') is False:
+        doubt = "Guard can't see whether the loop was complete, or an error was caught."
+        return Ending('ended', f'Ended {when}. {doubt}')
     if how == 'finished':
-        doubt = ', as far as Guard can tell' * (event.get('seen') is False)
-        return Ending(how, f'Finished {when if is_training else "its evaluation"}{doubt}.')
+        return Ending(how, f'Finished {when if is_training else "its evaluation"}.')
     if how in ('crashed', 'interrupted'):
         when = when if is_training else 'in its evaluation'
         return Ending(how, f'{how.capitalize()}{rank} {when}: {event.get("error", "an error")}')

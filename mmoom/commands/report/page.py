@@ -28,7 +28,7 @@ def render_page(title: str, runs: Sequence[Run], left_out: int = 0) -> bytes:
 
 def _section(run: Run, anchor: str) -> Element:
     section = tag('section', tag('h2', f'Run {run.name}'), note(summary.extent(run)), id=anchor)
-    css = 'verdict' if run.ending.how in ('finished', 'running', 'unknown') else 'stop'
+    css = 'verdict' if run.ending.how in ('finished', 'ended', 'running', 'unknown') else 'stop'
     section.append(tag('p', tag('b', run.ending.sentence), css=css))
     section.extend(map(note, run.left_out))
     section.extend(_what_to_do(run))

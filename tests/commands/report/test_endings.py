@@ -74,6 +74,15 @@ def test_a_crash_while_loading(train, tmp_path):
     assert ending(tmp_path).startswith('Crashed') and 'absent.pth' in ending(tmp_path)
 
 
+@alone_or_together
+def test_a_crash_while_the_weights_are_initialised(tmp_path, hooks):
+    run = runs.build('toy', hooks, work_dir=tmp_path)
+    run.model.init_weights = lambda: {}['pretrained']
+    with pytest.raises(KeyError):
+        run.runner.train()
+    assert ending(tmp_path).startswith('Crashed before the first iteration ended: KeyError')
+
+
 def test_a_test_that_finishes_does_not_hide_the_trainings_crash(tmp_path):
     crash = Call(after_train_iter=raising(KeyError('boom')))
     run = runs.build('toy', [*ALL_HOOKS, crash], work_dir=tmp_path, val=dict(length=2))
@@ -156,11 +165,16 @@ def test_a_guard_records_an_error_until_its_loop_goes_on(tmp_path):
     assert ending(tmp_path).startswith('Still running')
     del guard
     gc.collect()
-    assert ending(tmp_path) == 'Finished after iteration 2, as far as Guard can tell.'
+    assert ending(tmp_path).startswith('Ended after iteration 2.')
 
 
 @pytest.mark.parametrize(
-    ('last_line', 'words'), [('', 'Finished after'), ('{}["iscrowd"]', 'Crashed after iteration 1')]
+    ('last_line', 'words'),
+    [
+        ('', 'Ended after'),
+        ('sys.exit(1)', 'Ended after'),
+        ('{}["iscrowd"]', 'Crashed after iteration 1'),
+    ],
 )
 def test_a_guard_records_how_its_process_ended(tmp_path, last_line, words):
     script = (
