@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import traceback
 from typing import ContextManager, Sequence
 
@@ -40,7 +41,7 @@ class DataPolicy(Policy, Monitor):
         self._error: Exception | None = None
         self._largest = self._steps = 0
         self._has_targets: bool | None = None
-        self._has_masks = False
+        self._has_masks = self._has_said_passed = False
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         contents, doubts = self._look_at(step)
@@ -141,6 +142,7 @@ class DataPolicy(Policy, Monitor):
             trial = trial.within(torch.no_grad)
             outcome = step.attempt(trial.within(self._allowing_one))
         if self._screen and outcome.status is Status.HEALTHY:
+            self._say_passed(step, [one for one in doubts if not self._screen.has_passed(one)])
             self._screen.note_passed(doubts)
         if not any(map(_may_be_from_a_target, outcome.faults)):
             return
@@ -160,6 +162,15 @@ class DataPolicy(Policy, Monitor):
         # An error in a sample that has no such flaw is a bug, which the next attempt raises.
         if self._peers.highest(bool(bad))[0]:
             self._goes_on(self._left_out.leave_out(step, bad), step)
+
+    def _say_passed(self, step: Transaction, new: Sequence[Doubt]) -> None:
+        """Some GPU kernels take any label, and treat an unknown one as background."""
+        doubt = next((one for one in new if one.is_a_class), None)
+        if doubt is not None and not self._has_said_passed:
+            self._has_said_passed, samples = True, step.samples()
+            name = samples[doubt.row].name if doubt.row < len(samples) else 'the batch'
+            message = f'{name} has {doubt.words}. The model takes that, so it trains as usual.'
+            self._journal.say(message, logging.WARNING)
 
     def _is_telling(self, doubt: Doubt) -> bool:
         assert self._screen is not None

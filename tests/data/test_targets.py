@@ -8,7 +8,7 @@ from mmengine.structures import PixelData
 from torch import nn
 
 from mmoom import TrainingStopped
-from tests.support import faults, syncs
+from tests.support import devices, faults, syncs
 from tests.support.bad_data import Without
 from tests.support.data import file_name
 from tests.support.runs import Call, assert_same
@@ -106,6 +106,7 @@ def test_a_label_of_no_class_that_the_model_ignores_trains_and_hides_no_other(tr
         run.weights, counted(train, [Without(40)], transforms, model, iters=15, batch=3).weights
     )
     assert [event['iter'] for event in run.events('data', 'leave_out')] == [14]
+    assert run.log.count('has the label 99 (the classes are 0 to 2). The model takes that') == 1
 
 
 @pytest.mark.parametrize('at', [0, 2])
@@ -159,8 +160,10 @@ def test_bad_labels_and_nan_count_towards_one_limit(train):
 @pytest.mark.parametrize('model', ['retinanet', 'yolov7', 'oriented_rcnn'])
 def test_detectors_go_on_without_a_sample_whose_label_is_too_high(train, model):
     run = train(model, [HOOK], iters=1, size=64, dataset=dict(transforms=[labelled(9, 1)]))
-    (event,) = run.events('data', 'leave_out')
-    assert f'{file_name(1)} has the label 9' in event['message']
+    # mmcv's focal loss takes any label on a GPU, so there the sample trains as in the stock run.
+    is_taken = model == 'retinanet' and devices.name() != 'cpu'
+    assert len(run.events('data', 'leave_out')) == (not is_taken)
+    assert f'{file_name(1)} has the label 9' in run.log
     assert run.runner.message_hub.get_scalar('train/loss').current() > 0
 
 

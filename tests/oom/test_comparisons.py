@@ -102,7 +102,7 @@ def step(criterion, folder, room, norm=nn.Identity):
             fail_allocation()
         return criterion(model(a), model(b), labels)
 
-    guard_for(model, log_dir=folder).step(loss, *torch.randn(2, 16, 8), torch.arange(16) % 4)
+    guard_for(model, log_dir=folder).step(loss, *torch.randn(2, 16, 8), torch.arange(4).repeat(4))
 
 
 @pytest.mark.parametrize('name', COMPARING)
