@@ -207,17 +207,14 @@ def soak(folder, model, ddp, counts):
             hooks.append(
                 faults.Inject(module, {iteration}, faults.to_nan, backward=True, rank=rank)
             )
-        elif kind != 'nan':
+        elif kind == 'nan':  # a fault of the rank, so that no sample is left out for it
+            hooks.append(faults.Inject(module, {iteration}, faults.to_nan, rank=rank))
+        else:
             failure = dict(backward=kind == 'backward', times=1, rank=rank)
             hooks.append(faults.Inject(module, {iteration}, faults.fail_allocation, **failure))
-    dataset = dict(
-        faults={sample_of(i, rank): 'nan' for i, (kind, rank) in everything if kind == 'nan'}
-    )
     bad = {i for i, (kind, _) in everything if kind in ('nan', 'gradient')}
     settings = dict(iters=200, size=8, log_level='ERROR')
-    run = train(
-        folder, model, [*ALL_HOOKS, *hooks], ddp, dataset=dataset, **settings, **window(counts)
-    )
+    run = train(folder, model, [*ALL_HOOKS, *hooks], ddp, **settings, **window(counts))
     assert {event['iter'] - 1 for event in run.events('non_finite', 'skip')} == bad
     assert len(run.events('oom')) > 15 < len(bad)
     reference = [WithoutDDP(), faults.Omit(bad)]
