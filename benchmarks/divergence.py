@@ -33,19 +33,22 @@ class Readings(Hook):
     def __init__(self) -> None:
         self.losses: list[float] = []
         self.norms: list[float] = []
+        self._norm = 0.0
 
     def before_train(self, runner: Any) -> None:
         wrapper, step = runner.optim_wrapper, runner.optim_wrapper.step
 
         def measured_step() -> None:
             norms = [p.grad.norm() for p in runner.model.parameters() if p.grad is not None]
-            self.norms.append(float(torch.stack(norms).norm()))
+            self._norm = float(torch.stack(norms).norm())  # a trial update comes here too
             step()
 
         wrapper.step = measured_step
 
     def after_train_iter(self, runner: Any, outputs: Any, **_: Any) -> None:
-        self.losses += [float(outputs['loss'])] if outputs else []
+        if outputs:
+            self.losses.append(float(outputs['loss']))
+            self.norms.append(self._norm)
 
 
 class Upsets(Hook):
