@@ -40,7 +40,7 @@ class FileWatch:
         self.opened: set[str] = set()
         self.progress = 0
         self._failure = failure
-        self._failing_lines = {} if failure is None else _pipeline_lines(failure)
+        self._failing_lines = {} if failure is None else dict(_in_the_pipeline(_frames_of(failure)))
         self._path = self._substitute = ''
         self._is_opened = False
         self._most_progress = sys.maxsize
@@ -120,24 +120,26 @@ def _calls_up_from(frame: FrameType) -> Iterator[Line]:
 
 def lines_of(error: BaseException) -> tuple[list[Line], list[Line]]:
     """The lines that led to it: the dataset's own, and those in the library that raised it."""
-    lines = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    frames = list(zip(packages_of(error), lines))
-    frames = [one for one in frames if one[0] != 'mmoom']
+    frames = _frames_of(error)
     own = len(frames)
     library = frames[-1][0] if frames and not is_users(frames[-1][0]) else None
     while own and frames[own - 1][0] == library != frames[0][0]:
         own -= 1
-    return [line for _, line in frames[:own]], [line for _, line in frames[own:]]
+    return _in_the_pipeline(frames[:own]), [line for _, line in frames[own:]]
 
 
-def _pipeline_lines(error: BaseException) -> dict[CodeType, int]:
-    """Where each function failed, but for libraries', whose path depends on the file's bytes."""
-    frames = zip(packages_of(error), traceback.walk_tb(error.__traceback__))
-    return {
-        frame.f_code: line
-        for package, (frame, line) in frames
-        if is_users(package) or (package.startswith('mm') and package != 'mmoom')
-    }
+def _frames_of(error: BaseException) -> list[tuple[str, Line]]:
+    lines = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return [one for one in zip(packages_of(error), lines) if one[0] != 'mmoom']
+
+
+def _in_the_pipeline(frames: list[tuple[str, Line]]) -> list[Line]:
+    """The way through other libraries depends on the file's bytes, or on the timing of threads."""
+    return [
+        line
+        for package, line in frames
+        if package == frames[0][0] or package.startswith('mm') or is_users(package)
+    ]
 
 
 def packages_of(error: BaseException) -> list[str]:

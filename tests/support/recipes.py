@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from mmengine.logging import MessageHub
 from mmengine.model import BaseModel
 from mmengine.registry import OPTIMIZERS
 from torch import nn
@@ -142,6 +143,13 @@ class Consistent(Network):
         return dict(loss=F.mse_loss(first, second))
 
 
+class WarmingUp(Network):
+    def forward(self, **batch):
+        hub = MessageHub.get_current_instance()
+        hub.update_info('steps', steps := hub.runtime_info.get('steps', 0) + 1)
+        return dict(loss=super().forward(**batch)['loss'] * min(steps / 150, 1))
+
+
 class OnImages(Network):
     def forward(self, inputs, targets, **_):
         return super().forward(inputs.mean(1), targets)
@@ -224,6 +232,7 @@ HEALTHY = {
         images(lambda at: torch.tensor([1 + 29 * (at % 15 == 14), 1, 1, 1]).view(4, 1, 1)),
         model=OnImages,
     ),
+    'a model that counts in the message hub': Recipe(rare_task, model=WarmingUp),
     'pruning': Recipe(hooks=[at(80, _prune)]),
     'weight clipping': Recipe(rare_task, hooks=[at(range(160), _clip)]),
 }

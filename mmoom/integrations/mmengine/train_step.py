@@ -52,6 +52,8 @@ class TrainStep(Work):
             map(_is_mmengines_own, (self.train_step, self.wrapper.update_params))
         )
         self._count = self.wrapper.inner_count
+        self._hub_info = MessageHub.get_current_instance().runtime_info  # a model may count there
+        self._info_before = dict(self._hub_info)
         self._logged: list[tuple[Part, dict[str, Any]]] = []
 
     def run(self, part: Part, attempt: Attempt) -> Any:
@@ -118,6 +120,8 @@ class TrainStep(Work):
 
     def forget(self) -> None:
         set_iteration_count(self.wrapper, self._count)
+        self._hub_info.clear()
+        self._hub_info.update(self._info_before)
         self._logged.clear()
         self.batch.forget()
 

@@ -24,7 +24,7 @@ from mmoom.utils.torch_private import BatchNorm
 
 _MOST_ALONE = 32
 _FOLLOWED = 8  # a miner needs several samples to find any pair
-_ROUNDING = 1e-3
+_ROUNDING = 1e-5
 
 
 def compares_samples(step: Transaction, recipe: Recipe, rows: Sequence[int]) -> bool:
