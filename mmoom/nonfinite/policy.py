@@ -89,7 +89,7 @@ class NonFinitePolicy(Policy):
             self._skip_limit.add(lost=False)
             self._scaler.after(outcome)
             self._culprits.note_trained()
-            if self._needs_a_control:
+            if self._needs_a_control:  # only once, since looking waits for the device
                 self._needs_a_control = False
                 self._search.note_sound(step.samples())
         elif outcome.status in _NON_FINITE:
@@ -187,7 +187,6 @@ class NonFinitePolicy(Policy):
             return Outcome(recipe, Status.BAD_DATA, bad_rows=bad)
         report = self._report(failed, samples, origin)
         step.blamed_rank, account = report.ranks[0], report.account() + in_fp32
-        self._needs_a_control = self._skip_limit.total < WHOLE_SKIPS
         self._skip_limit.add(lost=True)
         self._had_flaws.append(bool(report.flawed))
         self._files.update(sample.file for sample in report.suspects if sample.is_named)
