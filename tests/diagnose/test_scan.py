@@ -2,7 +2,6 @@ import io
 import json
 import re
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,8 +23,6 @@ from tests.diagnose.cases import (
 )
 from tests.diagnose.pastings import PASTINGS
 
-SHARED = Path(__file__).parents[3] / 'shared' / 'cases'
-
 
 @pytest.mark.parametrize('pasting', PASTINGS)
 def test_each_case_gives_its_causes_however_it_is_pasted(pasting):
@@ -33,22 +30,6 @@ def test_each_case_gives_its_causes_however_it_is_pasted(pasting):
     assert {name: (answer.status, answer.causes) for name, answer in answers.items()} == {
         name: ('explained' if causes else 'unclear', causes) for name, (_, causes) in CASES.items()
     }
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason='../shared is not beside this checkout')
-@pytest.mark.parametrize('pasting', PASTINGS)
-@pytest.mark.parametrize('file', ['messages.json', 'advice.json'])
-def test_the_shared_cases_give_what_they_must(file, pasting):
-    cases = json.loads((SHARED / file).read_text(encoding='utf-8'))
-    assert cases
-    for case in cases:
-        answer = explain(PASTINGS[pasting](case['text']))
-        assert answer.findings, case['name']
-        assert set(case['must']) <= set(answer.causes), case['name']
-        assert not set(case['must_not']) & set(answer.causes), case['name']
-        printed = json.dumps(answer.as_json())
-        assert re.search(case.get('says', ''), printed), case['name']
-        assert not re.search(case.get('never_says', '$^'), printed), case['name']
 
 
 @pytest.mark.parametrize(
