@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import traceback
-from typing import ContextManager, Sequence
+from typing import ContextManager, Mapping, Sequence
 
 import torch
 
@@ -18,7 +18,7 @@ from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.policy import NOTHING, Attempter, Monitor, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.sample_search import SampleSearch
-from mmoom.step.samples import Contents
+from mmoom.step.samples import Contents, Sample
 from mmoom.step.transaction import Transaction
 
 _STEPS_WITHOUT_TARGETS = 50
@@ -57,9 +57,7 @@ class DataPolicy(Policy, Monitor):
             was_held, self._holds_back = self._holds_back, False
             if outcome.status is Status.BAD_DATA:
                 is_held, is_incomplete = self._peers.highest(was_held, bool(unloaded))
-                if is_incomplete and self._goes_on(
-                    self._left_out.leave_out(step, {}, unloaded), step
-                ):
+                if is_incomplete and self._leave_out(step, {}, unloaded):
                     doubts = self._look_at(step)[1]
                 if is_held and not self._is_lost:
                     self._test_doubts(step, doubts)
@@ -127,10 +125,13 @@ class DataPolicy(Policy, Monitor):
             message = messages.no_targets(self._steps, names, self._has_masks)
             self._journal.record('data', 'warn', message, cause='no_targets')
 
-    def _goes_on(self, has_a_batch: bool, step: Transaction) -> bool:
-        self._is_lost = not has_a_batch
+    def _leave_out(
+        self, step: Transaction, bad: Mapping[int, Sequence[str]], unloaded: Sequence[Sample] = ()
+    ) -> bool:
+        """Returns whether a batch remains to train on."""
+        self._is_lost = not self._left_out.leave_out(step, bad, unloaded)
         self._is_short = step.work.batch.size == 1 < self._largest
-        return has_a_batch
+        return not self._is_lost
 
     def _test_doubts(self, step: Transaction, doubts: Sequence[Doubt]) -> None:
         """A forward pass with checked indices decides. On CUDA, a bad one ruins the process."""
@@ -161,7 +162,7 @@ class DataPolicy(Policy, Monitor):
             self._screen.note_failed([doubt for doubt in doubts if doubt.row in bad])
         # An error in a sample that has no such flaw is a bug, which the next attempt raises.
         if self._peers.highest(bool(bad))[0]:
-            self._goes_on(self._left_out.leave_out(step, bad), step)
+            self._leave_out(step, bad)
 
     def _say_passed(self, step: Transaction, new: Sequence[Doubt]) -> None:
         """Some GPU kernels take any label, and treat an unknown one as background."""
@@ -192,7 +193,7 @@ class DataPolicy(Policy, Monitor):
                 recipe, is_allowed = recipe.within(self._allowing_one), True
             else:
                 bad = self._rejected(step, outcome) if bad is None else bad
-                if not self._goes_on(self._left_out.leave_out(step, bad), step):
+                if not self._leave_out(step, bad):
                     break
             self._error, outcome = None, inner(recipe)
         if is_allowed and outcome.done:

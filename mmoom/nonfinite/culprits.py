@@ -21,7 +21,9 @@ class Culprits:
         self._search = search
         self._in_vain, self._has_trained = 0, False
 
-    def note_trained(self) -> None:
+    def note_trained(self, step: Transaction) -> None:
+        if not self._has_trained:  # only once, since looking waits for the device
+            self._search.note_sound(step.samples())
         self._in_vain, self._has_trained = 0, True
 
     def blame(

@@ -58,7 +58,7 @@ class NonFinitePolicy(Policy):
     key = 'skips'
 
     def __init__(self, context: RunContext, options: SkipOptions, search: SampleSearch) -> None:
-        self._search, self._culprits, self._needs_a_control = search, Culprits(search), True
+        self._search, self._culprits = search, Culprits(search)
         self._skip_limit = SkipLimit(options.max_consecutive, options.max_share)
         self._context = context
         self._journal = context.journal
@@ -88,10 +88,7 @@ class NonFinitePolicy(Policy):
         if outcome.done:
             self._skip_limit.add(lost=False)
             self._scaler.after(outcome)
-            self._culprits.note_trained()
-            if self._needs_a_control:  # only once, since looking waits for the device
-                self._needs_a_control = False
-                self._search.note_sound(step.samples())
+            self._culprits.note_trained(step)
         elif outcome.status in _NON_FINITE:
             return self._recover(step, recipe, inner, outcome)
         return outcome

@@ -27,7 +27,7 @@ class LoggedValues:
             names = self._logged[-1][1]
         self._logged.append((self._runner.iter + 1, names))
         for name, rates in self._runner.optim_wrapper.get_lr().items() if lr_scale != 1 else ():
-            if (history := self._runner.message_hub.log_scalars.get(f'train/{name}')) is not None:
+            if (history := self._history_of(name)) is not None:
                 values, counts = history.data
                 self._replace(name, np.append(values[:-1], rates[0] * lr_scale), counts)
 
@@ -37,7 +37,7 @@ class LoggedValues:
         while self._logged and self._logged[-1][0] >= iteration:
             counts.update(self._logged.pop()[1])
         for name, count in counts.items():
-            if (history := self._runner.message_hub.log_scalars.get(f'train/{name}')) is not None:
+            if (history := self._history_of(name)) is not None:
                 self._replace(name, *(column[:-count] for column in history.data))
         self._norms = self._values_of('grad_norm')
 
@@ -49,5 +49,8 @@ class LoggedValues:
 
     def _values_of(self, name: str) -> Any:
         """Each update of a history makes a new array."""
-        history = self._runner.message_hub.log_scalars.get(f'train/{name}')
+        history = self._history_of(name)
         return None if history is None else history.data[0]
+
+    def _history_of(self, name: str) -> HistoryBuffer | None:
+        return self._runner.message_hub.log_scalars.get(f'train/{name}')
