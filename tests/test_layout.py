@@ -49,10 +49,3 @@ def test_each_part_imports_only_from_rows_below_it():
 def test_no_module_imports_a_toolbox():
     imported = {name.split('.')[0] for path in PACKAGE.rglob('*.py') for name in imports_of(path)}
     assert {name for name in imported if name.startswith('mm')} == {'mmengine', 'mmoom'}
-
-
-def test_the_import_that_the_first_releases_example_showed_still_works():
-    from mmoom.fit.meter import TensorMeter
-    from mmoom.memory import tensor_meter
-
-    assert TensorMeter is tensor_meter.TensorMeter

@@ -1,1 +1,0 @@
-"""The first release showed this path in an example, so it stays."""
