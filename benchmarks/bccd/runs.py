@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmoom.events import read_events
+from mmoom.events.file import read_events
 from tools import stacks
 
 

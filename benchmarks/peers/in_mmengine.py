@@ -12,7 +12,7 @@ from mmengine.runner import Runner, turn_on_activation_checkpointing
 from torch import nn
 
 from benchmarks.peers.task import BATCH, POISONED_BATCH, Task
-from mmoom.events import read_events
+from mmoom.events.file import read_events
 from mmoom.memory.allocation_errors import is_out_of_memory
 from tests.support import faults, runs
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Callable, Hashable, Iterator, Tuple
 
-from mmoom.utils.objects import is_users
+from mmoom.rollback.objects import is_users
 from mmoom.utils.patching import patched
 
 _STANDARD_LIBRARY = sysconfig.get_path('stdlib')

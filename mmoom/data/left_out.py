@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from typing import Mapping, Sequence
 
+from mmoom.batch.samples import Sample, as_event
 from mmoom.data import messages
 from mmoom.data.limit import SampleLimit
 from mmoom.data.short_batches import ShortBatches
 from mmoom.step.context import RunContext
 from mmoom.step.sample_search import SampleSearch
-from mmoom.step.samples import Sample, as_event
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
 

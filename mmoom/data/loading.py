@@ -8,9 +8,9 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 
+from mmoom.batch.samples import Sample
 from mmoom.data.files import FileTest, neighbours
-from mmoom.step.samples import Sample
-from mmoom.utils.forward_state import RandomState
+from mmoom.rollback.forward_state import RandomState
 
 _HOST = torch.device('cpu')
 

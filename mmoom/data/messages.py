@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from mmoom.step.samples import Sample, listed
+from mmoom.batch.samples import Sample
+from mmoom.utils.text import listed
 
 CHECK_ADVICE = '`mmoom check CONFIG` lists all such samples, and how to fix them.'
 DROP_LAST = (

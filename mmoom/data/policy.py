@@ -9,6 +9,7 @@ from typing import ContextManager, Mapping, Sequence
 
 import torch
 
+from mmoom.batch.samples import Contents, Sample
 from mmoom.data import complaints, messages
 from mmoom.data.index_checks import IndexChecks
 from mmoom.data.left_out import LeftOut
@@ -18,7 +19,6 @@ from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.policy import NOTHING, Attempter, Monitor, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.sample_search import SampleSearch
-from mmoom.step.samples import Contents, Sample
 from mmoom.step.transaction import Transaction
 
 _STEPS_WITHOUT_TARGETS = 50

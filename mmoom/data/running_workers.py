@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 
 from mmoom.data.loading import Collate, TolerantDataset, fetch_tolerantly
-from mmoom.utils.forward_state import RandomState
+from mmoom.rollback.forward_state import RandomState
 from mmoom.utils.torch_private import recorded_indices
 
 

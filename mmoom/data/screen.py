@@ -7,8 +7,8 @@ from typing import Hashable, Iterator, NamedTuple, Sequence
 
 from torch import nn
 
+from mmoom.batch.samples import HostTargets
 from mmoom.data import boxes, classes
-from mmoom.step.samples import HostTargets
 
 # After so many batches that ran with a kind of doubtful target, the model is known to take it.
 _TRIALS = 10

@@ -8,13 +8,13 @@ from typing import Sequence
 
 import torch
 
+from mmoom.batch.base import Part
 from mmoom.data.index_checks import IndexChecks
 from mmoom.distributed import traffic
 from mmoom.step.context import RunContext
 from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.recipe import Recipe, Status, Until
 from mmoom.step.transaction import Transaction
-from mmoom.step.work import Part
 
 
 class ShortBatches:

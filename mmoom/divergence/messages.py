@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
+from mmoom.batch.samples import Sample, as_event
 from mmoom.divergence.history import Spike
-from mmoom.step.samples import Sample, as_event, listed
+from mmoom.utils.text import listed
 
 
 class RankReport(NamedTuple):

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mmoom.batch.samples import Sample
 from mmoom.divergence.history import FEWEST, History, Spike
 from mmoom.divergence.messages import RankReport, SpikeReport, describe_harm
 from mmoom.divergence.monitor import MEASURES
@@ -18,7 +19,6 @@ from mmoom.step.context import RunContext
 from mmoom.step.policy import Attempter, Monitor
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.sample_search import WHOLE_SKIPS, SampleSearch
-from mmoom.step.samples import Sample
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
 from mmoom.utils.patching import patched

@@ -16,7 +16,7 @@ from mmoom.memory.allocation_errors import with_second_try
 from mmoom.nonfinite.checks import non_finite_weights
 from mmoom.step.context import RunContext
 from mmoom.step.policy import run_checks
-from mmoom.step.samples import listed
+from mmoom.utils.text import listed
 
 _TOO_HIGH_TO_KEEP = 2
 _MOST_INTERVALS_WAITED = 10

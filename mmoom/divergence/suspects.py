@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from mmoom.step.samples import Sample
+from mmoom.batch.samples import Sample
 
 # A 12-bit image has 16 times the values of an 8-bit one, and a 16-bit image 257 times.
 _BEYOND_8_BITS, _BEYOND_FLOATS = 15, 100

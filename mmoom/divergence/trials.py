@@ -19,12 +19,12 @@ from mmoom.divergence.kept_states import KeptState, Parameters
 from mmoom.memory.host_copies import copy_to_host
 from mmoom.memory.host_limits import share_of_free_memory
 from mmoom.nonfinite.checks import non_finite_weights
+from mmoom.rollback.forward_state import RandomState
+from mmoom.rollback.objects import reachable
+from mmoom.rollback.snapshot import Snapshot
 from mmoom.step.policy import Attempter
 from mmoom.step.recipe import Recipe, Status, Until
-from mmoom.step.snapshot import Snapshot
 from mmoom.step.transaction import Transaction
-from mmoom.utils.forward_state import RandomState
-from mmoom.utils.objects import reachable
 from mmoom.utils.patching import patched
 from mmoom.utils.tensors import bytes_of, is_strided, write_into
 

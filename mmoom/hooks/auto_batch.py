@@ -18,7 +18,7 @@ from mmoom.oom.evaluation import Evaluator
 from mmoom.oom.metrics import MetricGuard
 from mmoom.oom.policy import OOMOptions
 from mmoom.registry import register
-from mmoom.utils.forward_state import device_of
+from mmoom.utils.models import device_of
 from mmoom.utils.patching import Interception
 
 

@@ -25,7 +25,7 @@ from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
 from mmoom.memory.process import trim_forked_workers
 from mmoom.oom.policy import OOMOptions
 from mmoom.registry import register
-from mmoom.utils.forward_state import device_of
+from mmoom.utils.models import device_of
 from mmoom.utils.patching import patched_method
 
 

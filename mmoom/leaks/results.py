@@ -6,7 +6,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 import torch
 
-from mmoom.journal import Journal
+from mmoom.events.journal import Journal
 from mmoom.leaks.holders import growing_holders
 from mmoom.leaks.object_sizes import ObjectSizes, measure_object_sizes
 from mmoom.memory.cuda import CudaMemory

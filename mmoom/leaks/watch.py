@@ -9,7 +9,7 @@ from typing import Any, Callable, Literal, Mapping
 import torch
 
 from mmoom.distributed.peers import Peers
-from mmoom.journal import Journal
+from mmoom.events.journal import Journal
 from mmoom.leaks.detector import MIB, Detector
 from mmoom.leaks.gauges import Gauges
 from mmoom.leaks.messages import Finding

@@ -19,7 +19,7 @@ from mmoom.step.context import RunContext
 from mmoom.step.gradient_norm import GradientNorm
 from mmoom.step.policy import Check, Monitor
 from mmoom.step.recipe import Fault, Loss, Status
-from mmoom.utils.forward_state import autocast_dtype
+from mmoom.utils.models import autocast_dtype
 from mmoom.utils.tensors import (
     floats_in,
     gradients_of,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Sequence
 
+from mmoom.batch.base import Part
+from mmoom.batch.samples import Sample
 from mmoom.nonfinite.messages import effect_of
 from mmoom.step.recipe import Outcome, Status, Until
 from mmoom.step.sample_search import Findings, SampleSearch
-from mmoom.step.samples import Sample
 from mmoom.step.transaction import Transaction
-from mmoom.step.work import Part
 
 # After so many searches in a row in which no sample ran well, the fault is not in the samples.
 _MOST_IN_VAIN = 3

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mmoom.utils.autograd import SAFE_DEPTH, nodes_behind
-from mmoom.utils.forward_state import eager_modules
+from mmoom.utils.models import eager_modules
 from mmoom.utils.tensors import floats_in
 from mmoom.utils.trees import tensors_in
 

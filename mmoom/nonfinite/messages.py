@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
+from mmoom.batch.samples import Sample, as_event
 from mmoom.nonfinite.first_bad_module import Origin
 from mmoom.step.recipe import Fault
-from mmoom.step.samples import Sample, as_event, listed
+from mmoom.utils.text import listed
 
 TOO_LARGE = 'so large that squaring overflows'
 

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mmoom.batch.samples import Sample
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.nonfinite.checks import BufferCheck, NonFiniteMonitor, non_finite_weights
 from mmoom.nonfinite.culprits import Culprits
@@ -17,9 +18,9 @@ from mmoom.step.context import RunContext
 from mmoom.step.policy import Attempter, Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.sample_search import WHOLE_SKIPS, SampleSearch
-from mmoom.step.samples import Sample, listed
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
+from mmoom.utils.text import listed
 
 # Finding the first bad module takes another pass. These limits keep that to 1% more work.
 _FREE_PROBES = 5

@@ -9,15 +9,16 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from mmoom.journal import Journal
+from mmoom.batch.samples import Sample, as_event
+from mmoom.events.journal import Journal
 from mmoom.nonfinite.checks import non_finite_weights
 from mmoom.nonfinite.first_bad_module import Origin
 from mmoom.nonfinite.messages import FaultReport, RankReport
 from mmoom.step.recipe import Fault, Status
-from mmoom.step.samples import Sample, as_event, listed
-from mmoom.utils.forward_state import device_of, eager_modules
+from mmoom.utils.models import device_of, eager_modules
 from mmoom.utils.patching import wrapped_forwards
 from mmoom.utils.tensors import floats_in
+from mmoom.utils.text import listed
 from mmoom.utils.torch_private import hook_tables
 
 _DEPTH = 2

@@ -10,7 +10,9 @@ from typing import Any, Sequence
 import torch
 from torch import nn
 
-from mmoom.journal import Journal
+from mmoom.batch.base import Batch, Part
+from mmoom.batch.samples import as_event
+from mmoom.events.journal import Journal
 from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.memory.budget import budget_for
 from mmoom.memory.cuda import release_cached_memory
@@ -20,10 +22,8 @@ from mmoom.oom.explain import explain_out_of_memory
 from mmoom.oom.plan_cache import Load, PlanCache
 from mmoom.oom.planner import candidates, level_of
 from mmoom.oom.rescues.run_on_cpu import moved_to
-from mmoom.step.samples import as_event
-from mmoom.step.snapshot import Snapshot
-from mmoom.step.work import Batch, Part
-from mmoom.utils.forward_state import device_of
+from mmoom.rollback.snapshot import Snapshot
+from mmoom.utils.models import device_of
 from mmoom.utils.units import format_bytes
 
 

@@ -8,9 +8,9 @@ from typing import Any, Iterable
 import numpy as np
 from torch import Tensor, nn
 
-from mmoom.step.snapshot import Snapshot
-from mmoom.utils.fingerprints import fingerprints
-from mmoom.utils.objects import can_change, is_a, reachable
+from mmoom.rollback.fingerprints import fingerprints
+from mmoom.rollback.objects import can_change, is_a, reachable
+from mmoom.rollback.snapshot import Snapshot
 from mmoom.utils.tensors import is_small
 from mmoom.utils.torch_private import module_tables, own_attributes
 

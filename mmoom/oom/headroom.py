@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 
-from mmoom.journal import Journal
+from mmoom.batch.base import Batch
+from mmoom.events.journal import Journal
 from mmoom.memory.budget import Budget
-from mmoom.step.work import Batch
 from mmoom.utils.units import format_bytes
 
 # By then the optimizer has its state, and cuDNN has tried its algorithms.

@@ -6,15 +6,16 @@ import logging
 import math
 from typing import Any, NamedTuple, Sequence
 
+from mmoom.batch.base import Part
+from mmoom.batch.samples import Sample, as_event
 from mmoom.errors import TrainingStopped
 from mmoom.oom.explain import explain_out_of_memory
 from mmoom.oom.plan import Plan
 from mmoom.oom.rescues.host_calls import HostRun
 from mmoom.step.context import RunContext
 from mmoom.step.recipe import Outcome, Status
-from mmoom.step.samples import Sample, as_event, listed
 from mmoom.step.transaction import Transaction
-from mmoom.step.work import Part
+from mmoom.utils.text import listed
 from mmoom.utils.torch_private import BatchNorm
 from mmoom.utils.units import format_bytes
 

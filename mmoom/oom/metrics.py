@@ -6,14 +6,14 @@ import logging
 from dataclasses import dataclass
 from typing import Any, Callable
 
-from mmoom.journal import Journal
+from mmoom.batch.samples import Sample, as_event
+from mmoom.events.journal import Journal
 from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
 from mmoom.oom.evaluation import Evaluator
 from mmoom.oom.evaluation_state import input_state, metric_state
-from mmoom.step.samples import Sample, as_event
-from mmoom.utils.objects import copy_with
+from mmoom.rollback.objects import copy_with
 
 
 @dataclass

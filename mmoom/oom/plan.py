@@ -6,8 +6,8 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any, Dict, Sequence
 
-from mmoom.step.samples import listed
-from mmoom.step.work import Part
+from mmoom.batch.base import Part
+from mmoom.utils.text import listed
 from mmoom.utils.units import format_bytes
 
 Blocks = Dict[str, int]  # the modules to recompute, and how many chunks each runs in

@@ -35,9 +35,9 @@ from mmoom.oom.stored_plans import (
 from mmoom.step.context import RunContext
 from mmoom.step.policy import Attempter, Monitor, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status
-from mmoom.step.samples import listed
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
+from mmoom.utils.text import listed
 from mmoom.utils.units import parse_bytes
 
 _SMALLEST_LIMIT = 2**16

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from mmoom.rollback.forward_state import RandomState
 from mmoom.utils import torch_private
-from mmoom.utils.forward_state import RandomState, device_of, eager_modules
+from mmoom.utils.models import device_of, eager_modules
 from mmoom.utils.patching import wrapped_forwards
 from mmoom.utils.tensors import bytes_of, is_strided
 from mmoom.utils.trees import leaves, tensors_in

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mmoom.rollback.objects import ATOMS
 from mmoom.step.context import RunContext
-from mmoom.utils.objects import ATOMS
 from mmoom.utils.tensors import are_identical, is_strided
 from mmoom.utils.torch_private import own_attributes
 from mmoom.utils.trees import leaves

@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 
 from mmoom.distributed.peers import Replicas
 from mmoom.errors import TrainingStopped
-from mmoom.journal import Journal
-from mmoom.step.buffers import Buffers
-from mmoom.step.gradients import Zeros, zeros_among
+from mmoom.events.journal import Journal
+from mmoom.rollback.buffers import Buffers
+from mmoom.rollback.gradients import Zeros, zeros_among
 from mmoom.step.model_state import ModelState
 from mmoom.step.recipe import Status
-from mmoom.utils.forward_state import device_of
+from mmoom.utils.models import device_of
 from mmoom.utils.trees import tensors_in
 
 

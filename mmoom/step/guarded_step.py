@@ -12,10 +12,10 @@ from mmoom.step.context import RunContext
 from mmoom.step.object_allowance import ObjectAllowance
 from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Outcome, Recipe
-from mmoom.step.samples import listed
 from mmoom.step.timing import Timing
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Work
+from mmoom.utils.text import listed
 
 STATE_VERSION = 2
 

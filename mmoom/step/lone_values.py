@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterator
 
 from torch import nn
 
-from mmoom.utils.forward_state import eager_modules
+from mmoom.utils.models import eager_modules
 from mmoom.utils.patching import patched, wrapped_forwards
 from mmoom.utils.torch_private import BatchNorm
 from mmoom.utils.trees import tensors_in

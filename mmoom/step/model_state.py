@@ -21,11 +21,11 @@ from torch.optim import Optimizer
 
 from mmoom.memory.allocation_errors import if_it_fits
 from mmoom.memory.host_limits import share_of_free_memory
-from mmoom.step.owners import Owner, Place, Variables, with_outside_modules
-from mmoom.step.snapshot import Snapshot
+from mmoom.rollback.fingerprints import fingerprints, holds_an_iterator
+from mmoom.rollback.objects import ARRAYS, ATOMS, PLAIN_CONTAINERS, can_change, is_a, reachable
+from mmoom.rollback.owners import Owner, Place, Variables, with_outside_modules
+from mmoom.rollback.snapshot import Snapshot
 from mmoom.step.work import Work
-from mmoom.utils.fingerprints import fingerprints, holds_an_iterator
-from mmoom.utils.objects import ARRAYS, ATOMS, PLAIN_CONTAINERS, can_change, is_a, reachable
 from mmoom.utils.tensors import is_small, size_of
 from mmoom.utils.torch_private import count_hooks, hook_tables, module_tables, version
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence
 
 from torch import Tensor
 
-from mmoom.step.work import Part
+from mmoom.batch.base import Part
 
 _WHOLE = (Part(),)
 

@@ -6,15 +6,15 @@ from typing import Any, Iterable, Mapping
 
 import torch
 
+from mmoom.rollback.fingerprints import fingerprints, holds_an_iterator
+from mmoom.rollback.forward_state import Attributes, RandomState
+from mmoom.rollback.gradients import Gradients
+from mmoom.rollback.owners import Place
+from mmoom.rollback.snapshot import Snapshot
 from mmoom.step.context import RunContext
-from mmoom.step.gradients import Gradients
 from mmoom.step.model_state import Reading
-from mmoom.step.owners import Place
-from mmoom.step.snapshot import Snapshot
 from mmoom.step.work import Work
 from mmoom.utils.autograd import leaves_behind
-from mmoom.utils.fingerprints import fingerprints, holds_an_iterator
-from mmoom.utils.forward_state import Attributes, RandomState
 from mmoom.utils.torch_private import versions
 
 _BATCH = 'the batch'

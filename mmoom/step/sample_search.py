@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from typing import Callable, Iterable, Sequence
 
+from mmoom.batch.samples import Sample, kinds_of
 from mmoom.distributed import traffic
 from mmoom.step.context import RunContext
 from mmoom.step.group_testing import GroupTest, Result, Verdict
 from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status
-from mmoom.step.samples import Sample, kinds_of
 from mmoom.step.transaction import Transaction
 
 # So many batches are skipped whole, as if the run had never seen them. Then only samples are.

@@ -6,6 +6,8 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any, Sequence
 
+from mmoom.batch.base import Batch
+from mmoom.batch.samples import Sample
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.step.attempt import Attempt
 from mmoom.step.context import RunContext
@@ -13,8 +15,7 @@ from mmoom.step.gradient_norm import GradientNorm
 from mmoom.step.policy import Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.rollback import Rollback
-from mmoom.step.samples import Sample
-from mmoom.step.work import Batch, Work
+from mmoom.step.work import Work
 from mmoom.utils.autograd import flush_failed_backward
 
 

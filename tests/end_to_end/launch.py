@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from mmengine import Config
 
-from mmoom.events import read_events
+from mmoom.events.file import read_events
 from tests.support import devices, zoo
 from tools.stacks import device_environ
 

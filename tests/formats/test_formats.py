@@ -10,7 +10,7 @@ import torch
 from mmoom import Guard
 from mmoom.cli import main
 from mmoom.commands.report.write import write_report
-from mmoom.events import read_events
+from mmoom.events.file import read_events
 from tests.commands.fit.configs import write_config
 from tests.support.runs import ALL_HOOKS, DIVERGENCE, Call
 

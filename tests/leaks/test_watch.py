@@ -11,8 +11,8 @@ import torch
 
 from mmoom import TrainingStopped
 from mmoom.distributed.peers import Peers
-from mmoom.events import read_events
-from mmoom.journal import Journal
+from mmoom.events.file import read_events
+from mmoom.events.journal import Journal
 from mmoom.leaks.watch import LeakWatch
 from tests.leaks.stand_ins import GIB, MIB, ScriptedGauges
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmoom import Guard, TrainingStopped
-from mmoom.events import read_events
+from mmoom.events.file import read_events
 from tests.support import devices
 from tests.support.faults import average_gradients, fail_allocation
 from tests.support.runs import assert_same

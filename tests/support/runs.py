@@ -15,7 +15,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 import mmoom  # noqa: F401 (registers the hooks)
-from mmoom.events import read_events
+from mmoom.events.file import read_events
 from tests.support import data, devices, faults, toy, zoo  # noqa: F401 (they register types)
 from tools.stacks import ROOT, device_environ, one_thread_environ
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from mmoom import Guard
-from mmoom.events import read_events
+from mmoom.events.file import read_events
 from tests.support.faults import fail_allocation
 
 

@@ -11,7 +11,7 @@ from mmengine.registry import HOOKS, TRANSFORMS
 from mmengine.runner import Runner
 
 from mmoom.memory.budget import budget_for
-from mmoom.utils.forward_state import device_of
+from mmoom.utils.models import device_of
 from mmoom.utils.trees import tensors_in
 from mmoom.utils.units import parse_bytes
 

@@ -13,12 +13,11 @@ from xml.etree import ElementTree
 import numpy as np
 
 from mmoom.commands.check.findings import Entry, Findings
-from mmoom.commands.report.summary import counted
 from mmoom.data import boxes
 from mmoom.data.classes import class_names_of
 from mmoom.data.files import MISSING, file_flaw
-from mmoom.step.samples import listed
 from mmoom.utils.patching import patched
+from mmoom.utils.text import counted, listed
 
 _UNREAD = 'mmoom_unread'
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Sequence
 from mmoom.commands.check.datasets import Split
 from mmoom.commands.check.findings import Group
 from mmoom.commands.check.kinds import KINDS, Kind
-from mmoom.commands.report.summary import counted, printable
+from mmoom.commands.report.summary import printable
+from mmoom.utils.text import counted
 
 VERSION = 1
 _FAULTS_SHOWN, _NOTES_SHOWN = 20, 5

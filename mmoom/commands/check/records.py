@@ -7,15 +7,15 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
+from mmoom.batch.samples import HostTargets
 from mmoom.commands.check.findings import Entry, Findings
 from mmoom.commands.check.pixels import note_file, note_pixels
 from mmoom.commands.check.targets import note_targets
 from mmoom.commands.failure import describe_error
-from mmoom.commands.report.summary import counted
 from mmoom.data.classes import ClassLimits, class_names_of
 from mmoom.data.files import MISSING, FileTest, bad_file_behind, file_flaw, neighbours
 from mmoom.data.screen import has_targets
-from mmoom.step.samples import HostTargets
+from mmoom.utils.text import counted
 
 _LOADS_PIXELS = re.compile(r'Load(?!.*(Annotation|Proposal|Text))')
 _LOADS_TARGETS = re.compile(r'Load.*Annotations')

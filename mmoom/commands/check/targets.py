@@ -6,9 +6,9 @@ from typing import Sequence
 
 import numpy as np
 
+from mmoom.batch.samples import HostTargets
 from mmoom.commands.check.findings import Entry, Findings
 from mmoom.data import boxes, classes
-from mmoom.step.samples import HostTargets
 
 _MOST_BOXES = 100
 

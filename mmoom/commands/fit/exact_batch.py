@@ -16,7 +16,7 @@ from mmoom.oom.profile import Profiler
 from mmoom.oom.rescues.choose_blocks import Unfit, choose_exact_plans
 from mmoom.oom.rescues.offload import Offloader
 from mmoom.oom.rescues.recompute import Recomputer, UnfitBlock
-from mmoom.utils.forward_state import device_of
+from mmoom.utils.models import device_of
 
 
 class ExactBatch(NamedTuple):

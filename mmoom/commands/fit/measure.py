@@ -20,7 +20,7 @@ from mmoom.commands.fit.trial import Context, Trials
 from mmoom.memory.budget import CudaBudget
 from mmoom.memory.host_limits import HostLimits
 from mmoom.memory.process import footprint
-from mmoom.utils.forward_state import device_of
+from mmoom.utils.models import device_of
 from mmoom.utils.patching import patched
 from mmoom.utils.torch_private import BatchNorm
 from mmoom.utils.units import format_bytes

@@ -19,7 +19,7 @@ from mmoom.memory.cuda import release_cached_memory
 from mmoom.oom.rescues.loss_weights import growth
 from mmoom.step.lone_values import lone_values_allowed
 from mmoom.utils.autograd import flush_failed_backward
-from mmoom.utils.forward_state import device_of
+from mmoom.utils.models import device_of
 from mmoom.utils.patching import patched
 from mmoom.utils.trees import tensors_in
 

@@ -10,7 +10,7 @@ from mmoom.divergence.messages import describe_spikes
 from mmoom.nonfinite import messages
 from mmoom.nonfinite.first_bad_module import Probe
 from mmoom.step.recipe import Outcome, Status
-from mmoom.step.samples import listed
+from mmoom.utils.text import listed
 
 _KINDS = dict(
     overflow='non-finite values',

@@ -11,7 +11,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mmoom.utils.forward_state import eager_modules
+from mmoom.utils.models import eager_modules
 from mmoom.utils.patching import wrapped_forwards
 from mmoom.utils.tensors import floats_in, is_strided
 from mmoom.utils.torch_private import OperatorMode, is_view, storage_id, storage_of

@@ -11,15 +11,16 @@ from typing import Any, Callable, ContextManager, Sequence
 
 from mmengine.runner import Runner
 
+from mmoom.batch.base import Part
 from mmoom.distributed.peers import Replicas
 from mmoom.divergence.history import History, Spike
 from mmoom.divergence.monitor import MEASURES, SpikeMonitor
 from mmoom.divergence.statistics import Variances
 from mmoom.divergence.suspects import mark_bright
+from mmoom.events.journal import Journal
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.model_state import helpers_of
 from mmoom.integrations.mmengine.train_step import TrainStep
-from mmoom.journal import Journal
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.nonfinite.checks import BufferCheck, NonFiniteMonitor
 from mmoom.oom.place import describe_place
@@ -29,7 +30,6 @@ from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.policy import Attempter, Monitor, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
-from mmoom.step.work import Part
 
 
 class SavedStep:

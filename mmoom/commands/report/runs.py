@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmoom.advice import Advice
 from mmoom.commands.report.endings import Ending, ending_of
 from mmoom.commands.report.fields import checked_fields
-from mmoom.events import MAX_FILE_BYTES, numbered_lines, parse_event
+from mmoom.events.advice import Advice
+from mmoom.events.file import MAX_FILE_BYTES, numbered_lines, parse_event
 
 MAX_RUNS = 20
 _LARGEST_FILE = 8 * MAX_FILE_BYTES

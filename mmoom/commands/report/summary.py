@@ -6,13 +6,10 @@ from collections import Counter
 from typing import Iterable
 
 from mmoom.commands.report.runs import Leak, Plan, Run
+from mmoom.utils.text import counted
 from mmoom.utils.units import format_bytes
 
 _MAX_LISTED = 5
-
-
-def counted(number: int, noun: str) -> str:
-    return f'{number:,} {noun}{"" if number == 1 else "s"}'
 
 
 def listed_ranks(ranks: Iterable[int]) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from mmoom.commands.report.page import render_page
 from mmoom.commands.report.runs import MAX_RUNS, find_runs
-from mmoom.commands.report.summary import counted, summarize
+from mmoom.commands.report.summary import summarize
+from mmoom.utils.text import counted
 
 PAGE_NAME = 'mmoom_report.html'
 

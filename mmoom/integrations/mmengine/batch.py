@@ -9,17 +9,17 @@ from typing import Any, ContextManager, Iterator, Sequence
 
 from torch import Tensor, nn
 
+from mmoom.batch.base import Batch, Part
+from mmoom.batch.records import values_in
+from mmoom.batch.samples import Contents, Sample
+from mmoom.batch.slicing import UnknownLayout
 from mmoom.data.classes import class_names_of
 from mmoom.integrations.mmengine.batch_layout import count_samples, select, table_of
 from mmoom.integrations.mmengine.file_names import mixes_images
 from mmoom.integrations.mmengine.host_targets import host_targets
 from mmoom.integrations.mmengine.sample_flaws import Targets, describe, targets_of
 from mmoom.memory.allocation_errors import with_second_try
-from mmoom.step.batch_slicing import UnknownLayout
-from mmoom.step.samples import Contents, Sample
-from mmoom.step.work import Batch, Part
 from mmoom.utils.patching import patched
-from mmoom.utils.records import values_in
 from mmoom.utils.trees import leaves
 
 

@@ -7,7 +7,7 @@ from typing import Any, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from mmoom.step.batch_slicing import UnknownLayout, owners_in, take
+from mmoom.batch.slicing import UnknownLayout, owners_in, take
 from mmoom.utils.trees import map_children
 
 # `yolov5_collate` replaces data samples with a table: one row per instance, image index first.

@@ -9,9 +9,9 @@ from weakref import WeakSet
 from mmengine.runner import BaseLoop, Runner, TestLoop
 
 from mmoom.errors import TrainingStopped
+from mmoom.events.journal import Journal
 from mmoom.integrations.mmengine.private import PREPARATIONS
 from mmoom.integrations.mmengine.runner import journal_of
-from mmoom.journal import Journal
 from mmoom.utils.patching import Interception
 
 _PHASES = ('train', 'val', 'test')

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmoom.batch.samples import HostTargets
 from mmoom.integrations.mmengine.batch_layout import table_of
-from mmoom.step.samples import HostTargets
 from mmoom.utils.trees import leaves
 
 _READABLE = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.float32, torch.float64)

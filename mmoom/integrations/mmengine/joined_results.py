@@ -13,9 +13,9 @@ from typing import Any, Callable, Sequence
 
 from mmengine.evaluator import BaseMetric, Evaluator
 
+from mmoom.batch.samples import Sample
 from mmoom.distributed.peers import Peers
 from mmoom.integrations.mmengine.ground_truth import narrowed, needs_every_sample
-from mmoom.step.samples import Sample
 from mmoom.utils.patching import patched
 
 

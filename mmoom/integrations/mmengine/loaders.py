@@ -10,6 +10,7 @@ from mmengine.dataset import DefaultSampler, InfiniteSampler, worker_init_fn
 from mmengine.runner import BaseLoop, Runner
 from torch.utils.data import DataLoader, IterableDataset
 
+from mmoom.batch.samples import Sample
 from mmoom.data.loading import Collate, TolerantDataset, fetch_tolerantly
 from mmoom.data.running_workers import RunningWorkers
 from mmoom.integrations.mmengine.file_names import keeping_names, take_metainfo
@@ -21,7 +22,6 @@ from mmoom.integrations.mmengine.validation_samples import (
     without_places,
 )
 from mmoom.nonfinite.policy import SkipOptions
-from mmoom.step.samples import Sample
 from mmoom.utils.torch_private import (
     around_next,
     fetching_through,

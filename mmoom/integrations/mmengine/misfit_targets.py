@@ -8,6 +8,7 @@ from typing import Any, Callable, Sequence
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement, PixelData
 
+from mmoom.batch.samples import Sample, as_event
 from mmoom.data.messages import CHECK_ADVICE, account_of
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.batch import MMBatch
@@ -16,8 +17,8 @@ from mmoom.integrations.mmengine.runner import journal_of, loop_of
 from mmoom.integrations.mmengine.validation_samples import validation_samples_of
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.oom.evaluation_state import metric_state
-from mmoom.step.samples import Sample, as_event, listed
-from mmoom.step.snapshot import Snapshot
+from mmoom.rollback.snapshot import Snapshot
+from mmoom.utils.text import listed
 
 
 class TargetCheck:

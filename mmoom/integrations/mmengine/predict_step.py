@@ -8,10 +8,10 @@ from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement
 from torch import nn
 
+from mmoom.batch.base import Part
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.oom.evaluation import Inference
-from mmoom.step.work import Part
 
 
 class PredictStep(Inference):

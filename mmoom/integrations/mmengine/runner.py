@@ -13,9 +13,9 @@ from torch import nn
 
 from mmoom.distributed.group import DEFAULT_TIMEOUT, current_peers
 from mmoom.distributed.peers import Peers
+from mmoom.events.journal import Journal
 from mmoom.integrations.mmengine.model_state import unwrapped
 from mmoom.integrations.mmengine.unsupported import refuse_other_runners
-from mmoom.journal import Journal
 
 _JOURNALS: WeakKeyDictionary[Runner, Journal] = WeakKeyDictionary()
 

@@ -9,8 +9,9 @@ import torch
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
+from mmoom.batch.samples import Flaw, Sample, largest_value, value_flaws
 from mmoom.data.boxes import box_flaws, in_words
-from mmoom.step.samples import Flaw, Sample, largest_value, listed, value_flaws
+from mmoom.utils.text import listed
 
 _IGNORED_LABEL = 255
 _MAX_BOXES = 100

@@ -13,11 +13,12 @@ from mmengine.model import BaseModel
 from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 
+from mmoom.batch.base import Part
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.private import set_iteration_count
 from mmoom.step.attempt import Attempt
-from mmoom.step.work import Part, Work
+from mmoom.step.work import Work
 from mmoom.utils.patching import patched
 from mmoom.utils.torch_private import all_modules
 

@@ -16,7 +16,7 @@ from mmoom.integrations.mmengine.model_state import unwrapped
 from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.nonfinite.checks import non_finite_weights
-from mmoom.utils.forward_state import device_of
+from mmoom.utils.models import device_of
 from mmoom.utils.patching import patched, patched_method
 
 _NAME = 'mmoom_before_val.pth'

@@ -12,13 +12,13 @@ from weakref import WeakKeyDictionary
 
 from mmengine.runner import Runner
 
+from mmoom.batch.samples import Sample, as_event
 from mmoom.data.loading import Collate, fetch_tolerantly
 from mmoom.data.messages import CHECK_ADVICE, account_of
 from mmoom.integrations.mmengine.joined_results import Coverage, evaluate_without, obstacle_to
 from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.integrations.mmengine.steering import is_comparable, steering_hooks
 from mmoom.nonfinite.policy import SkipOptions
-from mmoom.step.samples import Sample, as_event
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.utils.patching import Interception, patched, patched_method
 

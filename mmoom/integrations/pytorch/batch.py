@@ -8,11 +8,12 @@ from typing import Any, Iterator, Sequence
 
 from torch import Tensor
 
+from mmoom.batch.base import Batch
+from mmoom.batch.records import named_fields, values_in
+from mmoom.batch.samples import Contents, Sample, largest_value, value_flaws
+from mmoom.batch.slicing import UnknownLayout, may_be_an_instance_table, owners_in, take
 from mmoom.memory.allocation_errors import with_second_try
-from mmoom.step.batch_slicing import UnknownLayout, may_be_an_instance_table, owners_in, take
-from mmoom.step.samples import Contents, Sample, largest_value, listed, value_flaws
-from mmoom.step.work import Batch
-from mmoom.utils.records import named_fields, values_in
+from mmoom.utils.text import listed
 from mmoom.utils.trees import map_children
 
 _UNCLEAR = (UnknownLayout, IndexError, TypeError)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from multiprocessing import util
 
-from mmoom.journal import Journal
+from mmoom.events.journal import Journal
 
 
 def record_end_of(guard: object, journal: Journal) -> None:

@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 from mmoom.distributed.ddp import replicas_for
 from mmoom.distributed.group import current_peers
 from mmoom.divergence.policy import DivergenceOptions
+from mmoom.events.journal import Journal
 from mmoom.integrations.policies import guarded_step
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.ending import record_end_of
 from mmoom.integrations.pytorch.prepared import Windows, scaler_for, unprepared
 from mmoom.integrations.pytorch.train_step import LossStep, Optimisation
-from mmoom.journal import Journal
 from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.memory.process import trim_forked_workers

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mmoom.batch.base import Part
 from mmoom.errors import TrainingStopped
+from mmoom.events.journal import Journal
 from mmoom.integrations.pytorch.batch import Arguments
-from mmoom.journal import Journal
 from mmoom.oom.evaluation import Evaluator, Inference
-from mmoom.step.work import Part
 
 # Kept if equal in all parts. A number is not: it may be a count or a sum over its part.
 _LABELS = (type(None), str, bytes, Enum, torch.dtype, torch.device)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mmoom.batch.base import Part
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.prepared import Windows, is_prepared, unprepared
+from mmoom.rollback.objects import is_a, reachable
+from mmoom.rollback.variables import Variable, variables_of
 from mmoom.step.attempt import Attempt
-from mmoom.step.work import Part, Work
-from mmoom.utils.objects import is_a, reachable
-from mmoom.utils.variables import Variable, variables_of
+from mmoom.step.work import Work
 
 
 @dataclass(frozen=True)

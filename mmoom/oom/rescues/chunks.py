@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.host_copies import copy_to_host
-from mmoom.utils.forward_state import autocast_dtype
+from mmoom.utils.models import autocast_dtype
 from mmoom.utils.torch_private import outside_modes
 from mmoom.utils.trees import leaves, map_tensors, tensors_in
 

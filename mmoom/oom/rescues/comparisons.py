@@ -14,11 +14,11 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 import torch
 from torch import nn
 
+from mmoom.batch.base import Part
 from mmoom.oom.rescues.data_flow import DataFlow
 from mmoom.step.recipe import Recipe, Status, Until
 from mmoom.step.transaction import Transaction
-from mmoom.step.work import Part
-from mmoom.utils.forward_state import eager_modules
+from mmoom.utils.models import eager_modules
 from mmoom.utils.patching import patched
 from mmoom.utils.torch_private import BatchNorm
 

@@ -9,7 +9,7 @@ from typing import Any, Callable, ContextManager, Dict, Iterator, List, Sequence
 
 from torch import nn
 
-from mmoom.utils.forward_state import eager_modules
+from mmoom.utils.models import eager_modules
 from mmoom.utils.patching import patched, wrapped_forwards
 
 Factors = Dict[str, List[float]]  # a loss module's `avg_factor` at each of its calls

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mmoom.memory.host_copies import copy_to_host
 from mmoom.memory.host_limits import share_of_free_memory
-from mmoom.utils.forward_state import device_of
+from mmoom.utils.models import device_of
 from mmoom.utils.tensors import is_strided
 from mmoom.utils.torch_private import is_shared, storage_id, storage_of, version
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from mmoom.utils.forward_state import autocast_dtype
+from mmoom.utils.models import autocast_dtype
 from mmoom.utils.trees import tensors_in
 
 _SAMPLED_VALUES = 256

@@ -17,7 +17,8 @@ from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.oom.rescues.chunks import is_separable, run_in_chunks
 from mmoom.oom.rescues.offload import Saved
 from mmoom.oom.rescues.output_check import OutputSummary
-from mmoom.utils.forward_state import Attributes, RandomState, autocast_dtype, device_of
+from mmoom.rollback.forward_state import Attributes, RandomState
+from mmoom.utils.models import autocast_dtype, device_of
 from mmoom.utils.patching import patched, wrapped_forwards
 from mmoom.utils.tensors import is_small
 from mmoom.utils.torch_private import BUFFERS, BatchNorm, all_modules

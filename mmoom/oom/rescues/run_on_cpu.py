@@ -7,7 +7,7 @@ from typing import Any, ContextManager
 import torch
 from torch import Tensor, nn
 
-from mmoom.utils.forward_state import Attributes
+from mmoom.rollback.forward_state import Attributes
 from mmoom.utils.torch_private import all_modules
 from mmoom.utils.trees import map_tensors, tensors_in
 

@@ -11,6 +11,7 @@ from typing import Iterator, Sequence
 
 import torch
 
+from mmoom.batch.base import Part
 from mmoom.oom.monitor import needs_another_plan
 from mmoom.oom.plan_cache import pixels_of
 from mmoom.oom.profile import Call, Profiler
@@ -24,7 +25,6 @@ from mmoom.step.context import RunContext
 from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
-from mmoom.step.work import Part
 from mmoom.utils.tensors import gradients_of, total_norm
 
 # A loss's growth can change as the model learns, so it is measured again, ever more rarely.

@@ -4,7 +4,7 @@ import math
 
 from PIL import Image
 
-from mmoom.events import EventFile
+from mmoom.events.file import EventFile
 
 MIB = 2**20
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from mmoom.commands.report import page
 from mmoom.commands.report.write import PAGE_NAME, write_report
-from mmoom.events import read_events
+from mmoom.events.file import read_events
 from tests.commands.report.sample_run import events_of, write_eventful_run
 
 GOOD = dict(version=1, kind='oom', phase='train', iter=7, rank=0, action='collect', time=1)

@@ -10,8 +10,9 @@ import sys
 import pytest
 import torch
 
-from mmoom import TrainingStopped, events
+from mmoom import TrainingStopped
 from mmoom.commands.report.write import PAGE_NAME, write_report
+from mmoom.events import file as events
 from tests.commands.report.sample_run import events_of
 from tests.support import faults, runs
 from tests.support.runs import ALL_HOOKS, Call

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from mmoom import Guard, TrainingStopped
-from mmoom.events import read_events
+from mmoom.events.file import read_events
 from mmoom.memory.tensor_meter import TensorMeter
 from tests.support import amp, faults
 from tests.support.plain import batches, by_hand, guarded, limited_to, make_model

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmoom.utils.objects import (
+from mmoom.rollback.objects import (
     ATOMS,
     CONTAINERS,
     GENERATORS,

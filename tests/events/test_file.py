@@ -5,9 +5,10 @@ import math
 
 import pytest
 
-from mmoom import TrainingStopped, events
-from mmoom.events import EventFile, read_events
-from mmoom.journal import Journal
+from mmoom import TrainingStopped
+from mmoom.events import file as events
+from mmoom.events.file import EventFile, read_events
+from mmoom.events.journal import Journal
 
 
 def test_events_are_strict_json_and_a_cut_line_is_passed_over(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmoom.utils.records import named_fields, with_fields
+from mmoom.batch.records import named_fields, with_fields
 from mmoom.utils.tensors import is_strided
 from mmoom.utils.trees import map_children
 

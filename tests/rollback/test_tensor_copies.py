@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from mmoom.step import tensor_copies
-from mmoom.step.tensor_copies import TensorCopies
+from mmoom.rollback import tensor_copies
+from mmoom.rollback.tensor_copies import TensorCopies
 from tests.support import devices
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from mmoom.advice import Advice
 from mmoom.commands.report.write import PAGE_NAME, write_report
+from mmoom.events.advice import Advice
 from tests.support import faults
 from tests.support.data import file_name
 from tests.support.runs import ALL_HOOKS, EXACT, assert_same, stock_and_capped

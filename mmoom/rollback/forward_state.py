@@ -14,22 +14,6 @@ from torch.jit import ScriptModule
 from mmoom.utils.torch_private import own_attributes
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), torch.device('cpu'))
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """This thread's autocast dtype for the device, or None if autocast is off."""
-    if hasattr(torch, 'get_autocast_dtype'):
-        is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
-            device.type
-        )
-        return torch.get_autocast_dtype(device.type) if is_on else None
-    if device.type == 'cpu':
-        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-
-
 class RandomState:
     """The RNG state of Python, NumPy, torch and one accelerator."""
 
@@ -111,21 +95,3 @@ def _set_table(owner: Any, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         if getattr(owner, name) is not value:
             setattr(owner, name, value)
-
-
-def eager_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules whose calls can be watched and wrapped.
-
-    TorchScript modules allow no hooks, and DataParallel replicas would call the original's wrapper.
-    """
-    replicated = {
-        inner
-        for module in model.modules()
-        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
-        for inner in module.modules()
-    }
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if not isinstance(module, ScriptModule) and module not in replicated
-    }

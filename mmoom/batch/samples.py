@@ -96,11 +96,6 @@ def as_event(samples: Sequence[Sample]) -> list[dict[str, Any]]:
     return [asdict(sample) for sample in flawed_first[:_MOST_NAMED]]
 
 
-def listed(names: Sequence[str], most: int = _MOST_NAMED) -> str:
-    more = f' and {len(names) - most} more' if len(names) > most else ''
-    return ', '.join(names[:most]) + more
-
-
 def largest_value(images: Sequence[Tensor]) -> float:
     """The largest magnitude in the finite images. It makes no copy, since memory may be full."""
     found = (values_of(image) for image in images if not image.is_complex())

@@ -6,7 +6,7 @@ import functools
 from types import CodeType, FunctionType, MethodType
 from typing import Any, Callable, Iterator, NamedTuple
 
-from mmoom.utils.objects import is_users
+from mmoom.rollback.objects import is_users
 
 
 class Variable(NamedTuple):

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from mmoom.utils.fingerprints import holds_an_iterator
-from mmoom.utils.forward_state import Attributes, attributes_of
-from mmoom.utils.objects import ARRAYS, ATOMS, GENERATORS, is_a, reachable
+from mmoom.rollback.fingerprints import holds_an_iterator
+from mmoom.rollback.forward_state import Attributes, attributes_of
+from mmoom.rollback.objects import ARRAYS, ATOMS, GENERATORS, is_a, reachable
+from mmoom.rollback.variables import Variable
 from mmoom.utils.tensors import is_strided, size_of
 from mmoom.utils.torch_private import buffers_of
-from mmoom.utils.variables import Variable
 
 _FUNCTIONS = frozenset({FunctionType, MethodType, partial})
 _LARGEST_VARIABLE = 2**26  # bytes. Larger tensors of a user's loop are its data.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from mmoom.memory.allocation_errors import if_it_fits
-from mmoom.step.buffer_layout import BufferLayout, Place
+from mmoom.rollback.buffer_layout import BufferLayout, Place
+from mmoom.rollback.fingerprints import fingerprints
+from mmoom.rollback.forward_state import Attributes
 from mmoom.utils.autograd import without_grad
-from mmoom.utils.fingerprints import fingerprints
-from mmoom.utils.forward_state import Attributes
 from mmoom.utils.tensors import are_identical, floats_in, group_by_kind, joined, write_into
 from mmoom.utils.torch_private import buffer_named, buffers_of
 

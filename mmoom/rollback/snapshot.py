@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmoom.step.tensor_copies import TensorCopies
-from mmoom.utils.objects import (
+from mmoom.rollback.objects import (
     CONTAINERS,
     GENERATORS,
     PLAIN_CONTAINERS,
@@ -23,6 +22,7 @@ from mmoom.utils.objects import (
     slots_in,
     slots_of,
 )
+from mmoom.rollback.tensor_copies import TensorCopies
 from mmoom.utils.tensors import is_small
 
 _MOST_OBJECTS = 2**15

@@ -9,9 +9,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, ContextManager, NamedTuple, Sequence
 
-from mmoom.advice import Advice
 from mmoom.errors import TrainingStopped
-from mmoom.events import EventFile
+from mmoom.events.advice import Advice
+from mmoom.events.file import EventFile
 from mmoom.utils.processes import this_process
 
 # Curves get this many points each time the run doubles in length.
