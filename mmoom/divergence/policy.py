@@ -11,7 +11,7 @@ from mmoom.batch.samples import Sample
 from mmoom.divergence.history import FEWEST, History, Spike
 from mmoom.divergence.messages import RankReport, SpikeReport, describe_harm
 from mmoom.divergence.monitor import MEASURES
-from mmoom.divergence.rewinds import Divergence, Rewinds
+from mmoom.divergence.rewinds import Divergence, Logs, Rewinds
 from mmoom.divergence.suspects import mark_bright
 from mmoom.divergence.trials import Harm, Trials
 from mmoom.divergence.watch import SpikeWatch
@@ -43,25 +43,25 @@ class DivergencePolicy(SpikeWatch):
     """After a rewind the outcome is SPIKE, so that no other policy runs the batch again."""
 
     key = 'divergence'
+    can_rewind = True
 
     def __init__(
-        self, context: RunContext, options: DivergenceOptions, search: SampleSearch
+        self, context: RunContext, options: DivergenceOptions, search: SampleSearch, logs: Logs
     ) -> None:
         super().__init__(context)
         self._journal, self._peers = context.journal, context.peers
-        self._options, self._search = options, search
-        self._rewinds = Rewinds(context, options.lr_scale)
+        self._options, self._search, self._logs = options, search, logs
+        self._rewinds = Rewinds(context, options.lr_scale, logs)
         self._skip_limit = SkipLimit(_MOST_IN_A_ROW)
         self._counters: Counter[str] = Counter()
         self._trouble: list[int] = []  # the iterations of the present streak of faults
         self._everyones: list[dict[str, Any]] = []  # each rank's history, as last shared
         self._notes = 0
         self._is_testing = self._is_cleared = self._has_started = self._reads_an_iterator = False
-        context.has_divergence_policy = True
 
     def _judge(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         trials = Trials(step, recipe, inner)
-        self._context.lr_scale = self._rewinds.lr_scale
+        self._logs.lr_scale = self._rewinds.lr_scale
         if not step.has_failed and (divergence := self._before_step(trials)):
             rewound = self._rewind(recipe, divergence)
             if divergence.before_spike is None:
@@ -69,7 +69,7 @@ class DivergencePolicy(SpikeWatch):
             step.start_anew()
         outcome = inner(recipe)
         if outcome.status is Status.SPIKE and not recipe.full_precision:
-            outcome = self._judge_spike(step, recipe, inner, trials)
+            outcome = self._judge_spike(step, recipe, inner, trials, outcome)
         elif outcome.status is Status.NON_FINITE and self._is_new_trouble():
             self._rewinds.look_for_edits()
             if cause := self._rewinds.non_finite_weights():
@@ -85,10 +85,10 @@ class DivergencePolicy(SpikeWatch):
             self._rewinds.after_commit(self._history, outcome.updated)
         return outcome
 
-    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
+    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor | None:
         is_real = recipe.until is Until.UPDATE
         if not is_real and not self._is_testing:
-            return Monitor()
+            return None
         monitor = self._watch(step, () if self._is_cleared else MEASURES)
         monitor.needs_a_flaw = self._reads_an_iterator and not recipe.is_internal
         if is_real and step.work.closes_window:
@@ -124,7 +124,7 @@ class DivergencePolicy(SpikeWatch):
             [state['history']] if state.get('rank', 0) == rank else self._everyones[rank : rank + 1]
         )
         self._history = History.from_state(own[0]) if own else History()
-        self._rewinds = Rewinds(self._context, self._options.lr_scale)
+        self._rewinds = Rewinds(self._context, self._options.lr_scale, self._logs)
         self._rewinds.halvings, self._rewinds.last_rewind = state['halvings'], state['last_rewind']
         self._counters, self._trouble = Counter(state['counters']), []
         self._has_started = self._has_seen_inputs = False
@@ -150,7 +150,7 @@ class DivergencePolicy(SpikeWatch):
         )
 
     def _judge_spike(
-        self, step: Transaction, recipe: Recipe, inner: Attempter, trials: Trials
+        self, step: Transaction, recipe: Recipe, inner: Attempter, trials: Trials, failed: Outcome
     ) -> Outcome:
         spikes, samples = self._monitor.spikes if self._monitor else [], step.samples()
         is_flawed = self._peers.highest(mark_bright(samples, self._history.largest_input))[0]
@@ -169,7 +169,9 @@ class DivergencePolicy(SpikeWatch):
         if is_flawed and self._counters['skipped_spikes'] >= WHOLE_SKIPS:
             bad = {row: sample.flaws for row, sample in enumerate(samples) if sample.flaws}
             return Outcome(recipe, Status.BAD_DATA, bad_rows=bad)
-        self._skip(step, self._report(spikes, samples), harm)
+        report = self._report(spikes, samples)
+        failed.blamed_rank = report.rank
+        self._skip(step, report, harm)
         return Outcome(recipe, Status.SPIKE)
 
     def _train_on(
@@ -194,10 +196,7 @@ class DivergencePolicy(SpikeWatch):
             return inner(recipe)
 
     def _skip(self, step: Transaction, report: SpikeReport, harm: Harm | None) -> None:
-        step.blamed_rank, account = (
-            report.rank,
-            report.account(describe_harm(*harm) if harm else ''),
-        )
+        account = report.account(describe_harm(*harm) if harm else '')
         self._skip_limit.add(lost=True)
         if excess := self._skip_limit.excess():
             message = (

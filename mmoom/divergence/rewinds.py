@@ -34,15 +34,27 @@ class Divergence(NamedTuple):
     before_spike: KeptState | None = None
 
 
+class Logs:
+    """A framework's logged values, which must stay true. This one is for a loop that has none.
+
+    lr_scale: multiplies the schedule's learning rate in the present step's update.
+    """
+
+    lr_scale = 1.0
+
+    def forget_since(self, iteration: int) -> None:
+        """The steps from this iteration on were rewound."""
+
+
 class Rewinds:
     """All ranks call each method together."""
 
-    def __init__(self, context: RunContext, lr_scale: float) -> None:
+    def __init__(self, context: RunContext, lr_scale: float, logs: Logs) -> None:
         self.halvings = 0
         self.last_rewind: int | None = None
         self.edits = Edits(context)
         self._context, self._journal, self._peers = context, context.journal, context.peers
-        self._given_scale = lr_scale
+        self._given_scale, self._logs = lr_scale, logs
         self._kept = KeptStates(context)
         self._rise: SlowRise | None = None
         self._probation: Probation | None = None
@@ -132,7 +144,7 @@ class Rewinds:
         state = spare or self._kept.before(since)
         is_again = not spare and self.last_rewind is not None and at - self.last_rewind < _SOON
         is_hopeless = state is None or (is_again and self.halvings == _MOST_HALVINGS)
-        context.save_step(is_last=is_hopeless)
+        context.give_up_step(is_last=is_hopeless)
         if state is not None:
             self._kept.go_back_to(state)
             self._accepted_level, self._rise, self._probation = -math.inf, None, None
@@ -150,9 +162,8 @@ class Rewinds:
             message = f'Training stopped at iteration {at}, since it diverged: {cause}. {why}'
             raise context.stop('divergence', message, are_weights_good=state is not None)
 
-        if context.forget_since:
-            with self._journal.optional('correct the logged values'):
-                context.forget_since(state.iteration)
+        with self._journal.optional('correct the logged values'):
+            self._logs.forget_since(state.iteration)
         self.halvings += is_again
         self.last_rewind = self.last_rewind if spare else at
         message = (

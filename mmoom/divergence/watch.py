@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from mmoom.divergence.history import WINDOW, History, Spike
 from mmoom.divergence.messages import RankReport, SpikeReport
 from mmoom.divergence.monitor import SpikeMonitor
 from mmoom.divergence.statistics import Variances
 from mmoom.divergence.suspects import mark_bright
-from mmoom.step.context import RunContext
+from mmoom.step.context import Listener, RunContext
 from mmoom.step.policy import Attempter, Monitor, Policy
 from mmoom.step.recipe import Outcome, Recipe, Until
 from mmoom.step.transaction import Transaction
 
 
-class SpikeWatch(Policy):
+class _Doubt(NamedTuple):
+    """Why the weights may be spoiled. Of the ranks' doubts, the lowest is the one to tell."""
+
+    iteration: int
+    is_unexplained: bool
+    text: str
+
+
+class SpikeWatch(Policy, Listener):
     """It refuses only a retry in fp32 that ruins BatchNorm's statistics, as that retry is ours."""
+
+    can_rewind = False
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
@@ -26,6 +36,8 @@ class SpikeWatch(Policy):
         self._monitor: SpikeMonitor | None = None
         self._calm_steps = 0
         self._has_seen_inputs = False
+        self._doubt: _Doubt | None = None
+        context.listeners.append(self)
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         self._note_first_inputs(step)
@@ -38,19 +50,26 @@ class SpikeWatch(Policy):
         outcome = inner(recipe)
         if not outcome.done or self._monitor is None:
             return outcome
-        context, spikes = self._context, self._monitor.spikes
+        spikes = self._monitor.spikes
         self._calm_steps = 0 if spikes else self._calm_steps + 1
-        if spikes and context.doubt is None:
+        if spikes and self._doubt is None:
             self._note_doubt(step, spikes)
         self._note_trained_step()
         if self._calm_steps >= WINDOW:
-            context.doubt = None
+            self._doubt = None
         return outcome
 
-    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
+    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor | None:
         if recipe.until is not Until.UPDATE:
-            return Monitor()
+            return None
         return self._watch(step, ['variance'] if recipe.full_precision else [])
+
+    def agreed_doubt(self) -> str | None:
+        doubts = list(filter(None, self._context.peers.gather(self._doubt)))
+        return min(doubts).text if doubts else None
+
+    def trusts_weights(self) -> bool:
+        return self.agreed_doubt() is None
 
     def normal(self) -> dict[str, Any]:
         return self._history.state_dict()
@@ -61,7 +80,7 @@ class SpikeWatch(Policy):
         report = SpikeReport([RankReport(spikes, samples)])
         on_rank = f' on rank {context.peers.rank}' * (context.peers.size > 1)
         text = f'Iteration {at} trained on a spike{on_rank}: {report.account()}'
-        context.doubt = at, not is_flawed, text
+        self._doubt = _Doubt(at, not is_flawed, text)
         details: dict[str, Any] = dict(report.details(), ranks=[context.peers.rank])
         if is_flawed:
             message = f'{text} DivergenceHook would have skipped it.'

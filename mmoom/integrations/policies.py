@@ -8,6 +8,7 @@ from mmoom.data.layout_advice import LayoutAdvice
 from mmoom.data.left_out import LeftOut
 from mmoom.data.policy import DataPolicy
 from mmoom.divergence.policy import DivergenceOptions, DivergencePolicy
+from mmoom.divergence.rewinds import Logs
 from mmoom.divergence.watch import SpikeWatch
 from mmoom.memory.budget import budget_for
 from mmoom.nonfinite.policy import NonFinitePolicy, SkipOptions
@@ -27,7 +28,10 @@ def skip_options(options: Sequence[Any]) -> SkipOptions | None:
 
 
 def guarded_step(
-    context: RunContext, options: Sequence[Any], surroundings: Surroundings | None = None
+    context: RunContext,
+    options: Sequence[Any],
+    surroundings: Surroundings | None = None,
+    logs: Logs | None = None,
 ) -> GuardedStep:
     """Each of `options` turns a policy on. Saving steps for a replay needs `surroundings`."""
     given = {type(one): one for one in options}
@@ -37,10 +41,14 @@ def guarded_step(
     policies: list[Policy] = []
     if skip:
         search = SampleSearch(context)
-        watch = DivergencePolicy(context, divergence, search) if divergence else SpikeWatch(context)
+        watch = (
+            DivergencePolicy(context, divergence, search, logs or Logs())
+            if divergence
+            else SpikeWatch(context)
+        )
         left_out = LeftOut(context, search, skip.max_consecutive, skip.max_share)
         policies.append(DataPolicy(context, search, left_out))
-        policies += [NonFinitePolicy(context, skip, search), watch]
+        policies += [NonFinitePolicy(context, skip, search, watch), watch]
         if surroundings:
             replay = given.get(ReplayOptions, ReplayOptions())
             policies.insert(0, ReplayPolicy(context, replay, surroundings, watch.normal))

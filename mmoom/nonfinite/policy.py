@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from mmoom.batch.samples import Sample
 from mmoom.memory.allocation_errors import with_second_try
@@ -55,13 +55,24 @@ class SkipOptions:
             raise ValueError(f'max_share must be a fraction from 0 to 1, not {share!r}.')
 
 
+class Spikes(Protocol):
+    """What is known of the finite steps that came before."""
+
+    can_rewind: bool
+
+    def agreed_doubt(self) -> str | None:
+        """Why the weights may be spoiled. All ranks ask together."""
+
+
 class NonFinitePolicy(Policy):
     key = 'skips'
 
-    def __init__(self, context: RunContext, options: SkipOptions, search: SampleSearch) -> None:
+    def __init__(
+        self, context: RunContext, options: SkipOptions, search: SampleSearch, spikes: Spikes
+    ) -> None:
         self._search, self._culprits = search, Culprits(search)
         self._skip_limit = SkipLimit(options.max_consecutive, options.max_share)
-        self._context = context
+        self._context, self._spikes = context, spikes
         self._journal = context.journal
         self._buffers = BufferCheck(context)
         self._used_autocast = False
@@ -184,7 +195,7 @@ class NonFinitePolicy(Policy):
         if bad is not None and self._skip_limit.total >= WHOLE_SKIPS:
             return Outcome(recipe, Status.BAD_DATA, bad_rows=bad)
         report = self._report(failed, samples, origin)
-        step.blamed_rank, account = report.ranks[0], report.account() + in_fp32
+        failed.blamed_rank, account = report.ranks[0], report.account() + in_fp32
         self._skip_limit.add(lost=True)
         self._had_flaws.append(bool(report.flawed))
         self._files.update(sample.file for sample in report.suspects if sample.is_named)
@@ -230,12 +241,12 @@ class NonFinitePolicy(Policy):
                 'No batch has trained, and the samples look sound, so this looks like a fault in '
                 f'the model, the loss or the loaded weights.{where}'
             )
-        if doubt := self._context.agreed_doubt():
+        if doubt := self._spikes.agreed_doubt():
             return f'This looks like divergence, which began earlier. {doubt} {self._advice()}'
         return f'The samples look sound, so this looks like divergence.{where} {self._advice()}'
 
     def _advice(self) -> str:
-        return _WITH_THE_HOOK if self._context.has_divergence_policy else _ADVICE
+        return _WITH_THE_HOOK if self._spikes.can_rewind else _ADVICE
 
     def _stop_if_weights_are_bad(self, when: str) -> None:
         context = self._context
@@ -243,7 +254,7 @@ class NonFinitePolicy(Policy):
         if context.peers.highest(len(names))[0]:
             names = next(filter(None, context.peers.gather(names)))
             message = f'The weights {listed(names, most=3)} are non-finite {when}'
-            if doubt := context.agreed_doubt():
+            if doubt := self._spikes.agreed_doubt():
                 message += f'\n{doubt}'
             raise self._journal.stop('non_finite', message, where='weights')
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import shlex
 import shutil
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ from typing import Any, Callable, Protocol
 from mmoom.errors import TrainingStopped
 from mmoom.replay.model_copy import attributes_of, state_of
 from mmoom.replay.step_file import SUFFIX, TooLarge, write_step
-from mmoom.step.context import RunContext
-from mmoom.step.policy import Attempter, Monitor, Policy
+from mmoom.step.context import Listener, RunContext
+from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status
 from mmoom.step.transaction import Transaction
 from mmoom.step.work import Work
@@ -50,7 +49,7 @@ class Surroundings(Protocol):
     def describe(self, work: Work) -> dict[str, Any]: ...
 
 
-class ReplayPolicy(Policy):
+class ReplayPolicy(Policy, Listener):
     """It changes no outcome. `normal` gives what the step was compared to, to find a spike."""
 
     def __init__(
@@ -63,44 +62,40 @@ class ReplayPolicy(Policy):
         self._context, self._journal = context, context.journal
         self._limit, self._surroundings, self._normal = options.limit, surroundings, normal
         self._count = 0
-        self._is_saved = False
+        self._unsaved: Transaction | None = None
         self._written: list[Path] = []
         self._at_start: dict[str, Any] = {}
+        context.listeners.append(self)
         with self._journal.optional("note the model's settings for `mmoom replay`"):
             self._at_start = attributes_of(context.model) if self._limit else {}
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
-        context, self._is_saved = self._context, False
-        before, context.save_step = context.save_step, functools.partial(self._save_failure, step)
+        self._unsaved = step
         try:
             outcome = inner(recipe)
             if not outcome.done:
-                self._save_failure(step, is_last=False)
+                self.before_giving_up(is_last=False)
             return outcome
         except TrainingStopped:
-            self._save_failure(step, is_last=True)
+            self.before_giving_up(is_last=True)
             raise
         except Exception as error:
-            fault = Fault(Status.ERROR, text=f'{type(error).__name__}: {error}')
-            self._save(step, fault, context.peers.rank, is_last=True)
+            if self._unsaved is not None:
+                fault = Fault(Status.ERROR, text=f'{type(error).__name__}: {error}')
+                self._save(step, fault, self._context.peers.rank, is_last=True)
             raise
         finally:
-            context.save_step = before
+            self._unsaved = None
 
-    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
-        return Monitor()
-
-    def _save_failure(self, step: Transaction, is_last: bool) -> None:
-        if step.failure is not None and step.failure.culprits:
-            fault = step.failure.culprits[0]
-            self._save(
-                step, fault, fault.rank if step.blamed_rank is None else step.blamed_rank, is_last
-            )
-        self._is_saved = True
+    def before_giving_up(self, is_last: bool) -> None:
+        step, self._unsaved = self._unsaved, None
+        if step is not None and step.failure is not None and step.failure.culprits:
+            fault, blamed = step.failure.culprits[0], step.failure.blamed_rank
+            self._save(step, fault, fault.rank if blamed is None else blamed, is_last)
 
     def _save(self, step: Transaction, fault: Fault, rank: int, is_last: bool) -> None:
         is_wanted = self._limit and (is_last or self._count < _MOST_SKIPPED)
-        if not is_wanted or self._is_saved or step.has_updated:
+        if not is_wanted or step.has_updated:
             return
         self._count += 1
         if rank == self._context.peers.rank:

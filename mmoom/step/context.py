@@ -20,8 +20,14 @@ from mmoom.utils.models import device_of
 from mmoom.utils.trees import tensors_in
 
 
-def _save_nothing(is_last: bool) -> None:
-    return None
+class Listener:
+    """It has a part in a run's stop, whichever policy asks for that. All ranks call it together."""
+
+    def before_giving_up(self, is_last: bool) -> None:
+        """The present step won't train. The weights are still those that it began with."""
+
+    def trusts_weights(self) -> bool:
+        return True
 
 
 @dataclass
@@ -29,10 +35,6 @@ class RunContext:
     """`model` is outside any DDP wrapper. `save` writes a checkpoint, and returns its path.
 
     averages: modules that follow the model's weights, such as its EMA.
-    forget_since: tells the framework that the steps from this iteration on were undone.
-    lr_scale: multiplies the schedule's learning rate in each update.
-    doubt: why the weights may be spoiled. Of the ranks' doubts, the lowest is the one to tell.
-    save_step: saves the present step for `mmoom replay`.
     """
 
     model: nn.Module
@@ -42,7 +44,6 @@ class RunContext:
     scaler: Any = None
     save: Callable[[], str] | None = None
     averages: Sequence[nn.Module] = ()
-    forget_since: Callable[[int], None] | None = None
 
     def __post_init__(self) -> None:
         self.device = device_of(self.model)
@@ -55,10 +56,8 @@ class RunContext:
         self.window_status = Status.HEALTHY
         self.copies_gradients_to_host = False
         self.changes_images = False
-        self.lr_scale = 1.0
-        self.last_step_raised = self.has_divergence_policy = False
-        self.doubt: tuple[int, bool, str] | None = None
-        self.save_step: Callable[..., None] = _save_nothing
+        self.last_step_raised = False
+        self.listeners: list[Listener] = []
         self._all_parameters: tuple[object, int, list[Tensor]] = (None, 0, [])
 
     def parameters(self) -> list[Tensor]:
@@ -84,16 +83,16 @@ class RunContext:
     def resident_tensors(self) -> list[Tensor]:
         return [*self.model.parameters(), *self.model.buffers(), *tensors_in(self.optimizer.state)]
 
-    def agreed_doubt(self) -> str | None:
-        doubts = list(filter(None, self.peers.gather(self.doubt)))
-        return min(doubts)[-1] if doubts else None
+    def give_up_step(self, is_last: bool) -> None:
+        for listener in self.listeners:
+            listener.before_giving_up(is_last)
 
     def stop(
         self, kind: str, message: str, are_weights_good: bool = True, **details: Any
     ) -> TrainingStopped:
-        """Save the weights, and the step if it hasn't updated them. All ranks call it together."""
-        self.save_step(is_last=True)
-        are_good = self.agreed_doubt() is None and are_weights_good
+        """Save the weights, and return the error to raise. All ranks call it together."""
+        self.give_up_step(is_last=True)
+        are_good = all(one.trusts_weights() for one in self.listeners) and are_weights_good
         which = 'last good weights' if are_good else 'present weights, which may be spoiled,'
         if self.save is not None:
             with self.journal.optional('save the weights'):

@@ -37,9 +37,9 @@ class Policy(ABC):
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         """Call `inner` as often as needed. If the result isn't `done`, the batch is skipped."""
 
-    @abstractmethod
-    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
+    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor | None:
         """Called for every attempt, whichever policy asked for it."""
+        return None
 
     def counters(self) -> dict[str, int]:
         return {}

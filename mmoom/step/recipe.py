@@ -101,6 +101,7 @@ class Outcome:
     updated: the optimizer was asked to step.
     terms: the parts of the `loss`, for a recipe that ends there.
     bad_rows: with BAD_DATA, this rank's samples that are shown to be at fault, and their flaws.
+    blamed_rank: the rank that caused the faults, if a policy has found that out.
     """
 
     recipe: Recipe
@@ -111,6 +112,7 @@ class Outcome:
     loss: float | None = None
     terms: dict[str, float] = field(default_factory=dict)
     bad_rows: Mapping[int, Sequence[str]] | None = None
+    blamed_rank: int | None = None
     outputs: Any = None
 
     @property

@@ -20,7 +20,7 @@ from mmoom.utils.autograd import flush_failed_backward
 
 
 class Transaction:
-    """`failure` is the last attempt to train that failed, and `blamed_rank` caused that."""
+    """`failure` is the last attempt to train that failed, unless a policy has cleared it."""
 
     def __init__(self, context: RunContext, work: Work, policies: Sequence[Policy]) -> None:
         self.context, self.work, self._policies = context, work, policies
@@ -28,7 +28,6 @@ class Transaction:
         self.has_failed = self.has_raised = self.has_updated = self._advances_rng = False
         self.attempts, self.committed_seconds = 0, 0.0
         self.failure: Outcome | None = None
-        self.blamed_rank: int | None = None
 
     def attempt(self, recipe: Recipe) -> Outcome:
         """Afterwards the step is either done, or as it was at the start, also after an error."""
@@ -109,7 +108,7 @@ class Transaction:
 
     def _monitors(self, recipe: Recipe) -> list[Monitor]:
         self.gradient_norm = GradientNorm(self.context)
-        return [policy.monitor(self, recipe) for policy in self._policies]
+        return [one for policy in self._policies if (one := policy.monitor(self, recipe))]
 
     def _roll_back(self, has_failed: bool) -> None:
         self.has_failed |= has_failed

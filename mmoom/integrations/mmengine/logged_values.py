@@ -9,16 +9,18 @@ import numpy as np
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import Runner
 
+from mmoom.divergence.rewinds import Logs
+
 _MOST_ITERATIONS = 5000  # no rewind goes further back
 
 
-class LoggedValues:
+class LoggedValues(Logs):
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._logged: deque[tuple[int, tuple[str, ...]]] = deque(maxlen=_MOST_ITERATIONS)
         self._norms = self._values_of('grad_norm')
 
-    def after_step(self, outputs: Any, lr_scale: float) -> None:
+    def after_step(self, outputs: Any) -> None:
         """RuntimeInfoHook has logged the schedule's rates, and logs the `outputs` next."""
         names = tuple(outputs) if isinstance(outputs, dict) else ()
         if (norms := self._values_of('grad_norm')) is not self._norms:
@@ -26,10 +28,12 @@ class LoggedValues:
         if self._logged and self._logged[-1][1] == names:
             names = self._logged[-1][1]
         self._logged.append((self._runner.iter + 1, names))
-        for name, rates in self._runner.optim_wrapper.get_lr().items() if lr_scale != 1 else ():
+        for name, rates in (
+            self._runner.optim_wrapper.get_lr().items() if self.lr_scale != 1 else ()
+        ):
             if (history := self._history_of(name)) is not None:
                 values, counts = history.data
-                self._replace(name, np.append(values[:-1], rates[0] * lr_scale), counts)
+                self._replace(name, np.append(values[:-1], rates[0] * self.lr_scale), counts)
 
     def forget_since(self, iteration: int) -> None:
         """These steps were rewound, so they must not stay in the averages."""

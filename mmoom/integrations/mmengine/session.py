@@ -51,9 +51,8 @@ class Session:
                 scaler=getattr(runner.optim_wrapper, 'loss_scaler', None),
                 save=lambda: save_rescue_checkpoint(runner, f'mmoom_iter_{runner.iter}.pth'),
                 averages=averages_of(runner),
-                forget_since=self._logged.forget_since,
             )
-            self.step = guarded_step(context, options, Scene(runner))
+            self.step = guarded_step(context, options, Scene(runner), self._logged)
             self._loaders = Loaders(runner, skip_options(options), cleanup)
             self._cleanup = cleanup.pop_all()
 
@@ -89,7 +88,7 @@ class Session:
             self.close()  # `after_train` won't be called
             raise
         with journal.optional('correct the logged values'):
-            self._logged.after_step(outputs, self.step.context.lr_scale)
+            self._logged.after_step(outputs)
         for name, count in self.step.counters().items():
             if count != self._reported.get(name):
                 self._reported[name] = count
