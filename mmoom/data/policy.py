@@ -224,7 +224,7 @@ class DataPolicy(Policy, Monitor):
             f'normalise on a 1x1 map, so it {what}.'
         )
         advice = f' {messages.DROP_LAST}' * (self._left_out.count == count)
-        self._journal.record('data', action, message + advice, exact=False)
+        self._journal.record('data', action, message + advice, cause='lone_sample', exact=False)
 
 
 def _may_be_from_a_target(fault: Fault) -> bool:

@@ -4,34 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Iterator, Mapping
+from typing import Iterator
+
+from mmoom.events.types import TYPES, Event, EventType, Weights, type_of
 
 _MOST_NAMED = 5
 _MOST_KEPT = 1000
 _MANY_RETRIES = 10
-_FIT = '`mmoom fit CONFIG` gives the largest batch that trains exactly, and the lines to paste.'
-# Why the weights differ from those of a run without faults, by kind and action.
-_CHANGES = {
-    ('oom', 'split'): 'batches were split',
-    ('oom', 'skip'): 'samples that did not fit were left out',
-    ('data', 'leave_out'): 'bad samples were left out of their batches',
-    ('data', 'skip'): 'batches with a bad sample were skipped',
-    ('data', 'retry'): 'BatchNorm used its running statistics for a lone sample',
-    ('non_finite', 'retry_fp32'): 'steps were run again in fp32',
-    ('non_finite', 'skip'): 'random numbers were drawn anew after a skip',
-    ('divergence', 'skip'): 'random numbers were drawn anew after a skip',
-    ('divergence', 'trained'): 'it trained on a spike',
-    ('divergence', 'scale'): 'the learning rate was scaled',
-    ('divergence', 'rewind'): 'the run was rewound',
-    ('rollback', 'incomplete'): 'a failed step was not rolled back whole',
-}
-_GROWTH = {
-    'fragmentation': 'Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, against fragmentation.',
-    'neighbour': 'Look for another process on the GPU with nvidia-smi.',
-    'workers': "Look for a cache in the dataset or a transform: the loader's workers grow.",
-    'unknown': 'Look for a leak in native code or a local variable: memory grows.',
-    'garbage': 'Break the reference cycles that keep tensors alive.',
-}
 
 
 @dataclass
@@ -42,14 +21,14 @@ class Advice:
     files: dict[str, str] = field(default_factory=dict)
     spike_files: dict[str, int] = field(default_factory=dict)  # and the iteration that named each
     steps: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
-    fixes: dict[str, str] = field(default_factory=dict)
+    fixes: dict[tuple, tuple[int, str]] = field(default_factory=dict)  # by topic: row and text
     changes: dict[str, None] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     first_iteration: int | None = None
     has_checked_values: bool = False
     has_stopped: bool = False
 
-    def add(self, event: Mapping[str, Any]) -> None:
+    def add(self, event: Event) -> None:
         kind, action, at = event['kind'], event['action'], event['iter']
         if kind == 'run':
             self.has_stopped |= event.get('how') == 'crashed'
@@ -63,20 +42,13 @@ class Advice:
             self.stop, self.has_stopped = self.stop or event.get('message', ''), True
         if kind == 'time':
             self.seconds = self.seconds or dict(event.get('seconds', {}))
-        is_too_large = kind == 'oom' and action in ('skip', 'stop')
-        for sample in event.get('samples', ()):
-            flaws = sample.get('flaws') or ["doesn't fit in memory"] * is_too_large
-            file = sample.get('file')
-            if flaws and file and file not in self.files and len(self.files) < _MOST_KEPT:
-                self.files[file] = ' and '.join(flaws)
-                self.spike_files.update({file: at} if kind == 'divergence' else {})
-        # Those spikes came from weights that had diverged, and not from their samples.
-        for file, named_at in list(self.spike_files.items()) if action == 'rewind' else ():
-            if event.get('since', at) <= named_at <= at:
-                del self.files[file], self.spike_files[file]
-        self.fixes.update(_fixes_for(event))
+        row = type_of(event)
+        self._note_samples(event)
+        if fix := _fix_for(row, event):
+            topic = row.topic or row.code, event.get('holder'), event['phase']
+            self.fixes[topic] = TYPES.index(row), fix
         if event['phase'] == 'train':
-            self._note_change(event)
+            self._note_change(row, event)
 
     def merge(self, other: Advice) -> None:
         self.stop, self.seconds = self.stop or other.stop, self.seconds or other.seconds
@@ -96,7 +68,7 @@ class Advice:
                 f'Fix or remove these samples: {"; ".join(named)}{more}. '
                 '`mmoom check CONFIG` looks for others.'
             )
-        steps += [self.fixes[topic] for topic in sorted(self.fixes)][: 2 * _MOST_NAMED]
+        steps += [fix for _, fix in sorted(set(self.fixes.values()))][: 2 * _MOST_NAMED]
         if len(self.steps.get('fp32', ())) >= _MANY_RETRIES:
             steps.append(
                 'Many steps overflowed in half precision. On a GPU that has bfloat16, add '
@@ -137,51 +109,38 @@ class Advice:
         yield from (f'{number}. {step}' for number, step in enumerate(self.next_steps(), 1))
         yield from filter(None, (self.on_time(), self.on_weights()))
 
-    def _note_change(self, event: Mapping[str, Any]) -> None:
+    def _note_samples(self, event: Event) -> None:
         kind, action, at = event['kind'], event['action'], event['iter']
-        if action == 'skip' and kind in ('non_finite', 'divergence'):
+        is_too_large = kind == 'oom' and action in ('skip', 'stop')
+        for sample in event.get('samples', ()):
+            flaws = sample.get('flaws') or ["doesn't fit in memory"] * is_too_large
+            file = sample.get('file')
+            if flaws and file and file not in self.files and len(self.files) < _MOST_KEPT:
+                self.files[file] = ' and '.join(flaws)
+                if kind == 'divergence':
+                    self.spike_files[file] = at
+        if action == 'rewind':  # those spikes came from weights that had diverged
+            for file, named_at in list(self.spike_files.items()):
+                if event.get('since', at) <= named_at <= at:
+                    del self.files[file], self.spike_files[file]
+
+    def _note_change(self, row: EventType, event: Event) -> None:
+        at = event['iter']
+        if row.weights is Weights.WITHOUT_THE_BATCH:
             self.steps['skipped'].add(at)
-        if action == 'retry_fp32':
+        if row.code == 'non_finite/retry_fp32':
             self.steps['fp32'].add(at)
         chunks = dict(event.get('plan', {}).get('recompute', ())).values()
-        if any(count > 1 for count in chunks) or (kind, action) == ('oom', 'cpu'):
+        if row.weights is Weights.ROUNDED or any(count > 1 for count in chunks):
             self.steps['rounding'].add(at)
-        is_change = event.get('exact') is False or action in ('retry_fp32', 'leave_out', 'trained')
-        if is_change:
-            self.changes[_CHANGES.get((kind, action), 'a rescue was not exact')] = None
+        if row.weights is Weights.CHANGED or event.get('exact') is False:
+            self.changes[row.change] = None
 
 
-def _fixes_for(event: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each one's topic starts with its rank in importance. A later fix replaces an earlier."""
-    kind, action, message = event['kind'], event['action'], event.get('message', '')
-    if kind == 'checkpoint' and action == 'keep':
-        yield '0 resume', message
-    if kind == 'data' and action in ('warn', 'retry'):
-        yield f'1 {event.get("cause", action)}', message
-    if kind == 'non_finite' and action == 'predictions':
-        yield '2 predictions', f'Check the evaluation: {message}'
-    if kind == 'divergence' and action == 'trained':
-        yield '3 spike', "To skip spikes, put in custom_hooks: dict(type='mmoom.DivergenceHook')"
-    if kind == 'divergence' and event.get('halvings') and event.get('lr_scale'):
-        line = f"dict(type='mmoom.DivergenceHook', lr_scale={event['lr_scale']:.3g})"
-        yield (
-            '3 rate',
-            f'The learning rate had to be lowered. For a new run, put in custom_hooks: {line}',
-        )
-    if kind == 'leak' and event.get('holder') and event.get('cause') != 'shortage':
-        fix = (
-            'Store `.detach()` or `.item()` in'
-            if event.get('cause') == 'graph'
-            else 'Clear or bound'
-        )
-        yield f'4 {event["holder"]}', f'{fix} `{event["holder"]}`, which keeps growing.'
-    elif kind == 'leak' and event.get('cause') in _GROWTH:
-        yield f'5 {event["cause"]}', _GROWTH[event['cause']]
-    if kind == 'oom' and action == 'split' and event['phase'] == 'train':
-        yield '6 split', f'Batches did not fit, and were split. {_FIT}'
-    elif kind == 'oom' and action == 'split':
-        option = f'{event["phase"]}_dataloader.batch_size=1'
-        yield (
-            f'7 {option}',
-            f'Evaluation batches did not fit. To spare the retries, add --cfg-options {option}',
-        )
+def _fix_for(row: EventType, event: Event) -> str:
+    if callable(row.advice):
+        return row.advice(event)
+    try:
+        return row.advice.format_map({name: value for name, value in event.items() if value})
+    except KeyError:
+        return ''

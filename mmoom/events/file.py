@@ -12,7 +12,6 @@ VERSION = 1
 MAX_FILE_BYTES = 32 * 2**20
 # Kept free for the events that say why a run ended.
 _RESERVE_BYTES = 2**20
-_ENCODER = json.JSONEncoder(default=str, allow_nan=False)
 
 
 class EventFile:
@@ -37,7 +36,7 @@ class EventFile:
             time=round(time.time(), 3),
             **details,
         )
-        line = _as_json(event).encode() + b'\n'
+        line = json.dumps(_strict(event), default=str).encode() + b'\n'
         limit = MAX_FILE_BYTES - (0 if action in ('stop', 'end') else _RESERVE_BYTES)
         # Opening is slow on a network disk, so the frequent points of curves share a handle.
         # Other events reopen the file: it may have moved, and other hosts see data after a close.
@@ -106,13 +105,6 @@ def parse_event(line: str) -> dict[str, Any]:
     if event['version'] > VERSION:
         raise NewerFormat(f'its format is newer than version {VERSION}. Upgrade mmoom')
     return event
-
-
-def _as_json(event: dict[str, Any]) -> str:
-    try:
-        return _ENCODER.encode(event)
-    except ValueError:
-        return _ENCODER.encode(_strict(event))
 
 
 def _strict(value: Any) -> Any:

@@ -6,12 +6,14 @@ import copy
 import logging
 import traceback
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ContextManager, NamedTuple, Sequence
+from typing import Any, Iterator, Sequence
 
 from mmoom.errors import TrainingStopped
 from mmoom.events.advice import Advice
 from mmoom.events.file import EventFile
+from mmoom.events.types import with_code
 from mmoom.utils.processes import this_process
 
 # Curves get this many points each time the run doubles in length.
@@ -31,7 +33,6 @@ class Journal:
         self._logger = logger
         self._file = None if folder is None else EventFile(folder, rank)
         self._failed_tasks: set[str] = set()
-        self._last_stop: str | None = None
         self._unwritten = 0
 
     def say(self, message: str, level: int = logging.INFO) -> None:
@@ -40,8 +41,9 @@ class Journal:
     def record(
         self, kind: str, action: str, message: str, level: int = logging.WARNING, **details: Any
     ) -> None:
+        """Log an event and write it to the file. events/types.py says what each type means."""
         self.actions[action] += 1
-        self.say(message, level)
+        self.say(with_code(message, dict(details, kind=kind, action=action)), level)
         self._write(kind, action, message=message, **details)
 
     def plot(self, kind: str, **values: float) -> None:
@@ -53,8 +55,9 @@ class Journal:
     def stop(self, kind: str, message: str, **details: Any) -> TrainingStopped:
         """Record why the run ends, and return the error for the caller to raise."""
         self.record(kind, 'stop', message, logging.ERROR, **details)
-        self._last_stop = message
-        return TrainingStopped(message)
+        error = TrainingStopped(with_code(message, dict(details, kind=kind, action='stop')), kind)
+        error.recorded_by.add(id(self))
+        return error
 
     def note_start(self) -> None:
         self.is_running = True
@@ -81,19 +84,31 @@ class Journal:
             if lines := ['what to do next:'] * has_steps + list(advice.lines()):
                 self.say('\n'.join(lines), logging.WARNING if has_steps else logging.INFO)
 
-    def recording_stops(self) -> ContextManager[None]:
+    @contextmanager
+    def recording_stops(self) -> Iterator[None]:
         """Record a TrainingStopped from code that has no journal, such as for a lost rank."""
-        return _RecordingStops(self)
+        try:
+            yield
+        except TrainingStopped as error:
+            self.note_stop(error)
+            raise
 
     def note_stop(self, error: TrainingStopped) -> None:
-        if str(error) != self._last_stop:
-            self.stop('error', str(error))
+        if id(self) not in error.recorded_by:
+            error.recorded_by.add(id(self))
+            self.record(error.kind, 'stop', str(error), logging.ERROR)
 
-    def optional(self, task: str) -> ContextManager[None]:
+    @contextmanager
+    def optional(self, task: str) -> Iterator[None]:
         """Run a diagnostic whose failure must not end the training. Each task warns once."""
-        return _Optional(self, task)
+        try:
+            yield
+        except TrainingStopped:
+            raise
+        except Exception as error:
+            self._note_failure(task, error)
 
-    def note_failure(self, task: str, error: Exception) -> None:
+    def _note_failure(self, task: str, error: Exception) -> None:
         if task not in self._failed_tasks:
             self._failed_tasks.add(task)
             self.say(f'could not {task} ({error!r}). Training goes on.', logging.WARNING)
@@ -107,7 +122,7 @@ class Journal:
                 self._file.write(kind, self.phase, self.iteration, action, **details)
             except Exception as error:
                 self._unwritten += action != 'sample'
-                self.note_failure('write an event', error)
+                self._note_failure('write an event', error)
 
 
 def _ending(error: BaseException | None) -> dict[str, str]:
@@ -119,29 +134,3 @@ def _ending(error: BaseException | None) -> dict[str, str]:
     for frame, line in list(traceback.walk_tb(error.__traceback__))[-1:]:
         text += f' ({frame.f_code.co_filename}, line {line})'
     return dict(how='crashed' if isinstance(error, Exception) else 'interrupted', error=text)
-
-
-# These are classes, since every step enters several, and a generator takes three times as long.
-class _RecordingStops(NamedTuple):
-    journal: Journal
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, TrainingStopped):
-            self.journal.note_stop(error)
-
-
-class _Optional(NamedTuple):
-    journal: Journal
-    task: str
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, TrainingStopped):
-            return False
-        self.journal.note_failure(self.task, error)
-        return True

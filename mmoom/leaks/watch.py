@@ -10,6 +10,7 @@ import torch
 
 from mmoom.distributed.peers import Peers
 from mmoom.events.journal import Journal
+from mmoom.events.types import with_code
 from mmoom.leaks.detector import MIB, Detector
 from mmoom.leaks.gauges import Gauges
 from mmoom.leaks.messages import Finding
@@ -148,7 +149,8 @@ class LeakWatch:
         for first, *rest in alike.values():
             ranks = ', '.join(str(report['ranks'][0]) for report in rest[:16])
             also = f' Also on rank {ranks}{", ..." * (len(rest) > 16)}.' if rest else ''
-            self.journal.say(first['message'] + also, logging.WARNING)
+            event = dict(first, kind='leak', action='report')
+            self.journal.say(with_code(first['message'] + also, event), logging.WARNING)
 
     def _shortage_notice(self, iteration: int) -> Notice | None:
         """A warning, if host memory is running out and a checkpoint would soon not fit."""

@@ -43,4 +43,5 @@ class ScalerWatch:
                 f'row: the gradients overflow at a loss scale of {scale:g}. Use '
                 "loss_scale='dynamic', bfloat16 or fp32.",
                 where='gradients',
+                cause='overflow',
             )

@@ -83,7 +83,8 @@ class NonFinitePolicy(Policy):
         self._last_origin: Origin | None = None
         self._scaler = ScalerWatch(context, options.max_consecutive)
         self._stop_if_weights_are_bad(
-            'before training starts. Load an earlier checkpoint: skipping batches cannot fix them.'
+            'loaded_weights',
+            'before training starts. Load an earlier checkpoint: skipping batches cannot fix them.',
         )
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
@@ -164,8 +165,9 @@ class NonFinitePolicy(Policy):
         self, step: Transaction, recipe: Recipe, inner: Attempter, failed: Outcome
     ) -> Outcome:
         self._stop_if_weights_are_bad(
+            'updated_weights',
             'although the gradients of each update were finite. The learning rate may be too '
-            f"high, or the optimizer's eps too small. {self._advice()}"
+            f"high, or the optimizer's eps too small. {self._advice()}",
         )
         origin, samples, at = self._origin_of(step, failed), step.samples(), self._journal.iteration
         last, in_fp32 = failed, ''
@@ -209,7 +211,12 @@ class NonFinitePolicy(Policy):
             message = (
                 f'Training stopped, since {excess} were non-finite. {self._diagnosis(is_data)}'
             )
-            raise self._context.stop('non_finite', message, is_data, **report.details())
+            cause = (
+                'data' if is_data else 'divergence' if self._skip_limit.ever_trained else 'model'
+            )
+            raise self._context.stop(
+                'non_finite', message, is_data, cause=cause, **report.details()
+            )
         return failed
 
     def _origin_of(self, step: Transaction, failed: Outcome) -> Origin | None:
@@ -248,7 +255,7 @@ class NonFinitePolicy(Policy):
     def _advice(self) -> str:
         return _WITH_THE_HOOK if self._spikes.can_rewind else _ADVICE
 
-    def _stop_if_weights_are_bad(self, when: str) -> None:
+    def _stop_if_weights_are_bad(self, cause: str, when: str) -> None:
         context = self._context
         names = with_second_try(lambda: non_finite_weights(context.model, context.device))
         if context.peers.highest(len(names))[0]:
@@ -256,7 +263,7 @@ class NonFinitePolicy(Policy):
             message = f'The weights {listed(names, most=3)} are non-finite {when}'
             if doubt := self._spikes.agreed_doubt():
                 message += f'\n{doubt}'
-            raise self._journal.stop('non_finite', message, where='weights')
+            raise self._journal.stop('non_finite', message, where='weights', cause=cause)
 
 
 def _runs_through(step: Transaction, recipe: Recipe) -> bool:

@@ -1,4 +1,4 @@
-"""`explain` on what the hooks really write, so that a reworded message fails a test."""
+"""`explain` on what the hooks really write."""
 
 import traceback
 from pathlib import Path

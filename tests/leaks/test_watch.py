@@ -88,7 +88,7 @@ def test_rank_0_logs_the_ranks_that_leak_and_each_writes_its_own_event(job):
     ranks = job([healthy(), leaking(), leaking()], 200)
     [line] = ranks[0].log
     assert line.startswith('mmoom: rank 1: Memory use grows by 1.0 MiB')
-    assert line.endswith('Also on rank 2.')
+    assert line.endswith('Also on rank 2. [leak/report/workers]')
     assert [[event['ranks'] for event in rank.events()] for rank in ranks] == [[], [[1]], [[2]]]
 
 

@@ -62,6 +62,7 @@ _COMMON: dict[str, Any] = dict(
     rank=_count,
     time=_figure,
     message=_text,
+    cause=_text,
     exact=_flag,
 )
 _BY_KIND: dict[str, dict[str, Any]] = dict(
@@ -85,9 +86,7 @@ _BY_KIND: dict[str, dict[str, Any]] = dict(
         process=dict(host=_text, namespace=_count, pid=_count, born=float),
     ),
     time=dict(seconds=dict(total=_figure, lost=_figure, slowdown=_figure)),
-    leak=dict(
-        cause=_text, gauge=_text, holder=_text, rate=_figure, runs_out_at=_count, ranks=[_count]
-    ),
+    leak=dict(gauge=_text, holder=_text, rate=_figure, runs_out_at=_count, ranks=[_count]),
 )
 
 

@@ -12,45 +12,10 @@ from mmoom.commands.report.endings import Ending, ending_of
 from mmoom.commands.report.fields import checked_fields
 from mmoom.events.advice import Advice
 from mmoom.events.file import MAX_FILE_BYTES, numbered_lines, parse_event
+from mmoom.events.types import LEAKS, type_of
 
 MAX_RUNS = 20
 _LARGEST_FILE = 8 * MAX_FILE_BYTES
-_LABELS = {
-    ('non_finite', 'skip'): 'non-finite: skipped',
-    ('non_finite', 'retry_fp32'): 'non-finite: retried in fp32',
-    ('non_finite', 'overflow'): 'fp16 overflow: left to GradScaler',
-    ('divergence', 'skip'): 'spike: skipped',
-    ('divergence', 'rewind'): 'diverged: rewound',
-    ('divergence', 'trained'): 'spike: trained on',
-    ('divergence', 'scale'): 'learning rate: scaled',
-    ('divergence', 'warn'): 'divergence: warning',
-    ('oom', 'collect'): 'out of memory: retried',
-    ('oom', 'recompute'): 'out of memory: recomputed',
-    ('oom', 'offload'): 'out of memory: offloaded',
-    ('oom', 'split'): 'out of memory: split the batch',
-    ('oom', 'skip'): 'out of memory: skipped',
-    ('oom', 'cpu'): 'out of memory: ran on the CPU',
-    ('oom', 'relax'): 'went back to a lighter plan',
-    ('data', 'leave_out'): 'bad data: left samples out',
-    ('data', 'skip'): 'bad data: skipped',
-    ('data', 'retry'): 'a batch of one: used running statistics',
-    ('data', 'warn'): 'warning about the data',
-    ('rollback', 'incomplete'): 'rollback: left something changed',
-    ('non_finite', 'predictions'): 'non-finite outputs in evaluation',
-    ('checkpoint', 'retry'): 'checkpoint: ran out of memory, and retried',
-    ('checkpoint', 'keep'): 'validation failed: kept a checkpoint',
-    ('headroom', 'advise'): 'advice on batch size',
-    ('leak', 'report'): 'leak found',
-    ('leak', 'checkpoint'): 'saved a rescue checkpoint',
-}
-# Growth that MemoryLeakHook reports, but that is not a leak, by the event's `cause`.
-_OTHER_GROWTH = {
-    'peak': "a step's peak grows",
-    'fragmentation': 'fragmentation grows',
-    'neighbour': 'outside memory grows',
-    'results': 'results pile up',
-    'shortage': 'host memory runs short',
-}
 
 
 class Step(NamedTuple):
@@ -72,15 +37,7 @@ class Incident(NamedTuple):
     kind: str
     action: str
     message: str
-    cause: str
-
-    @property
-    def label(self) -> str:
-        if (self.kind, self.action) == ('leak', 'report') and self.cause in _OTHER_GROWTH:
-            return _OTHER_GROWTH[self.cause]
-        kind = {'oom': 'out of memory', 'non_finite': 'non-finite'}.get(self.kind, self.kind)
-        action = 'stopped the run' if self.action == 'stop' else self.action
-        return _LABELS.get((self.kind, self.action), f'{kind}: {action}')
+    label: str
 
     @property
     def is_remark(self) -> bool:
@@ -225,8 +182,8 @@ class Run:
             self.states[rank, step.phase] = event
         if kind in ('run', 'time'):
             return
-        message, cause = event.get('message', ''), event.get('cause', '')
-        self.incidents[Incident(step, kind, action, message, cause)].add(rank)
+        row = type_of(event)
+        self.incidents[Incident(step, kind, action, event.get('message', ''), row.label)].add(rank)
         if event.get('exact') is False:
             self.inexact_steps.add(step)
         # If the batch fitted with another memory plan, none of its samples is at fault.
@@ -248,7 +205,7 @@ class Run:
             self.spikes[step.iteration] = event['value']
         if kind == 'divergence' and 'to' in event:
             self.rewinds[step.iteration] = event['to']
-        if kind == 'leak' and event.get('gauge') and cause not in _OTHER_GROWTH:
+        if row in LEAKS and event.get('gauge'):
             self._add_leak(event, step, rank)
 
     def _add_sample(self, fields: dict[str, Any], kind: str, step: Step) -> None:
