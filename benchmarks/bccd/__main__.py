@@ -1,4 +1,4 @@
-"""Fine-tune a detector on BCCD with and without faults, and print the table of docs/training.md.
+"""Fine-tune a detector on BCCD with and without faults, and print a table for docs/measurements.md.
 
 Each run takes three to six minutes on one core. Runs that have ended in the work folder are reused,
 so empty it after changing the code.

@@ -1,4 +1,4 @@
-"""Run each method under each cap and on a NaN image, and print the tables of docs/peers.md."""
+"""Run each method under each cap and on a NaN image, and print tables for docs/measurements.md."""
 
 from __future__ import annotations
 

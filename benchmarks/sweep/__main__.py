@@ -1,4 +1,4 @@
-"""Sweep the toolboxes' shipped configs, and print the tables of docs/models.md.
+"""Sweep the toolboxes' shipped configs, and print the tables that docs/measurements.md sums up.
 
 usage: python3 -m benchmarks sweep [WORD ...]
 
