@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from mmoom.errors import TrainingStopped
-from mmoom.step.policy import Attempter, Monitor, Policy
+from mmoom.step.monitor import Monitor
+from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.transaction import Transaction
 

@@ -16,7 +16,8 @@ from mmoom.data.left_out import LeftOut
 from mmoom.data.screen import Doubt, Screen, has_targets
 from mmoom.step.context import RunContext
 from mmoom.step.lone_values import lone_values_allowed
-from mmoom.step.policy import NOTHING, Attempter, Monitor, Policy
+from mmoom.step.monitor import NOTHING, Monitor
+from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.sample_search import SampleSearch
 from mmoom.step.transaction import Transaction

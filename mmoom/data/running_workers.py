@@ -10,7 +10,7 @@ import torch
 
 from mmoom.data.loading import Collate, TolerantDataset, fetch_tolerantly
 from mmoom.rollback.forward_state import RandomState
-from mmoom.utils.torch_private import recorded_indices
+from mmoom.utils.torch_patches import recorded_indices
 
 
 class RunningWorkers:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mmoom.step.context import RunContext
-from mmoom.step.policy import Check
+from mmoom.step.monitor import Check
 from mmoom.utils.tensors import is_strided
 from mmoom.utils.torch_private import BatchNorm, buffer_named, norms, versions
 

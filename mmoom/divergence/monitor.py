@@ -14,7 +14,7 @@ from mmoom.divergence.history import History, Reading, Spike
 from mmoom.divergence.statistics import GROWTH, Variances, growth
 from mmoom.divergence.suspects import mark_bright
 from mmoom.memory.allocation_errors import with_second_try
-from mmoom.step.policy import Check, Monitor
+from mmoom.step.monitor import Check, Monitor
 from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.step.transaction import Transaction
 from mmoom.utils.tensors import summed

@@ -16,7 +16,8 @@ from mmoom.divergence.suspects import mark_bright
 from mmoom.divergence.trials import Harm, Trials
 from mmoom.divergence.watch import SpikeWatch
 from mmoom.step.context import RunContext
-from mmoom.step.policy import Attempter, Monitor
+from mmoom.step.monitor import Monitor
+from mmoom.step.policy import Attempter
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.sample_search import WHOLE_SKIPS, SampleSearch
 from mmoom.step.skip_limit import SkipLimit

@@ -15,7 +15,7 @@ from mmoom.divergence.trials import Trials
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.nonfinite.checks import non_finite_weights
 from mmoom.step.context import RunContext
-from mmoom.step.policy import run_checks
+from mmoom.step.monitor import run_checks
 from mmoom.utils.text import listed
 
 _TOO_HIGH_TO_KEEP = 2

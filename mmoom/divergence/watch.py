@@ -11,7 +11,8 @@ from mmoom.divergence.monitor import SpikeMonitor
 from mmoom.divergence.statistics import Variances
 from mmoom.divergence.suspects import mark_bright
 from mmoom.step.context import Listener, RunContext
-from mmoom.step.policy import Attempter, Monitor, Policy
+from mmoom.step.monitor import Monitor
+from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Outcome, Recipe, Until
 from mmoom.step.transaction import Transaction
 

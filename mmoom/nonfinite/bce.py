@@ -10,7 +10,7 @@ from typing import Any, Callable, ContextManager
 import torch
 from torch import Tensor
 
-from mmoom.utils.torch_private import wrapped_bce
+from mmoom.utils.torch_patches import wrapped_bce
 
 
 class BCEShield:

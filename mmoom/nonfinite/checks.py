@@ -17,7 +17,7 @@ from mmoom.nonfinite.exceptions import is_suspect
 from mmoom.nonfinite.messages import TOO_LARGE
 from mmoom.step.context import RunContext
 from mmoom.step.gradient_norm import GradientNorm
-from mmoom.step.policy import Check, Monitor
+from mmoom.step.monitor import Check, Monitor
 from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.utils.models import autocast_dtype
 from mmoom.utils.tensors import (
@@ -31,7 +31,8 @@ from mmoom.utils.tensors import (
     summed,
     total_norm,
 )
-from mmoom.utils.torch_private import BatchNorm, buffer_named, vetted_autocast
+from mmoom.utils.torch_patches import vetted_autocast
+from mmoom.utils.torch_private import BatchNorm, buffer_named
 from mmoom.utils.trees import tensors_in
 
 _SAFE_NORM = 1e19  # its square is still finite in float32

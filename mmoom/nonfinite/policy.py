@@ -15,7 +15,8 @@ from mmoom.nonfinite.first_bad_module import Origin, Probe
 from mmoom.nonfinite.grad_scaler import ScalerWatch
 from mmoom.nonfinite.messages import FaultReport, RankReport
 from mmoom.step.context import RunContext
-from mmoom.step.policy import Attempter, Monitor, Policy
+from mmoom.step.monitor import Monitor
+from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
 from mmoom.step.sample_search import WHOLE_SKIPS, SampleSearch
 from mmoom.step.skip_limit import SkipLimit

@@ -14,7 +14,7 @@ from mmoom.oom.place import describe_place
 from mmoom.oom.rescues.host_calls import HostCalls
 from mmoom.oom.rescues.recompute import Recomputer, UnfitBlock
 from mmoom.step.context import RunContext
-from mmoom.step.policy import Check, Monitor
+from mmoom.step.monitor import Check, Monitor
 from mmoom.step.recipe import Fault, Outcome, Status
 
 

@@ -10,7 +10,8 @@ from mmoom.memory.cuda import release_cached_memory
 from mmoom.oom.messages import OOMMessages
 from mmoom.oom.monitor import needs_another_plan
 from mmoom.step.context import RunContext
-from mmoom.step.policy import NOTHING, Attempter, Monitor, Policy
+from mmoom.step.monitor import NOTHING, Monitor
+from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status
 from mmoom.step.transaction import Transaction
 from mmoom.utils.tensors import bytes_of

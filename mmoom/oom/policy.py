@@ -33,7 +33,8 @@ from mmoom.oom.stored_plans import (
     from_version_1,
 )
 from mmoom.step.context import RunContext
-from mmoom.step.policy import Attempter, Monitor, Policy
+from mmoom.step.monitor import Monitor
+from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction

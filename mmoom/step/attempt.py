@@ -13,7 +13,7 @@ from torch import Tensor
 from mmoom.distributed.peers import LostContact, PeerFailed
 from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import with_second_try
-from mmoom.step.policy import Check, Monitor, enter_all, nested, run_checks, worst_of
+from mmoom.step.monitor import Check, Monitor, enter_all, nested, run_checks, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
 from mmoom.utils.autograd import (
     flush_failed_backward,
@@ -22,7 +22,7 @@ from mmoom.utils.autograd import (
     without_grad,
 )
 from mmoom.utils.tensors import summed
-from mmoom.utils.torch_private import never_compile
+from mmoom.utils.torch_patches import never_compile
 from mmoom.utils.trees import tensors_in
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from mmoom.errors import TrainingStopped
 from mmoom.events.journal import Journal
 from mmoom.rollback.buffers import Buffers
 from mmoom.rollback.gradients import Zeros, zeros_among
-from mmoom.step.model_state import ModelState
+from mmoom.rollback.model_state import ModelState
 from mmoom.step.recipe import Status
 from mmoom.utils.models import device_of
 from mmoom.utils.trees import tensors_in

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mmoom.step.context import RunContext
-from mmoom.step.policy import Check
+from mmoom.step.monitor import Check
 from mmoom.utils.tensors import gradients_of, group_by_kind, norms_of
 
 

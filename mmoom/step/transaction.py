@@ -9,12 +9,13 @@ from typing import Any, Sequence
 from mmoom.batch.base import Batch
 from mmoom.batch.samples import Sample
 from mmoom.memory.allocation_errors import with_second_try
+from mmoom.rollback.step_state import Rollback
 from mmoom.step.attempt import Attempt
 from mmoom.step.context import RunContext
 from mmoom.step.gradient_norm import GradientNorm
-from mmoom.step.policy import Monitor, Policy
+from mmoom.step.monitor import Monitor
+from mmoom.step.policy import Policy
 from mmoom.step.recipe import Outcome, Recipe, Status
-from mmoom.step.rollback import Rollback
 from mmoom.step.work import Work
 from mmoom.utils.autograd import flush_failed_backward
 

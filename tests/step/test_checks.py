@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from mmoom.step.policy import Check, run_checks
+from mmoom.step.monitor import Check, run_checks
 from mmoom.utils.tensors import total_norm
 from tests.support import devices
 

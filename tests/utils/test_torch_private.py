@@ -1,11 +1,7 @@
 """Each of these fails if the private name behind it moves."""
 
-import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.nn.functional import binary_cross_entropy
-from torch.utils.data import DataLoader
 
 from mmoom.distributed.private import COLLECTIVES
 from mmoom.utils import torch_private as private
@@ -50,20 +46,6 @@ def test_saved_tensors_can_be_reached():
     assert not result.grad_fn(torch.ones(2)).any()
 
 
-@pytest.mark.parametrize('loss', [F.binary_cross_entropy, binary_cross_entropy, nn.BCELoss()])
-def test_every_spelling_of_binary_cross_entropy_is_wrapped(loss):
-    with private.wrapped_bce(lambda *_: 'wrapped'):
-        assert loss(torch.rand(2), torch.rand(2)) == 'wrapped'
-
-
-@pytest.mark.parametrize('allowed', [True, False])
-def test_autocast_made_earlier_can_be_turned_off(allowed):
-    multiply = torch.autocast('cpu', dtype=torch.bfloat16)(torch.mm)
-    with private.vetted_autocast(lambda: allowed):
-        dtype = multiply(torch.ones(1, 1), torch.ones(1, 1)).dtype
-    assert dtype == (torch.bfloat16 if allowed else torch.float32)
-
-
 def test_a_mode_sees_operators_except_outside_modes():
     seen = []
 
@@ -78,13 +60,6 @@ def test_a_mode_sees_operators_except_outside_modes():
             tensor.cos()
     assert torch.ops.aten.sin.default in seen and torch.ops.aten.cos.default not in seen
     assert torch.Tensor([1, 2]).tolist() == [1, 2]
-
-
-def test_persistent_workers_can_be_replaced():
-    loader = DataLoader(range(4), num_workers=1, persistent_workers=True)
-    first = iter(loader)
-    private.stop_workers(loader)
-    assert iter(loader) is not first
 
 
 def test_the_collectives_that_models_use_are_found():
@@ -105,11 +80,3 @@ def test_an_operators_schema_tells_views_and_writes():
     operators = (aten.view.default, aten.add_.Tensor, aten.add.Tensor)
     assert list(map(private.is_view, operators)) == [True, False, False]
     assert private.written_arguments(aten.add_.Tensor, (tensor, 1), {}) == [tensor]
-
-
-def test_an_optimizers_foreach_step_is_wrapped():
-    weight, steps = nn.Parameter(torch.ones(2)), []
-    weight.grad = torch.ones(2)
-    with private.wrapped_foreach_steps(lambda step, *_, **__: steps.append(step)):
-        torch.optim.Adam([weight], foreach=True).step()
-    assert len(steps) == 1 and weight.tolist() == [1, 1]

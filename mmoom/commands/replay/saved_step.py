@@ -27,7 +27,8 @@ from mmoom.oom.place import describe_place
 from mmoom.replay.model_copy import load_state
 from mmoom.step.context import RunContext
 from mmoom.step.lone_values import lone_values_allowed
-from mmoom.step.policy import Attempter, Monitor, Policy
+from mmoom.step.monitor import Monitor
+from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
 

@@ -22,7 +22,7 @@ from mmoom.integrations.mmengine.validation_samples import (
     without_places,
 )
 from mmoom.nonfinite.policy import SkipOptions
-from mmoom.utils.torch_private import (
+from mmoom.utils.torch_patches import (
     around_next,
     fetching_through,
     redirect,

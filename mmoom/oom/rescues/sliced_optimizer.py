@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mmoom.memory.allocation_errors import if_it_fits
-from mmoom.utils.torch_private import wrapped_foreach_steps
+from mmoom.utils.torch_patches import wrapped_foreach_steps
 
 _SLICES = 16
 

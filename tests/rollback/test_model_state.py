@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mmoom.step.model_state import ModelState
+from mmoom.rollback.model_state import ModelState
 
 
 def state_with(helper):

@@ -9,10 +9,10 @@ import torch
 from mmoom.rollback.fingerprints import fingerprints, holds_an_iterator
 from mmoom.rollback.forward_state import Attributes, RandomState
 from mmoom.rollback.gradients import Gradients
+from mmoom.rollback.model_state import Reading
 from mmoom.rollback.owners import Place
 from mmoom.rollback.snapshot import Snapshot
 from mmoom.step.context import RunContext
-from mmoom.step.model_state import Reading
 from mmoom.step.work import Work
 from mmoom.utils.autograd import leaves_behind
 from mmoom.utils.torch_private import versions
