@@ -4,6 +4,8 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / 'mmoom'
 ENTRY_POINTS = {'__init__', '__main__'}
@@ -49,3 +51,15 @@ def test_each_part_imports_only_from_rows_below_it():
 def test_no_module_imports_a_toolbox():
     imported = {name.split('.')[0] for path in PACKAGE.rglob('*.py') for name in imports_of(path)}
     assert {name for name in imported if name.startswith('mm')} == {'mmengine', 'mmoom'}
+
+
+@pytest.mark.parametrize('folder', ['step', 'rollback', 'batch'])
+def test_the_files_of_the_core_import_each_other_in_no_circle(folder):
+    prefix = f'mmoom.{folder}.'
+    left = {
+        path.stem: {name.split('.')[2] for name in imports_of(path) if name.startswith(prefix)}
+        for path in (PACKAGE / folder).glob('*.py')
+    }
+    while lowest := {name for name, imported in left.items() if imported.isdisjoint(left)}:
+        left = {name: imported for name, imported in left.items() if name not in lowest}
+    assert sorted(left) == []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import traceback
+from contextlib import nullcontext
 from typing import ContextManager, Mapping, Sequence
 
 import torch
@@ -16,7 +17,7 @@ from mmoom.data.left_out import LeftOut
 from mmoom.data.screen import Doubt, Screen, has_targets
 from mmoom.step.context import RunContext
 from mmoom.step.lone_values import lone_values_allowed
-from mmoom.step.monitor import NOTHING, Monitor
+from mmoom.step.monitor import Monitor
 from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.sample_search import SampleSearch
@@ -77,7 +78,7 @@ class DataPolicy(Policy, Monitor):
     def around_passes(self) -> ContextManager[None]:
         if self._holds_back:
             raise _HeldBack
-        return NOTHING
+        return nullcontext()
 
     def on_error(self, error: Exception) -> Fault | None:
         if isinstance(error, _HeldBack):

@@ -40,7 +40,7 @@ class Edits:
     def note_own_change(self) -> None:
         """The weights are now as an update or a rewind has left them. It has no host sync."""
         self._norms = None
-        if (layout := self._context.buffers.layout) is not self._layout:
+        if (layout := self._context.state.buffers.layout) is not self._layout:
             groups: dict[object, list[Tensor]] = {}
             for one in layout.parameters:
                 if is_strided(one) and one.is_floating_point() and one.element_size() > 1:

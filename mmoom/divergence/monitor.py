@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Callable, ContextManager, Sequence
+from typing import Callable, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,10 +14,9 @@ from mmoom.divergence.history import History, Reading, Spike
 from mmoom.divergence.statistics import GROWTH, Variances, growth
 from mmoom.divergence.suspects import mark_bright
 from mmoom.memory.allocation_errors import with_second_try
-from mmoom.step.monitor import Check, Monitor
+from mmoom.step.monitor import Check, Monitor, summing
 from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.step.transaction import Transaction
-from mmoom.utils.tensors import summed
 
 MEASURES = ('loss', 'gradient', 'variance')
 
@@ -44,15 +43,14 @@ class SpikeMonitor(Monitor):
     _now: dict[str, Tensor] = field(default_factory=dict)
     _before: Tensor | None = None
 
-    def around_passes(self) -> ContextManager[None]:
-        return self
-
-    def __enter__(self) -> None:
+    @contextmanager
+    def around_passes(self) -> Iterator[None]:
         self._now = self.variances.read() if 'variance' in self.refuses else {}
         self._before = with_second_try(self._joined) if self._now else None
-
-    def __exit__(self, *exception: object) -> None:
-        self._losses, self._now, self._before = (), {}, None
+        try:
+            yield
+        finally:
+            self._losses, self._now, self._before = (), {}, None
 
     def after_forward(self, losses: Sequence[Loss]) -> None:
         self._losses = losses
@@ -62,24 +60,16 @@ class SpikeMonitor(Monitor):
             return None
         gradients = self.step.gradient_norm
         self.history.note_scaling(gradients.is_scaled)
-        terms = [
-            (name, value, loss.weight)
-            for loss in self._losses
-            for name, value in {'loss': loss.total, **loss.summands}.items()
-        ]
-        other = self.also() or Check([], lambda _: None)
+        sums: dict[str, float] = {}
+        terms = [({'loss': loss.total, **loss.summands}, loss.weight) for loss in self._losses]
+        first = [gradients.check(), self.also(), summing(terms, self.step.context.device, sums)]
         leap = [] if self._before is None else [growth(self._joined(), self._before).max()]
 
         def judge(values: list[float]) -> Fault | None:
-            sums: dict[str, float] = {}
-            other.judge(values[: len(other.scalars)])
-            values = values[len(other.scalars) :]
-            for (name, _, weight), value in zip(terms, values):
-                sums[str(name)] = sums.get(str(name), 0.0) + weight * value
             gradient = gradients.norm / gradients.scale if gradients.scale else math.inf
             self.reading = Reading(sums.pop('loss'), gradient, sums)
             self.spikes = self.history.spikes_in(self.reading, self._is_bright)
-            if self._before is not None and GROWTH < values[-1] < math.inf:
+            if self._before is not None and GROWTH < values[0] < math.inf:
                 self.spikes += self.variances.spike_among(
                     self._now, self._before, self._is_bright()
                 )
@@ -88,8 +78,7 @@ class SpikeMonitor(Monitor):
                 return None
             return Fault(Status.SPIKE, refused[0].measure, [refused[0].name])
 
-        scalars = [summed(values, self.step.context.device) for _, values, _ in terms]
-        return Check([*other.scalars, *scalars, *leap], judge, after=gradients.check())
+        return Check(leap, judge, after=list(filter(None, first)))
 
     def around_update(self) -> ContextManager[None]:
         return self.update_context()

@@ -139,7 +139,7 @@ class DivergencePolicy(SpikeWatch):
             )
         if not self._has_started:  # a trial would take its items, and so change a healthy run
             self._reads_an_iterator = (
-                self._peers.highest(bool(self._context.state.iterators()))[0] > 0
+                self._peers.highest(bool(self._context.state.model.iterators()))[0] > 0
             )
         self._has_started = True
         # Only one rank saves a checkpoint, and it can't ask the others then.

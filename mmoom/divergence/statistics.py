@@ -24,8 +24,8 @@ class Variances:
     def read(self) -> dict[str, Tensor]:
         """Those of the layers that are training."""
         context = self._context
-        if self._layout is not context.buffers.layout:
-            self._layout, modules = context.buffers.layout, context.model.named_modules()
+        if self._layout is not context.state.buffers.layout:
+            self._layout, modules = context.state.buffers.layout, context.model.named_modules()
             self._layers = {name: one for name, one in modules if isinstance(one, BatchNorm)}
         return {
             name: variance

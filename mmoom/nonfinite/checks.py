@@ -89,7 +89,7 @@ class NonFiniteMonitor(Monitor):
             return Fault(status, 'gradients')
 
         norms = norms_of(self.buffers.groups(), self.context.device)
-        return Check(norms, judge, after=self.gradients.check())
+        return Check(norms, judge, after=[self.gradients.check()])
 
     def on_error(self, error: Exception) -> Fault | None:
         with self.context.journal.optional('look for non-finite values behind an error'):
@@ -103,7 +103,7 @@ class BufferCheck:
     """It lasts for the run, to remember which buffers are non-finite on purpose, such as masks."""
 
     def __init__(self, context: RunContext) -> None:
-        self._model, self._buffers = context.model, context.buffers
+        self._model, self._buffers = context.model, context.state.buffers
         self._masks: set[tuple[nn.Module, str]] = set()
         self._layout: object = None
         self._groups: list[list[Tensor]] = []

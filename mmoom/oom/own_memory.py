@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import ContextManager
 
 from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
@@ -10,7 +11,7 @@ from mmoom.memory.cuda import release_cached_memory
 from mmoom.oom.messages import OOMMessages
 from mmoom.oom.monitor import needs_another_plan
 from mmoom.step.context import RunContext
-from mmoom.step.monitor import NOTHING, Monitor
+from mmoom.step.monitor import Monitor
 from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status
 from mmoom.step.transaction import Transaction
@@ -28,17 +29,17 @@ class OwnMemoryPolicy(Policy, Monitor):
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         context, outcome = self._context, inner(recipe)
         if outcome.status is Status.OUT_OF_MEMORY:
-            context.copies_gradients_to_host = True
+            context.state.copies_gradients_to_host = True
             if moved := context.peers.highest(
                 with_second_try(step.rollback.gradients.move_to_host)
             )[0]:
                 failed, outcome = outcome, inner(recipe)
                 if not needs_another_plan(outcome):
                     OOMMessages(context).moved_gradient_copy(step, failed, moved)
-        elif context.copies_gradients_to_host and outcome.done and not outcome.updated:
+        elif context.state.copies_gradients_to_host and outcome.done and not outcome.updated:
             # Room for two copies, since the next step's new gradients may not be in the cache yet.
             needed = 2 * bytes_of([parameter.grad for parameter in context.parameters()])
-            context.copies_gradients_to_host = self._budget.unreserved() <= needed
+            context.state.copies_gradients_to_host = self._budget.unreserved() <= needed
         return outcome
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
@@ -50,7 +51,7 @@ class OwnMemoryPolicy(Policy, Monitor):
         if self._has_just_run_out:
             self._has_just_run_out = False
             release_cached_memory()
-        return NOTHING
+        return nullcontext()
 
     def on_error(self, error: Exception) -> Fault | None:
         self._has_just_run_out = ran_out = is_out_of_memory(error)

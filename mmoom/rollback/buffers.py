@@ -11,7 +11,6 @@ from mmoom.memory.allocation_errors import if_it_fits
 from mmoom.rollback.buffer_layout import BufferLayout, Place
 from mmoom.rollback.fingerprints import fingerprints
 from mmoom.rollback.forward_state import Attributes
-from mmoom.utils.autograd import without_grad
 from mmoom.utils.tensors import are_identical, floats_in, group_by_kind, joined, write_into
 from mmoom.utils.torch_private import buffer_named, buffers_of
 
@@ -25,7 +24,7 @@ class Buffers:
         self._copies: list[Tensor] = []
         self._attributes: dict[nn.Module, Attributes] = {}
 
-    @without_grad
+    @torch.no_grad()
     def save(self) -> None:
         if not self.layout.is_current():
             self.layout = BufferLayout(self._model)

@@ -57,8 +57,6 @@ def attributes_of(owner: Any) -> dict[str, Any]:
 class Attributes:
     """A shallow copy of some objects' attributes. `edit(owner, attributes)` may change each."""
 
-    __slots__ = ('_owners', '_tables')
-
     def __init__(
         self, owners: Iterable[Any], edit: Callable[[Any, dict[str, Any]], None] | None = None
     ) -> None:

@@ -32,7 +32,6 @@ class Gradients:
             if gradient is not None:
                 is_zero = zeros.get(id(gradient)) == version(gradient)
                 (self._zero if is_zero else self._kept).append(gradient)
-        self.were_none = not (self._zero or self._kept)
         values = self._copy_on_device() if self._kept and not on_host else None
         self.are_on_host = values is None and bool(self._kept)
         self._values = list(map(copy_to_host, self._kept) if values is None else values)

@@ -8,12 +8,9 @@ if it changes something that wasn't copied, the failed attempt may have left a t
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from itertools import chain
-from typing import Any, Collection, Iterator, Sequence
+from typing import Any, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
@@ -22,15 +19,12 @@ from torch.optim import Optimizer
 from mmoom.memory.allocation_errors import if_it_fits
 from mmoom.memory.host_limits import share_of_free_memory
 from mmoom.rollback.fingerprints import fingerprints, holds_an_iterator
-from mmoom.rollback.objects import ARRAYS, ATOMS, PLAIN_CONTAINERS, can_change, is_a, reachable
+from mmoom.rollback.objects import ARRAYS, ATOMS, can_change, is_a, reachable
 from mmoom.rollback.owners import Owner, Place, Variables, with_outside_modules
 from mmoom.rollback.snapshot import Snapshot
-from mmoom.step.work import Work
+from mmoom.rollback.variables import Variable
 from mmoom.utils.tensors import is_small, size_of
 from mmoom.utils.torch_private import count_hooks, hook_tables, module_tables, version
-
-_PLAIN_CONTAINERS = PLAIN_CONTAINERS | {OrderedDict}
-_CONSTANTS = frozenset({torch.device, torch.dtype})
 
 
 class Reading:
@@ -68,16 +62,11 @@ class ModelState:
         self._watched: dict[int, Owner] = {}
         self._packages: frozenset[str] = frozenset()
         self._variables = Variables()
-        self._plain_copy: StateCopy | None = None
 
     @property
     def is_learning(self) -> bool:
         """A teacher starts equal to its student, so it changes only after the first update."""
         return self._steps in (0, self._steps_before_update)
-
-    @property
-    def has_learnt(self) -> bool:
-        return 0 < self._steps_before_update < self._steps
 
     def note_commit(self, has_updated: bool) -> None:
         self._steps += 1
@@ -86,15 +75,14 @@ class ModelState:
         if id(self._variables) not in self._watched:
             self._variables.found = {}  # they may hold this step's batch
 
-    def find_owners(self, work: Work) -> None:
-        self._plain_copy = None
+    def find_owners(self, variables: Iterable[Variable], helpers: Iterable[Any]) -> None:
         found = {id(m): Owner(m, name, True) for name, m in self._model.named_modules()}
-        outside = list(self._variables.find(work.variables(), {id(self._optimizer), *found}))
+        outside = list(self._variables.find(variables, {id(self._optimizer), *found}))
         found = with_outside_modules(found, outside)
         found[id(self._variables)] = self._variables
         others = [one.attributes() for one in found.values() if not one.is_in_model]
         self.outside_leaves = [x for one in others for x in reachable([one]) if is_leaf(x)]
-        for helper in work.helpers:
+        for helper in helpers:
             owner = found.setdefault(id(helper), Owner(helper, type(helper).__name__))
             self._watched.setdefault(id(helper), owner)
         self._watched = {key: one for key, one in self._watched.items() if key in found}
@@ -104,7 +92,7 @@ class ModelState:
 
     def copy(self) -> StateCopy:
         if not self.is_learning:
-            return self._copy_of_watched()
+            return StateCopy(self, list(self._watched.values()), is_whole=False)
         owners = list(self._owners.values())
         objects = (item for _, value in self._all() for item in self.objects_in(value))
         size = sum({id(item): size_of(item) for item in objects if _is_copied(item)}.values())
@@ -126,18 +114,9 @@ class ModelState:
         return [place for place, value in self._all() if id(value) in wanted]
 
     def watch(self, place: Place, is_written: bool) -> None:
-        self._plain_copy = None
         owner = self._watched.setdefault(id(place.owner.item), place.owner)
         if is_written:
             owner.written.add(place.attribute)
-
-    def _copy_of_watched(self) -> StateCopy:
-        """Most helpers hold only settings, so the last step's copy of them is still right."""
-        if self._plain_copy is not None and self._plain_copy.is_current():
-            return self._plain_copy
-        copy = StateCopy(self, list(self._watched.values()), is_whole=False)
-        self._plain_copy = copy if copy.is_plain else None
-        return copy
 
     def _all(self, only_watched: bool = False) -> Iterator[tuple[Place, Any]]:
         for owner in (self._watched if only_watched else self._owners).values():
@@ -150,11 +129,10 @@ class StateCopy:
 
     Unless it `is_whole`, it has the values only of small tensors that are attributes themselves,
     and of those known to be written to. Many models just keep their last results for a while.
-    If it `is_plain`, the owners hold nothing that can change, but for lists, sets and dicts.
     """
 
     def __init__(self, state: ModelState, owners: Sequence[Owner], is_whole: bool) -> None:
-        self._items = items = [owner.item for owner in owners]
+        items = [owner.item for owner in owners]
         self._modules = [item for item in items if isinstance(item, nn.Module)]
         self._hooks = count_hooks(self._modules)
         self._bindings = [owner.bindings() for owner in owners]
@@ -184,17 +162,6 @@ class StateCopy:
                         if is_a(item, Tensor):
                             self._versions.append((Place(owner, name), item, version(item)))
         self._snapshot = Snapshot(objects.values(), with_large=True, on_host=is_whole)
-        self._containers = [item for item in objects.values() if type(item) not in _CONSTANTS]
-        self.is_plain = (
-            not (self._left_out or self._lazy)
-            and _PLAIN_CONTAINERS.issuperset(map(type, self._containers))
-            and not any(is_a(item, (Variables, torch.jit.ScriptModule)) for item in items)
-        )
-        self._identities = self._read_identities() if self.is_plain else None
-
-    def is_current(self) -> bool:
-        """Would a new copy be the same? Only one that `is_plain` can be asked."""
-        return bool(self._owners) and self._read_identities() == self._identities
 
     @property
     def generators(self) -> list[Any]:
@@ -220,13 +187,6 @@ class StateCopy:
                 item.data = empty
             item.__class__ = kind
         self._snapshot.restore()
-
-    def _read_identities(self) -> tuple[int, list[int], list[int]]:
-        """The copy keeps what these held alive, so no other object can get one of the ids."""
-        held: list[Any] = [*map(vars, self._items), *self._containers]
-        held += [one.values() for one in held if isinstance(one, dict)]
-        ids = list(map(id, chain(self._items, *held)))
-        return count_hooks(self._modules), list(map(len, held)), ids
 
 
 def is_leaf(item: Any) -> bool:

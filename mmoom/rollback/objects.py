@@ -26,7 +26,6 @@ from mmoom.utils.trees import leaves, map_children
 
 ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 CONTAINERS = (dict, list, set, deque)
-PLAIN_CONTAINERS = frozenset({dict, list, set, tuple})
 ARRAYS = (Tensor, np.ndarray)
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
@@ -36,6 +35,7 @@ _INSTALLED = sysconfig.get_path('stdlib')
 _HOLDERS = (SimpleNamespace, UserDict, UserList, Optimizer, torch.quasirandom.SobolEngine)
 # With more objects than this, an attribute is a log or a dataset, and only its top is looked at.
 _MOST_OBJECTS = 4096
+_PLAIN_CONTAINERS = frozenset({dict, list, set, tuple})
 _SKIPPED = ATOMS | set(weakref.ProxyTypes)
 
 
@@ -60,7 +60,7 @@ def reachable(
         if kind in _SKIPPED or (key := id(item)) in found or key in stop_at:
             continue
         found[key] = item
-        if kind in PLAIN_CONTAINERS:  # most are, and every step walks a batch
+        if kind in _PLAIN_CONTAINERS:  # most are, and every step walks a batch
             if len(pending) + len(item) <= most:
                 pending += item.values() if kind is dict else item
             continue
@@ -83,14 +83,14 @@ def slots_of(item: Any) -> dict[Any, Any]:
     """By their descriptors."""
     found = {}
     kind: Any = type(item)
-    for slot in slots_in(kind):
+    for slot in _slots_in(kind):
         with suppress(AttributeError):  # not assigned yet
             found[slot] = slot.__get__(item)
     return found
 
 
 @functools.lru_cache(maxsize=4096)
-def slots_in(kind: Any) -> list[Any]:
+def _slots_in(kind: Any) -> list[Any]:
     owners = [one for one in kind.__mro__ if '__slots__' in vars(one) and is_users(one.__module__)]
     return [slot for one in owners for slot in vars(one).values() if ismemberdescriptor(slot)]
 

@@ -14,19 +14,17 @@ from torch import Tensor
 from mmoom.rollback.objects import (
     CONTAINERS,
     GENERATORS,
-    PLAIN_CONTAINERS,
     can_change,
     generator_state,
+    is_a,
     reachable,
     set_generator_state,
-    slots_in,
     slots_of,
 )
 from mmoom.rollback.tensor_copies import TensorCopies
 from mmoom.utils.tensors import is_small
 
 _MOST_OBJECTS = 2**15
-_SLOTTED = object()
 
 
 class Snapshot:
@@ -40,33 +38,22 @@ class Snapshot:
         self.large: list[Any] = []
         self.generators: list[tuple[Any, Any]] = []
         self.others: list[Any] = []
-        # One list for all contents: a copy of each would make Python collect garbage in every step.
-        self._containers: list[Any] = []
-        self._contents: list[Any] = []
-        self._ends: list[int] = []
+        self._containers: list[tuple[Any, list[Any]]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._slots: list[tuple[Any, dict[Any, Any]]] = []
-        contents, tensors = self._contents, []
+        tensors = []
         for item in objects:
-            kind: Any = type(item)
-            if kind is tuple:
-                continue
-            if kind in PLAIN_CONTAINERS or (family := _family_of(kind)) is CONTAINERS:
-                contents += item if kind in PLAIN_CONTAINERS else _contents_of(item)
-                if kind is dict:
-                    contents += item.values()
-                self._containers.append(item)
-                self._ends.append(len(contents))
-            elif family is Tensor:
+            if is_a(item, CONTAINERS):
+                self._containers.append((item, _contents_of(item)))
+            elif is_a(item, Tensor):
                 tensors.append(item)
-            elif family is np.ndarray:
+            elif is_a(item, np.ndarray):
                 self._add_array(item, with_large)
-            elif family is GENERATORS:
+            elif is_a(item, GENERATORS):
                 self.generators.append((item, generator_state(item)))
             else:
                 self.others.append(item)
-                if family is _SLOTTED:
-                    self._slots.append((item, slots_of(item)))
+                self._slots.append((item, slots_of(item)))
         self._copies = TensorCopies(tensors, with_large, on_host)
         self.large += self._copies.large
 
@@ -86,8 +73,8 @@ class Snapshot:
     @torch.no_grad()
     def restore(self) -> None:
         """Values are written only where they differ, since a batch may be in read-only memory."""
-        for container, start, end in zip(self._containers, [0, *self._ends], self._ends):
-            _refill(container, self._contents[start:end])
+        for container, contents in self._containers:
+            _refill(container, contents)
         for item, slots in self._slots:
             for slot, value in slots.items():
                 slot.__set__(item, value)
@@ -108,25 +95,21 @@ class Snapshot:
 
 
 @functools.lru_cache(maxsize=4096)
-def _family_of(kind: type) -> Any:
-    families = (CONTAINERS, Tensor, np.ndarray, GENERATORS)
-    others = _SLOTTED if slots_in(kind) else None
-    return next((family for family in families if issubclass(kind, family)), others)
-
-
-def _base_of(container: Any) -> Any:
+def _base_of(kind: type) -> Any:
     """A subclass's own methods may refuse a change, or alter what they are given."""
-    return next(base for base in (OrderedDict, *CONTAINERS) if isinstance(container, base))
+    return next(base for base in (OrderedDict, *CONTAINERS) if issubclass(kind, base))
 
 
 def _contents_of(container: Any) -> list[Any]:
     """Of a dict, its keys and then its values."""
-    base = _base_of(container)
+    kind: type = type(container)
+    base = _base_of(kind)
     return [*base.__iter__(container), *(base.values(container) if issubclass(base, dict) else ())]
 
 
 def _refill(container: Any, contents: list[Any]) -> None:
-    base, now = _base_of(container), _contents_of(container)
+    kind: type = type(container)
+    base, now = _base_of(kind), _contents_of(container)
     if len(now) == len(contents) and all(map(operator.is_, now, contents)):
         return
     if base is set and set(now) == set(contents):  # filling it again could change its order

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import torch
 
@@ -11,35 +11,49 @@ from mmoom.rollback.forward_state import Attributes, RandomState
 from mmoom.rollback.gradients import Gradients
 from mmoom.rollback.model_state import Reading
 from mmoom.rollback.owners import Place
+from mmoom.rollback.run_state import RunState
 from mmoom.rollback.snapshot import Snapshot
-from mmoom.step.context import RunContext
-from mmoom.step.work import Work
+from mmoom.rollback.variables import Variable
 from mmoom.utils.autograd import leaves_behind
 from mmoom.utils.torch_private import versions
 
 _BATCH = 'the batch'
 
 
+class Beside(NamedTuple):
+    """What a step can change, beside its model and its batch.
+
+    variables: gives those that the step uses. It may be slow.
+    helpers: objects that are known to change their state, though maybe not in the first step.
+    resizers: objects whose attributes hold a random draw for the next batch.
+    """
+
+    variables: Callable[[], Iterable[Variable]] = tuple
+    helpers: Sequence[Any] = ()
+    resizers: Sequence[Any] = ()
+
+
 class Rollback:
     """`traces` names what a failed attempt has changed, or may have, that wasn't put back."""
 
-    def __init__(self, context: RunContext, work: Work) -> None:
-        self._context, self._work, self._state = context, work, context.state
+    def __init__(self, run: RunState, batch: Any, beside: Beside, has_gradients: bool) -> None:
+        """`has_gradients`: earlier batches have left some for the next update."""
+        self._run, self._beside, self._state = run, beside, run.model
         self.traces: dict[str, None] = {}
         if self._state.is_learning:
-            self._state.find_owners(work)
-        context.buffers.save()
-        self._copies_images = context.changes_images or self._state.is_learning
-        self.batch = Snapshot.of(work.batch.data, self._copies_images)
+            self._state.find_owners(beside.variables(), beside.helpers)
+        run.buffers.save()
+        self._copies_images = run.changes_images or self._state.is_learning
+        self.batch = Snapshot.of(batch, self._copies_images)
         self._copy = self._state.copy()
-        self._parameters = context.all_parameters()
+        self._parameters = run.all_parameters()
         self._versions = versions(self._parameters)
         self.gradients = Gradients(
             [*self._parameters, *self._state.outside_leaves, *leaves_behind(self.batch.tensors)],
-            {} if context.window_has_gradients else context.zero_gradients,
-            context.copies_gradients_to_host,
+            {} if has_gradients else run.zero_gradients,
+            run.copies_gradients_to_host,
         )
-        context.copies_gradients_to_host |= self.gradients.are_on_host
+        run.copies_gradients_to_host |= self.gradients.are_on_host
         self._rng = self._rng_state()
         self._rng_after: list[Any] = []
         self._optimizer: Snapshot | None = None
@@ -53,7 +67,7 @@ class Rollback:
     def before_attempt(self) -> None:
         if self._has_failed and self._baseline is None:
             if not self._state.is_learning:
-                self._state.find_owners(self._work)
+                self._state.find_owners(self._beside.variables(), self._beside.helpers)
             self.traces.update({place.name: None for place in self._state.iterators()})
             if holds_an_iterator(self.batch.others):
                 self.traces[_BATCH] = None
@@ -62,7 +76,7 @@ class Rollback:
 
     def look_for_changes(self) -> None:
         """Call it after an attempt's passes, and before the update changes the weights."""
-        self._context.changes_images |= self.batch.is_lost
+        self._run.changes_images |= self.batch.is_lost
         if written := self._copy.written_without_a_copy():
             self._note_changes(dict.fromkeys(written, True))
         if self._baseline is None:
@@ -70,28 +84,28 @@ class Rollback:
         state, images = self._baseline
         self._note_changes(state.changes_until(self._state.read()))
         if images != self._read_images():
-            self._context.changes_images = True
+            self._run.changes_images = True
             if not self._copies_images:
                 self.traces[_BATCH] = None
 
     def lasting_state(self) -> Any:
         """A fingerprint of the buffers, and of all else that this model is known to change."""
-        return self._state.read(only_watched=True), self._context.buffers.checksums()
+        return self._state.read(only_watched=True), self._run.buffers.checksums()
 
     def save_optimizer(self) -> None:
         """For an optimizer that runs the model itself, between its changes to the weights."""
-        self._optimizer = self._optimizer or Snapshot.of(self._context.optimizer, with_large=True)
+        self._optimizer = self._optimizer or Snapshot.of(self._run.optimizer, with_large=True)
 
     def restore(self, has_failed: bool) -> None:
         """`has_failed` is false after a measuring pass, which isn't worth watching the next for."""
         self._rng_after = self._rng_after or self._rng_state(self._copy.generators)
         self._has_failed |= has_failed
-        self._context.changes_images |= self.batch.is_lost
+        self._run.changes_images |= self.batch.is_lost
         self._note_written_tensors()
         for saved in (self._optimizer, self.batch, self._copy, self.gradients, *self._rng):
             if saved is not None:
                 saved.restore()
-        self._context.buffers.restore()
+        self._run.buffers.restore()
         self._versions = versions(self._parameters)
         self._baseline = None
         torch.clear_autocast_cache()  # its cast weights belong to the abandoned graph
@@ -115,7 +129,7 @@ class Rollback:
 
     def _rng_state(self, generators: Iterable[Any] = ()) -> list[Any]:
         own = [Snapshot(generators, with_large=False)] if generators else []
-        return [RandomState(self._context.device), Attributes(self._work.resizers), *own]
+        return [RandomState(self._run.device), Attributes(self._beside.resizers), *own]
 
     def _read_images(self) -> Any:
         return fingerprints({_BATCH: self.batch.large})

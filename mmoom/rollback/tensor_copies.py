@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from typing import Iterator, Sequence
+from typing import Any, Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 from mmoom.memory.allocation_errors import if_it_fits, is_out_of_memory
 from mmoom.memory.host_copies import copy_to_host
-from mmoom.utils.autograd import without_grad
 from mmoom.utils.tensors import (
     are_identical,
     group_by_kind,
@@ -25,7 +24,7 @@ from mmoom.utils.torch_private import versions
 class TensorCopies:
     """Large ones are copied only `with_large`. They go to the host, and with `on_host` all do."""
 
-    @without_grad
+    @torch.no_grad()
     def __init__(self, tensors: Sequence[Tensor], with_large: bool, on_host: bool) -> None:
         self.tensors = list(tensors)
         self.large: list[Tensor] = []
@@ -67,22 +66,12 @@ class TensorCopies:
 
 
 class _Copy:
-    """The values of one tensor, or of several of one kind, joined. That is faster than a copy each.
-
-    It keeps lists of numbers: an object for each tensor would make Python collect garbage sooner.
-    """
-
-    __slots__ = ('_device', '_places', '_requires_grad', '_sizes', '_tensors', '_values')
+    """The values of one tensor, or of several of one kind, joined, which is faster."""
 
     def __init__(self, tensors: list[Tensor], values: Tensor) -> None:
         self._tensors, self._values, self._device = tensors, values, tensors[0].device
+        self._places = list(map(_place_of, tensors))
         self._requires_grad = [tensor.requires_grad for tensor in tensors]
-        self._sizes: list[int] = []
-        if len(tensors) == 1:
-            self._places = [_place_of(tensors[0])]
-        else:
-            self._places = list(map(_strided_place_of, tensors))
-            self._sizes = [size for tensor in tensors for size in tensor.shape]
 
     def restore(self) -> None:
         saved = zip(self._tensors, self._places, self._requires_grad, self._each_ones_values())
@@ -94,13 +83,11 @@ class _Copy:
             elif not are_identical(tensor, values):
                 write_into(tensor, values)
 
-    def _each_ones_values(self) -> Iterator[Tensor]:
-        count = len(self._tensors)
-        if count == 1:
-            return iter([self._values])
-        ndim = len(self._sizes) // count
-        shapes = [self._sizes[index * ndim : (index + 1) * ndim] for index in range(count)]
-        return map(Tensor.view, self._values.split(list(map(math.prod, shapes))), shapes)
+    def _each_ones_values(self) -> Iterable[Tensor]:
+        if len(self._tensors) == 1:
+            return [self._values]
+        shapes = [shape for shape, *_ in self._places]
+        return map(Tensor.view, self._values.split([shape.numel() for shape in shapes]), shapes)
 
 
 def _try_to_copy(group: list[Tensor], on_host: bool) -> _Copy | None:
@@ -124,10 +111,6 @@ def _can_be_joined(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and is_strided(tensor) and tensor.is_contiguous()
 
 
-def _place_of(tensor: Tensor) -> int:
+def _place_of(tensor: Tensor) -> tuple[Any, ...]:
     """It changes after `tensor.data = ...` or `unsqueeze_`."""
-    return _strided_place_of(tensor) if is_strided(tensor) else 0
-
-
-def _strided_place_of(tensor: Tensor) -> int:
-    return hash((tensor.data_ptr(), tensor.shape, tensor.stride()))
+    return (tensor.shape, tensor.stride(), tensor.data_ptr()) if is_strided(tensor) else ()

@@ -5,28 +5,29 @@ from __future__ import annotations
 import operator
 import traceback
 from contextlib import ExitStack, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from mmoom.batch.base import Part
 from mmoom.distributed.peers import LostContact, PeerFailed
 from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import with_second_try
-from mmoom.step.monitor import Check, Monitor, enter_all, nested, run_checks, worst_of
+from mmoom.rollback.step_state import Rollback
+from mmoom.step.context import RunContext
+from mmoom.step.monitor import Check, Monitor, entered, run_checks, summing, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
 from mmoom.utils.autograd import (
     flush_failed_backward,
     locals_of,
     release_saved_tensors,
-    without_grad,
 )
 from mmoom.utils.tensors import summed
 from mmoom.utils.torch_patches import never_compile
 from mmoom.utils.trees import tensors_in
 
-if TYPE_CHECKING:
-    from mmoom.step.transaction import Transaction
+_RunPart = Callable[[Part, 'Attempt'], Any]
 
 
 class _PassIsOver(BaseException):
@@ -36,10 +37,11 @@ class _PassIsOver(BaseException):
 class Attempt:
     """`Work.run` calls its public methods, which may end the pass with a BaseException."""
 
-    def __init__(self, step: Transaction, recipe: Recipe, monitors: Sequence[Monitor]) -> None:
-        if step.work.may_be_compiled:
-            never_compile(Attempt, 'before_backward', '_judge')
-        self._step, self._context = step, step.context
+    def __init__(
+        self, context: RunContext, rollback: Rollback, recipe: Recipe, monitors: Sequence[Monitor]
+    ) -> None:
+        never_compile(Attempt, 'before_backward', '_judge')
+        self._context, self._rollback = context, rollback
         self._recipe, self._monitors = recipe, monitors
         self._outcome = Outcome(recipe)
         self._losses: list[Loss] = []
@@ -47,10 +49,10 @@ class Attempt:
         self._fault: Fault | None = None
         self._has_voted = self.is_settled = False
 
-    def run(self) -> Outcome:
-        reduces = self._step.work.closes_window and self._recipe.until is Until.UPDATE
+    def run(self, run_part: _RunPart, closes_window: bool) -> Outcome:
+        reduces = closes_window and self._recipe.until is Until.UPDATE
         with self._context.replicas.attempt(reduces):
-            fault = self._run_and_catch()
+            fault = self._run_and_catch(run_part)
             # Only now are the exception and its frames' tensors gone.
             if not self._has_voted:
                 flush_failed_backward(self._context.device)
@@ -87,7 +89,7 @@ class Attempt:
         self._context.replicas.before_backward(loss)
         return loss
 
-    @without_grad
+    @torch.no_grad()
     def note_loss(self, loss: Tensor, terms: Mapping[str, Any]) -> None:
         """Use it instead of `before_backward` if the step may not have run backward."""
         self._losses.append(Loss(loss, terms, self._recipe.parts[self._part].weight))
@@ -107,8 +109,8 @@ class Attempt:
         if not self._outcome.done:
             raise _PassIsOver
         self._outcome.updated = True
-        self._step.rollback.release()
-        return nested([monitor.around_update() for monitor in self._monitors])
+        self._rollback.release()
+        return entered([monitor.around_update() for monitor in self._monitors])
 
     def update_with_closure(self, step: Callable[[], Any]) -> None:
         """For an optimizer that runs the passes itself, as LBFGS does. It is judged afterwards."""
@@ -118,16 +120,14 @@ class Attempt:
                 f'{type(self._context.optimizer).__name__} is stepped with a closure, so mmoom can '
                 'neither split its batch nor guard it on several processes.'
             )
-        with_second_try(self._step.rollback.save_optimizer)
+        with_second_try(self._rollback.save_optimizer)
         step()
         with self.update():
             pass
 
     def note_zero_grad(self) -> None:
-        # If the last `zero_grad` left no tensors, this one doesn't either.
-        sets_to_none = self._step.rollback.gradients.were_none and self._context.state.has_learnt
-        if self._outcome.updated and not sets_to_none:
-            self._context.note_zero_grad()
+        if self._outcome.updated:
+            self._context.state.note_zero_grad()
 
     def _refuse_after_update(self, what: str) -> None:
         if self._outcome.updated:
@@ -141,9 +141,9 @@ class Attempt:
     def _is_last_part(self) -> bool:
         return self._part == len(self._recipe.parts) - 1
 
-    def _run_and_catch(self) -> Fault | None:
+    def _run_and_catch(self, run_part: _RunPart) -> Fault | None:
         try:
-            self._run_passes()
+            self._run_passes(run_part)
         except PeerFailed as interruption:
             self._release_graphs(interruption)
         except Exception as error:
@@ -174,26 +174,26 @@ class Attempt:
             return False
         return self._context.replicas.was_misled
 
-    def _run_passes(self) -> None:
+    def _run_passes(self, run_part: _RunPart) -> None:
         recipe = self._recipe
-        if self._step.rollback.batch.is_lost:
+        if self._rollback.batch.is_lost:
             raise TrainingStopped(
                 "The step changed its images in place, so it can't be run again. No earlier step "
                 'did that, so mmoom kept no copy. Let the model change a copy of them.'
             )
-        with_second_try(self._step.rollback.before_attempt)
+        with_second_try(self._rollback.before_attempt)
         with ExitStack() as stack:
             if not recipe.is_stock and hasattr(getattr(torch, 'compiler', None), 'set_stance'):
                 # Compiled code would miss our wrappers, or be compiled again for each of them.
                 stack.enter_context(torch.compiler.set_stance('force_eager'))
-            enter_all(stack, (monitor.around_passes() for monitor in self._monitors))
-            enter_all(stack, (context() for context in recipe.contexts))
+            for context in (*(one.around_passes for one in self._monitors), *recipe.contexts):
+                stack.enter_context(context())
             for index, part in enumerate(recipe.parts):
                 self._part = index
                 averages = self._is_last_part and recipe.until is Until.UPDATE
                 ranks = nullcontext() if averages else self._context.replicas.alone()
                 with ranks, part.context(), suppress(_PassIsOver):
-                    self._outcome.outputs = self._step.work.run(part, self)
+                    self._outcome.outputs = run_part(part, self)
                 if self._fault:
                     break
             if not self._has_voted:
@@ -210,14 +210,8 @@ class Attempt:
         return Check(logged, note)
 
     def _terms_reader(self) -> Check:
-        named = [(*item, loss.weight) for loss in self._losses for item in loss.summands.items()]
-
-        def note(values: list[float]) -> None:
-            terms = self._outcome.terms
-            for (name, _, weight), value in zip(named, values):
-                terms[name] = terms.get(name, 0.0) + weight * value
-
-        return Check([summed(value, self._context.device) for _, value, _ in named], note)
+        terms = [(loss.summands, loss.weight) for loss in self._losses]
+        return summing(terms, self._context.device, self._outcome.terms)
 
     def _judge(self) -> None:
         fault = self._fault
@@ -225,16 +219,16 @@ class Attempt:
             with_second_try(lambda: run_checks([self._loss_reader(), self._terms_reader()]))
         if fault or self._recipe.until is Until.LOSS:  # no backward has freed the graph
             with self._context.journal.optional("free a failed step's graph"):
-                release_saved_tensors(tensors_in(self._losses), self._step.rollback.batch.tensors)
-            with_second_try(self._step.rollback.look_for_changes)
+                release_saved_tensors(tensors_in(self._losses), self._rollback.batch.tensors)
+            with_second_try(self._rollback.look_for_changes)
         else:
             self._context.replicas.require_whole_backward()
             fault = with_second_try(self._check_after_backward)
         self._vote(fault)
 
-    @without_grad
+    @torch.no_grad()
     def _check_after_backward(self) -> Fault | None:
-        self._step.rollback.look_for_changes()
+        self._rollback.look_for_changes()
         return run_checks([check for one in self._monitors if (check := one.after_backward())])
 
     def _vote(self, fault: Fault | None) -> None:
@@ -253,5 +247,5 @@ class Attempt:
     def _release_graphs(self, error: BaseException) -> None:
         with self._context.journal.optional("free a failed step's graph"):
             tensors = tensors_in([self._losses, *locals_of(error)])
-            release_saved_tensors(tensors, self._step.rollback.batch.tensors)
+            release_saved_tensors(tensors, self._rollback.batch.tensors)
         self._losses.clear()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Callable, Sequence
 
 from torch import Tensor, nn
@@ -12,11 +11,8 @@ from torch.optim import Optimizer
 from mmoom.distributed.peers import Replicas
 from mmoom.errors import TrainingStopped
 from mmoom.events.journal import Journal
-from mmoom.rollback.buffers import Buffers
-from mmoom.rollback.gradients import Zeros, zeros_among
-from mmoom.rollback.model_state import ModelState
+from mmoom.rollback.run_state import RunState
 from mmoom.step.recipe import Status
-from mmoom.utils.models import device_of
 from mmoom.utils.trees import tensors_in
 
 
@@ -46,39 +42,23 @@ class RunContext:
     averages: Sequence[nn.Module] = ()
 
     def __post_init__(self) -> None:
-        self.device = device_of(self.model)
-        self.peers = self.replicas.peers
-        self.buffers = Buffers(self.model)
-        self.state = ModelState(self.model, self.optimizer)
-        self.zero_gradients: Zeros = {}
-        # A window is the batches whose gradients are accumulated for one update.
-        self.window_has_gradients = False
-        self.window_status = Status.HEALTHY
-        self.copies_gradients_to_host = False
-        self.changes_images = False
-        self.last_step_raised = False
+        self.state = RunState(self.model, self.optimizer)
+        self.device, self.peers = self.state.device, self.replicas.peers
         self.listeners: list[Listener] = []
-        self._all_parameters: tuple[object, int, list[Tensor]] = (None, 0, [])
+        self.last_step_raised = False
+        self.begin_window()
+
+    def begin_window(self) -> None:
+        """A window is the batches whose gradients are accumulated for one update."""
+        self.window_has_gradients, self.window_status = False, Status.HEALTHY
 
     def parameters(self) -> list[Tensor]:
-        return list(chain.from_iterable(group['params'] for group in self.optimizer.param_groups))
-
-    def all_parameters(self) -> list[Tensor]:
-        """Also those of the model that are frozen, or that another optimizer trains."""
-        layout = self.buffers.layout
-        count = sum(len(group['params']) for group in self.optimizer.param_groups)
-        if self._all_parameters[:2] != (layout, count):
-            found = {id(p): p for p in (*self.parameters(), *layout.parameters)}
-            self._all_parameters = layout, count, list(found.values())
-        return self._all_parameters[2]
-
-    def note_zero_grad(self) -> None:
-        self.zero_gradients = zeros_among(self.parameters())
+        return self.state.parameters()
 
     def drop_gradients(self) -> None:
         self.optimizer.zero_grad()
-        self.note_zero_grad()
-        self.window_has_gradients, self.window_status = False, Status.HEALTHY
+        self.state.note_zero_grad()
+        self.begin_window()
 
     def resident_tensors(self) -> list[Tensor]:
         return [*self.model.parameters(), *self.model.buffers(), *tensors_in(self.optimizer.state)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from typing import Any, Sequence
@@ -9,7 +10,6 @@ from typing import Any, Sequence
 from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.step.context import RunContext
-from mmoom.step.object_allowance import ObjectAllowance
 from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Outcome, Recipe
 from mmoom.step.timing import Timing
@@ -18,18 +18,6 @@ from mmoom.step.work import Work
 from mmoom.utils.text import listed
 
 STATE_VERSION = 2
-
-
-class _Through:
-    """An attempt through one policy. It makes far fewer objects than `functools.partial`."""
-
-    __slots__ = ('_inner', '_policy', '_step')
-
-    def __init__(self, policy: Policy, step: Transaction, inner: Attempter) -> None:
-        self._policy, self._step, self._inner = policy, step, inner
-
-    def __call__(self, recipe: Recipe) -> Outcome:
-        return self._policy.run(self._step, recipe, self._inner)
 
 
 class GuardedStep:
@@ -46,9 +34,9 @@ class GuardedStep:
         if not self._has_started:  # after a resume, the events say nothing of earlier iterations
             self._has_started = True
             self.context.journal.record('time', 'start', 'guarding from here on.', logging.DEBUG)
-        with ObjectAllowance(), self.context.journal.recording_stops():
+        with self.context.journal.recording_stops():
             try:
-                step = Transaction(self.context, work, self._policies)
+                step = Transaction(self.context, work, [one.monitor for one in self._policies])
                 outcome = self._run(step)
             except Exception as error:
                 if step is None or not step.has_raised:
@@ -73,7 +61,7 @@ class GuardedStep:
     def _run(self, step: Transaction) -> Outcome:
         attempt: Attempter = step.attempt
         for policy in reversed(self._policies):
-            attempt = _Through(policy, step, attempt)
+            attempt = functools.partial(policy.run, step, inner=attempt)
         start = time.perf_counter()
         outcome = attempt(Recipe(tolerated=self.context.window_status))
         was_retried = step.attempts > 1 or not outcome.done

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import islice
-from typing import Any, Callable, ContextManager, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from mmoom.step.recipe import Fault, Loss
-
-NOTHING: ContextManager[None] = nullcontext()
+from mmoom.utils.tensors import summed
 
 
 class Monitor:
@@ -19,7 +18,7 @@ class Monitor:
 
     def around_passes(self) -> ContextManager[Any]:
         """It also surrounds the update."""
-        return NOTHING
+        return nullcontext()
 
     def after_forward(self, losses: Sequence[Loss]) -> Check | None:
         return None
@@ -32,42 +31,45 @@ class Monitor:
         return None
 
     def around_update(self) -> ContextManager[Any]:
-        return NOTHING
-
-
-def enter_all(stack: ExitStack, contexts: Iterable[ContextManager[Any]]) -> None:
-    """Most monitors surround nothing, and entering that would still take time in every step."""
-    for context in contexts:
-        if type(context) is not nullcontext:
-            stack.enter_context(context)
-
-
-def nested(contexts: Sequence[ContextManager[Any]]) -> ContextManager[Any]:
-    """One context for them all. Most often there is nothing to enter."""
-    return NOTHING if all(type(one) is nullcontext for one in contexts) else _entered(contexts)
+        return nullcontext()
 
 
 @contextmanager
-def _entered(contexts: Iterable[ContextManager[Any]]) -> Iterator[None]:
+def entered(contexts: Iterable[ContextManager[Any]]) -> Iterator[None]:
+    """All of them, the first outermost."""
     with ExitStack() as stack:
-        enter_all(stack, contexts)
+        for context in contexts:
+            stack.enter_context(context)
         yield
 
 
 class Check(NamedTuple):
     """Scalars that are still on the device, and a function that judges their values.
 
-    after: a check that is judged first. Several checks can share it, and it is read only once.
+    after: checks that are judged first. Several checks can share one, and it is read only once.
     """
 
     scalars: Sequence[Tensor]
     judge: Callable[[list[float]], Fault | None]
-    after: Check | None = None
+    after: Sequence[Check] = ()
+
+
+def summing(
+    parts: Iterable[tuple[Mapping[str, Any], float]], device: torch.device, sums: dict[str, float]
+) -> Check:
+    """It adds each part's named values, times that part's weight, to `sums`."""
+    named = [(name, value, weight) for values, weight in parts for name, value in values.items()]
+
+    def add(values: list[float]) -> None:
+        for (name, _, weight), value in zip(named, values):
+            sums[name] = sums.get(name, 0.0) + weight * value
+
+    return Check([summed(value, device) for _, value, _ in named], add)
 
 
 def run_checks(checks: Sequence[Check]) -> Fault | None:
     """Read all their scalars with one host sync. A healthy step has no other syncs of ours."""
-    distinct = {id(one): one for check in checks for one in (check.after, check) if one}.values()
+    distinct = {id(one): one for check in checks for one in (*check.after, check)}.values()
     scalars = [scalar for check in distinct for scalar in check.scalars]
     values = iter(torch.stack(scalars).tolist() if scalars else ())
     return worst_of([check.judge(list(islice(values, len(check.scalars)))) for check in distinct])

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from typing import (
-    TYPE_CHECKING,
     Any,
     Callable,
 )
 
 from mmoom.step.monitor import Monitor
 from mmoom.step.recipe import Outcome, Recipe
-
-if TYPE_CHECKING:
-    from mmoom.step.transaction import Transaction
+from mmoom.step.transaction import Transaction
 
 Attempter = Callable[[Recipe], Outcome]
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from contextlib import ExitStack, suppress
-from typing import Any, Sequence
+from contextlib import suppress
+from typing import Any, Callable, Optional, Sequence
 
 from mmoom.batch.base import Batch
 from mmoom.batch.samples import Sample
@@ -13,29 +13,32 @@ from mmoom.rollback.step_state import Rollback
 from mmoom.step.attempt import Attempt
 from mmoom.step.context import RunContext
 from mmoom.step.gradient_norm import GradientNorm
-from mmoom.step.monitor import Monitor
-from mmoom.step.policy import Policy
+from mmoom.step.monitor import Monitor, entered
 from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.work import Work
 from mmoom.utils.autograd import flush_failed_backward
+
+Watcher = Callable[['Transaction', Recipe], Optional[Monitor]]
 
 
 class Transaction:
     """`failure` is the last attempt to train that failed, unless a policy has cleared it."""
 
-    def __init__(self, context: RunContext, work: Work, policies: Sequence[Policy]) -> None:
-        self.context, self.work, self._policies = context, work, policies
-        self.rollback = with_second_try(lambda: Rollback(context, work))
+    def __init__(self, context: RunContext, work: Work, watchers: Sequence[Watcher]) -> None:
+        """Each of `watchers` is asked for a monitor in every attempt."""
+        self.context, self.work, self._watchers = context, work, watchers
+        self.rollback = with_second_try(self._save)
         self.has_failed = self.has_raised = self.has_updated = self._advances_rng = False
         self.attempts, self.committed_seconds = 0, 0.0
         self.failure: Outcome | None = None
 
     def attempt(self, recipe: Recipe) -> Outcome:
         """Afterwards the step is either done, or as it was at the start, also after an error."""
-        context, attempt = self.context, Attempt(self, recipe, self._monitors(recipe))
+        context = self.context
+        attempt = Attempt(context, self.rollback, recipe, self._monitors(recipe))
         start = time.perf_counter()
         try:
-            outcome = attempt.run()
+            outcome = attempt.run(self.work.run, self.work.closes_window)
         except BaseException:
             self._abandon(attempt)
             raise
@@ -43,7 +46,7 @@ class Transaction:
         self.attempts += 1
         if outcome.done:
             self.committed_seconds = time.perf_counter() - start
-            context.state.note_commit(outcome.updated)
+            context.state.model.note_commit(outcome.updated)
             context.last_step_raised = False
             context.window_has_gradients = not outcome.updated
             context.window_status = Status.HEALTHY if outcome.updated else outcome.status
@@ -62,7 +65,7 @@ class Transaction:
         """Later attempts are rolled back to the present state."""
         traces = self.rollback.traces
         self.rollback.release()
-        self.rollback = with_second_try(lambda: Rollback(self.context, self.work))
+        self.rollback = with_second_try(self._save)
         self.rollback.traces.update(traces)
 
     def traces(self) -> list[str]:
@@ -95,21 +98,25 @@ class Transaction:
         if self.work.closes_window and context.window_has_gradients:
             self.rollback.release()
             self.update(is_logged=context.window_status is Status.HEALTHY)
-            context.window_has_gradients, context.window_status = False, Status.HEALTHY
+            context.begin_window()
         return self.work.skip()
 
     def update(self, is_logged: bool) -> None:
         """Apply the gradients that the parameters hold, outside any attempt."""
         self.context.replicas.reduce_kept_gradients()
-        with ExitStack() as stack:
-            for monitor in self._monitors(Recipe()):
-                stack.enter_context(monitor.around_passes())
-                stack.enter_context(monitor.around_update())
+        monitors = self._monitors(Recipe())
+        with entered(one.around_passes() for one in monitors), entered(
+            one.around_update() for one in monitors
+        ):
             self.work.update(is_logged)
+
+    def _save(self) -> Rollback:
+        context, work = self.context, self.work
+        return Rollback(context.state, work.batch.data, work.beside, context.window_has_gradients)
 
     def _monitors(self, recipe: Recipe) -> list[Monitor]:
         self.gradient_norm = GradientNorm(self.context)
-        return [one for policy in self._policies if (one := policy.monitor(self, recipe))]
+        return [one for watcher in self._watchers if (one := watcher(self, recipe))]
 
     def _roll_back(self, has_failed: bool) -> None:
         self.has_failed |= has_failed
@@ -122,7 +129,7 @@ class Transaction:
         context, self.has_raised = self.context, True
         if attempt.has_updated:
             self.has_updated = True
-            context.window_has_gradients, context.window_status = False, Status.HEALTHY
+            context.begin_window()
         elif attempt.is_settled or context.peers.size == 1:  # or a collective may be pending
             with suppress(Exception):  # the device may be ruined
                 flush_failed_backward(context.device)

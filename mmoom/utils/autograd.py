@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import traceback
 from contextlib import suppress
-from typing import Any, Callable, Container, Iterable, Iterator, NoReturn, TypeVar, cast
+from typing import Any, Container, Iterable, Iterator, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,23 +14,6 @@ from mmoom.utils.trees import leaves
 
 # torch 2.13 recursively frees nodes that Python has accessed. A chain of 45,000 makes it crash.
 SAFE_DEPTH = 20_000
-
-Function = TypeVar('Function', bound=Callable[..., Any])
-
-
-def without_grad(function: Function) -> Function:
-    """As `@torch.no_grad()` in a third of the time, for the functions that every step calls."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        was_enabled = torch.is_grad_enabled()
-        torch.set_grad_enabled(False)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            torch.set_grad_enabled(was_enabled)
-
-    return cast(Function, call)
 
 
 def nodes_behind(tensors: Iterable[Tensor], known: Container[Any] = ()) -> list[Any]:

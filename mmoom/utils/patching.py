@@ -13,8 +13,6 @@ _ABSENT = object()
 class patched:
     """Like `unittest.mock.patch.object`, but cheap enough to use several times a step."""
 
-    __slots__ = ('_name', '_owner', '_previous', '_value')
-
     def __init__(self, owner: Any, name: str, value: Any) -> None:
         self._owner, self._name, self._value = owner, name, value
 

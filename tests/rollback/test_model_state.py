@@ -1,4 +1,4 @@
-"""A step reuses the last copy of the helpers' settings, but never one that is out of date."""
+"""A helper is rolled back to its state at the start of this step, not of an earlier one."""
 
 import copy
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from mmoom.rollback.model_state import ModelState
 def state_with(helper):
     model = torch.nn.Linear(1, 1)
     state = ModelState(model, torch.optim.SGD(model.parameters(), lr=0.1))
-    state.find_owners(SimpleNamespace(variables=tuple, helpers=[helper]))
+    state.find_owners(variables=(), helpers=[helper])
     for _ in range(2):
         state.note_commit(has_updated=True)
     return state
@@ -20,11 +20,6 @@ def state_with(helper):
 
 def settings(**more):
     return SimpleNamespace(rate=0.5, sizes=[1, 2], more=[3], table=dict(inner=[4]), **more)
-
-
-def test_unchanged_settings_are_copied_once():
-    state = state_with(settings(device=torch.device('cpu')))
-    assert state.copy() is state.copy()
 
 
 @pytest.mark.parametrize(

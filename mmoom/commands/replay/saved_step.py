@@ -28,7 +28,6 @@ from mmoom.replay.model_copy import load_state
 from mmoom.step.context import RunContext
 from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.monitor import Monitor
-from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
 
@@ -50,8 +49,9 @@ class SavedStep:
         self._buffers, self._variances = BufferCheck(context), Variances(context)
         batch = MMBatch(contents['batch'], contents['metainfo'])
         work = TrainStep(model, model, model.train_step, wrapper, batch, helpers_of(model))
-        watches = map(_Watching, (self._non_finite, self._spike_monitor, self._errors))
-        self._step = Transaction(context, work, list(watches))
+        self._step = Transaction(
+            context, work, [self._non_finite, self._spike_monitor, self._errors]
+        )
         self.samples = self._step.samples()
         if header['fault']['kind'] == 'spike':
             mark_bright(self.samples, self._history.largest_input)
@@ -72,16 +72,16 @@ class SavedStep:
         self.place, self._debugs_errors = None, debugs_errors
         return self._step.attempt(recipe)
 
-    def _non_finite(self, step: Transaction) -> Monitor:
+    def _non_finite(self, step: Transaction, recipe: Recipe) -> Monitor:
         return NonFiniteMonitor(
             self.context, step.gradient_norm, False, self._buffers, lambda: None, lambda _: None
         )
 
-    def _spike_monitor(self, step: Transaction) -> Monitor:
+    def _spike_monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
         self._last_spikes = SpikeMonitor(self._history, step, self._variances, MEASURES)
         return self._last_spikes
 
-    def _errors(self, step: Transaction) -> Monitor:
+    def _errors(self, step: Transaction, recipe: Recipe) -> Monitor:
         return _ErrorMonitor(self._note_error)
 
     def _note_error(self, error: Exception) -> None:
@@ -99,16 +99,3 @@ class _ErrorMonitor(Monitor):
     def on_error(self, error: Exception) -> Fault | None:
         self.note(error)
         return Fault(Status.OUT_OF_MEMORY) if is_out_of_memory(error) else None
-
-
-@dataclass
-class _Watching(Policy):
-    """It reports a fault, and does nothing about it."""
-
-    make_monitor: Callable[[Transaction], Monitor]
-
-    def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
-        return inner(recipe)
-
-    def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
-        return self.make_monitor(step)

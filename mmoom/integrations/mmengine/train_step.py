@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Callable, ContextManager, Sequence
 
 import torch
@@ -17,6 +17,7 @@ from mmoom.batch.base import Part
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.private import set_iteration_count
+from mmoom.rollback.step_state import Beside
 from mmoom.step.attempt import Attempt
 from mmoom.step.work import Work
 from mmoom.utils.patching import patched
@@ -44,14 +45,11 @@ class TrainStep(Work):
         self.closes_window = self.wrapper.should_sync()
         self.stepped_wrapper = False
         self._preprocessor = getattr(self.unwrapped, 'data_preprocessor', None)
-        self.resizers = [] if self._preprocessor is None else all_modules(self._preprocessor)
-        self.helpers = [*self.helpers, *self.resizers]
+        resizers = [] if self._preprocessor is None else all_modules(self._preprocessor)
+        self.beside = Beside(helpers=[*self.helpers, *resizers], resizers=resizers)
         # A custom train_step may call the preprocessor twice, or not at all.
         owner = type(self.model).train_step  # type: ignore[attr-defined]
         self._splits_late = owner is BaseModel.train_step or owner.__module__.startswith('mmengine')
-        self.may_be_compiled = not all(
-            map(_is_mmengines_own, (self.train_step, self.wrapper.update_params))
-        )
         self._count = self.wrapper.inner_count
         self._hub_info = MessageHub.get_current_instance().runtime_info  # a model may count there
         self._info_before = dict(self._hub_info)
@@ -154,8 +152,3 @@ class TrainStep(Work):
                     for part, terms in self._logged
                 )
         return joined
-
-
-def _is_mmengines_own(method: Any) -> bool:
-    """A method that was compiled, or wrapped in another way, is a plain function."""
-    return type(method) is MethodType and str(method.__module__).startswith('mmengine.')

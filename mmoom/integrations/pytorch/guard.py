@@ -110,8 +110,7 @@ class Guard:
         self._caller: FrameType | None = None
         self._last_loss = torch.zeros((), device=context.device)
         self._may_split = True
-        optimizer.zero_grad()
-        context.note_zero_grad()
+        context.drop_gradients()
         trim_forked_workers()
         if folder is not None:
             record_end_of(self, self._journal)

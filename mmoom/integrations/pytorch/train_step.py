@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ from mmoom.batch.base import Part
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.prepared import Windows, is_prepared, unprepared
 from mmoom.rollback.objects import is_a, reachable
+from mmoom.rollback.step_state import Beside
 from mmoom.rollback.variables import Variable, variables_of
 from mmoom.step.attempt import Attempt
 from mmoom.step.work import Work
@@ -61,6 +63,7 @@ class LossStep(Work):
         self._compute_loss = compute_loss
         self._losses: list[Tensor] = []
         self.has_updated = False
+        self.beside = Beside(functools.partial(_variables, compute_loss, batch.data))
 
     def run(self, part: Part, attempt: Attempt) -> Tensor:
         setup, (args, kwargs) = self._setup, self.batch.select(part.samples)
@@ -77,11 +80,6 @@ class LossStep(Work):
             attempt.note_zero_grad()
         return total
 
-    def variables(self) -> Iterable[Variable]:
-        given = [item for item in reachable([self.batch.data]) if is_a(item, nn.Module)]
-        modules = [Variable.constant(type(module).__name__, module) for module in given]
-        return [*modules, *variables_of(self._compute_loss)]
-
     def forget(self) -> None:
         self._losses.clear()
         self.has_updated = False
@@ -92,6 +90,12 @@ class LossStep(Work):
 
     def skip(self) -> None:
         return None
+
+
+def _variables(compute_loss: Callable[..., Any], arguments: Any) -> Iterable[Variable]:
+    given = [item for item in reachable([arguments]) if is_a(item, nn.Module)]
+    modules = [Variable.constant(type(module).__name__, module) for module in given]
+    return [*modules, *variables_of(compute_loss)]
 
 
 def _total(result: Any) -> tuple[Tensor, Mapping[str, Any]]:

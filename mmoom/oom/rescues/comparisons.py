@@ -54,7 +54,7 @@ def compares_samples(step: Transaction, recipe: Recipe, rows: Sequence[int]) -> 
         return True
     if not peers.highest('' not in columns or not _adds_up(together[''], columns['']))[0]:
         return False
-    once, twice = (DataFlow(step.context.all_parameters()) for _ in range(2))
+    once, twice = (DataFlow(step.context.state.all_parameters()) for _ in range(2))
     some = rows[: _FOLLOWED if len(rows) >= 2 * _FOLLOWED else 2]
     have_run = [terms(some, once.followed), terms(2 * some, twice.followed)]
     return bool(peers.highest(all(have_run) and twice.mixes_samples(once))[0])

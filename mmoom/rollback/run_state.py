@@ -1,0 +1,44 @@
+"""What a run has learnt of the state that its steps change."""
+
+from __future__ import annotations
+
+from itertools import chain
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mmoom.rollback.buffers import Buffers
+from mmoom.rollback.gradients import Zeros, zeros_among
+from mmoom.rollback.model_state import ModelState
+from mmoom.utils.models import device_of
+
+
+class RunState:
+    """Each step's `Rollback` reads here what to copy and where, and notes what it finds.
+
+    changes_images: a step has written to its batch's large tensors, so they are copied too.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self.optimizer, self.device = optimizer, device_of(model)
+        self.buffers = Buffers(model)
+        self.model = ModelState(model, optimizer)
+        self.zero_gradients: Zeros = {}
+        self.copies_gradients_to_host = False
+        self.changes_images = False
+        self._all_parameters: tuple[object, int, list[Tensor]] = (None, 0, [])
+
+    def parameters(self) -> list[Tensor]:
+        return list(chain.from_iterable(group['params'] for group in self.optimizer.param_groups))
+
+    def all_parameters(self) -> list[Tensor]:
+        """Also those of the model that are frozen, or that another optimizer trains."""
+        layout = self.buffers.layout
+        count = sum(len(group['params']) for group in self.optimizer.param_groups)
+        if self._all_parameters[:2] != (layout, count):
+            found = {id(p): p for p in (*self.parameters(), *layout.parameters)}
+            self._all_parameters = layout, count, list(found.values())
+        return self._all_parameters[2]
+
+    def note_zero_grad(self) -> None:
+        self.zero_gradients = zeros_among(self.parameters())
