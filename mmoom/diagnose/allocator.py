@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import re
 from dataclasses import dataclass
 
-from mmoom.diagnose.text import phrase, squeeze
+from mmoom.diagnose.text import Site, phrase, squeeze, windows
 
 ANCHORS = (phrase('tried to allocate'), phrase('would exceed allowed memory'))
 
@@ -28,6 +29,16 @@ class Reading:
     allowed: int | None = None  # a cap on `reserved`
     own: int | None = None  # all that this process has on the device
     processes: tuple[tuple[int, int], ...] = ()  # (pid, bytes), which may include this process
+
+
+def reading_in(error: str) -> Reading | None:
+    """The figures in one error's text."""
+    for window in windows(io.StringIO(error)):
+        for match in (match for anchor in ANCHORS for match in window.find(anchor)):
+            site = Site(window.text, match.start())
+            if reading := read_message(site.before, site.after):
+                return reading
+    return None
 
 
 def read_message(before: str, message: str) -> Reading | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from mmoom.data.layout_advice import LayoutAdvice
 from mmoom.data.left_out import LeftOut
 from mmoom.data.policy import DataPolicy
 from mmoom.divergence.policy import DivergenceOptions, DivergencePolicy
@@ -53,5 +52,5 @@ def guarded_step(
             replay = given.get(ReplayOptions, ReplayOptions())
             policies.insert(0, ReplayPolicy(context, replay, surroundings, watch.normal))
     if oom:
-        policies += [LayoutAdvice(), OOMPolicy(context, budget, oom.exact_only)]
+        policies.append(OOMPolicy(context, budget, oom.exact_only))
     return GuardedStep(context, [*policies, OwnMemoryPolicy(context, budget)])

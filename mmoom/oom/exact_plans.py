@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import math
 from typing import Sequence
 
 import torch
 
-from mmoom.diagnose.scan import Scan
+from mmoom.diagnose.allocator import Reading
 from mmoom.memory.budget import Budget
 from mmoom.memory.host_copies import is_apart_from_host
 from mmoom.oom.estimate import Estimate, estimate
@@ -97,10 +96,9 @@ class ExactPlans:
 
         return list(map(fits, plans))
 
-    def note_failure(self, plan: Plan, pixels: int, error: str) -> None:
+    def note_failure(self, plan: Plan, pixels: int, reading: Reading | None) -> None:
         """Old torch can't be asked for the cap that a user has set, but its error tells it."""
-        readings = Scan(io.StringIO(error)).failure.readings.values()
-        self._stated_limit = min((one.allowed or math.inf for one, _ in readings), default=math.inf)
+        self._stated_limit = (reading and reading.allowed) or math.inf
         if self._profile is not None:
             peak = self._estimate(plan, pixels).peak
             self._too_much[plan.parts] = min(self._too_much.get(plan.parts, math.inf), peak)

@@ -7,19 +7,30 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Callable, Collection, ContextManager, Iterator
 
+from mmoom.batch.samples import Sample
+from mmoom.diagnose.allocator import reading_in
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.budget import Budget
-from mmoom.oom.messages import stop_in_update
+from mmoom.oom.explain import explain_out_of_memory
+from mmoom.oom.messages import IN_THE_UPDATE
 from mmoom.oom.place import describe_place
 from mmoom.oom.rescues.host_calls import HostCalls
 from mmoom.oom.rescues.recompute import Recomputer, UnfitBlock
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Check, Monitor
 from mmoom.step.recipe import Fault, Outcome, Status
+from mmoom.step.transaction import Transaction
 
 
 def needs_another_plan(outcome: Outcome) -> bool:
     return outcome.status in (Status.OUT_OF_MEMORY, Status.INEXACT)
+
+
+def samples_behind(step: Transaction, failed: Outcome) -> list[Sample]:
+    """Those of each rank that ran out of memory. All ranks ask together."""
+    peers = step.context.peers
+    ran_out = any(fault.rank == peers.rank for fault in failed.culprits)
+    return [one for ones in peers.gather(step.samples() if ran_out else []) for one in ones]
 
 
 @dataclass
@@ -38,9 +49,14 @@ class OOMMonitor(Monitor):
             with self.budget.enforced(), self.host_calls.applied():
                 yield
         except Exception as error:
-            if self.update_has_begun and is_out_of_memory(error):
-                raise stop_in_update(self.context, error) from error
-            raise
+            if not (self.update_has_begun and is_out_of_memory(error)):
+                raise
+            context, message = self.context, IN_THE_UPDATE
+            with context.journal.optional('explain the error'):
+                message += '\n' + explain_out_of_memory(
+                    str(error), context.model, context.optimizer, {}
+                )
+            raise context.journal.stop('oom', message, error=str(error)) from error
 
     def after_backward(self) -> Check:
         """The second run of a block may give another result, or change the model once more."""
@@ -63,15 +79,12 @@ class OOMMonitor(Monitor):
             return Fault(Status.INEXACT, where, [error.name], str(error))
         if not is_out_of_memory(error):
             return None
-        place, can_move = None, False
+        fault = Fault(Status.OUT_OF_MEMORY)
         with self.context.journal.optional('find where memory ran out'):
-            place, can_move = (
-                describe_place(error, self.context.model),
-                self.host_calls.learn(error),
-            )
-        return Fault(
-            Status.OUT_OF_MEMORY, 'call' if can_move else 'exception', [place] if place else []
-        )
+            place, reading = describe_place(error, self.context.model), reading_in(str(error))
+            where = 'call' if self.host_calls.learn(error, reading) else 'exception'
+            fault = Fault(Status.OUT_OF_MEMORY, where, [place] if place else [], reading=reading)
+        return fault
 
     def around_update(self) -> ContextManager[None]:
         self.update_has_begun = True

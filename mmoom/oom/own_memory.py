@@ -5,11 +5,12 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import ContextManager
 
+from mmoom.batch.base import Part
 from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.memory.budget import Budget
 from mmoom.memory.cuda import release_cached_memory
-from mmoom.oom.messages import OOMMessages
-from mmoom.oom.monitor import needs_another_plan
+from mmoom.oom.messages import OOMMessages, Shortage
+from mmoom.oom.monitor import needs_another_plan, samples_behind
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Monitor
 from mmoom.step.policy import Attempter, Policy
@@ -35,12 +36,19 @@ class OwnMemoryPolicy(Policy, Monitor):
             )[0]:
                 failed, outcome = outcome, inner(recipe)
                 if not needs_another_plan(outcome):
-                    OOMMessages(context).moved_gradient_copy(step, failed, moved)
+                    self._record(step, failed, moved)
         elif context.state.copies_gradients_to_host and outcome.done and not outcome.updated:
             # Room for two copies, since the next step's new gradients may not be in the cache yet.
             needed = 2 * bytes_of([parameter.grad for parameter in context.parameters()])
             context.state.copies_gradients_to_host = self._budget.unreserved() <= needed
         return outcome
+
+    def _record(self, step: Transaction, failed: Outcome, moved: int) -> None:
+        context, recipe = self._context, failed.recipe
+        shortage = Shortage(failed.culprits, samples_behind(step, failed))
+        is_whole = list(recipe.parts) == [Part()] and not recipe.full_precision
+        messages = OOMMessages(context.journal, context.model, context.peers.size)
+        messages.moved_gradient_copy(shortage, moved, not step.traces() and is_whole)
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
         self._copy_is_on_device = step.rollback.gradients.are_on_device

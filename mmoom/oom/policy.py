@@ -9,22 +9,24 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ContextManager, Sequence
 
+from mmoom.errors import TrainingStopped
 from mmoom.memory.budget import Budget
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
 from mmoom.oom.exact_plans import ExactPlans
+from mmoom.oom.explain import explain_out_of_memory
 from mmoom.oom.headroom import Headroom
-from mmoom.oom.messages import OOMMessages, Rescue
-from mmoom.oom.monitor import OOMMonitor, needs_another_plan
+from mmoom.oom.messages import OOMMessages, Rescue, Shortage
+from mmoom.oom.monitor import OOMMonitor, needs_another_plan, samples_behind
 from mmoom.oom.plan import Plan
 from mmoom.oom.plan_cache import Load, PlanCache, pixels_of
-from mmoom.oom.planner import first_fitting, level_of, next_level, opening_levels
+from mmoom.oom.planner import first_fitting, level_of, opening_levels
 from mmoom.oom.rescues.comparisons import compares_samples, stop_message
+from mmoom.oom.rescues.exact import ExactRescues
 from mmoom.oom.rescues.host_calls import HostCalls
-from mmoom.oom.rescues.offload import Offloader
-from mmoom.oom.rescues.recompute import Recomputer
 from mmoom.oom.rescues.sliced_optimizer import has_room, sliced
 from mmoom.oom.rescues.split import Measurer
+from mmoom.oom.search import Search
 from mmoom.oom.stored_plans import (
     cache_as_data,
     cache_from_data,
@@ -78,17 +80,16 @@ class OOMPolicy(Policy):
         self._budget = budget
         self._exact_only = exact_only
         self._headroom = Headroom(budget, context.journal)
-        self._offloader = Offloader(context.model)
-        self._recomputer = Recomputer(context.model, self._offloader.save)
+        self._rescues = ExactRescues(context.model)
         self._host_calls = HostCalls(context.device, budget, exact_only)
         self._measurer = Measurer(context)
-        self._messages = OOMMessages(context)
+        self._messages = OOMMessages(context.journal, context.model, context.peers.size)
         self._skip_limit = SkipLimit(max_consecutive=5, max_share=0.5)
         self._counters: Counter[str] = Counter()
-        self._exact = ExactPlans(context, budget, self._offloader)
+        self._exact = ExactPlans(context, budget, self._rescues.offloader)
         self._cache = PlanCache()
         self._fitted: list[Load] = []  # with the stock step, before memory first ran out
-        self._has_run_out = self._is_retrying = self._uses_host_calls = False
+        self._has_run_out = self._is_retrying = self._uses_host_calls = self._has_explained = False
         self._splits = 0
         self._optimizer_has_room: bool | None = None
         with context.journal.optional('read memory use'):
@@ -123,7 +124,7 @@ class OOMPolicy(Policy):
         return OOMMonitor(
             self._context,
             self._budget,
-            self._recomputer,
+            self._rescues.recomputer,
             self._host_calls,
             self._make_room_for_update,
             forbidden,
@@ -162,6 +163,25 @@ class OOMPolicy(Policy):
         stock_failure: Outcome | None = None,
     ) -> Outcome:
         """Try plans until one fits. `kept` leaves out the other samples."""
+        search = self._open(step, recipe, kept)
+        while search.choose():
+            self._host_calls.is_last_resort = search.is_last_exact_try
+            outcome = stock_failure or self._run(search.plan, step, recipe, inner, kept)
+            stock_failure = None
+            if not needs_another_plan(outcome):
+                is_whole = kept is None and not recipe.full_precision
+                self._record(step, search, outcome, is_whole)
+                break
+            self._is_retrying = True
+            if outcome.status is Status.INEXACT:
+                self._stop_at_traces(outcome, search.surprise or outcome)
+                self._exact.leave_out_unfit_blocks(outcome)
+                self._cache = PlanCache()
+                return self._search(step, recipe, inner, kept, stock_failure=search.surprise)
+            self._learn_from(step, search, outcome)
+        return outcome
+
+    def _open(self, step: Transaction, recipe: Recipe, kept: Sequence[int] | None) -> Search:
         loads = step.work.batch.loads()
         loads = loads if kept is None else [loads[sample] for sample in kept]
         loads = [(pixels << recipe.full_precision, count) for pixels, count in loads]
@@ -169,68 +189,79 @@ class OOMPolicy(Policy):
         size = step.work.batch.size if kept is None else len(kept)
         own_need = self._needed(load, pixels, size)
         size, opening = self._agree_on_opening(load, pixels, size, own_need)
-        plans, known = self._candidates(size), opening[-1]
-        failed: list[int] = []
-        surprise, failed_call, garbage, expected = None, None, 0, 0
+        return Search(load, pixels, own_need, size, self._candidates(size), opening)
 
-        while (level := next_level(plans, opening, failed, garbage > 0, expected)) is not None:
-            self._host_calls.is_last_resort = bool(failed) and not any(
-                p.is_bit_exact for p in plans[level + 1 :]
-            )
-            prepared = stock_failure or self._prepare(plans[level], step, recipe, kept)
-            outcome = inner(prepared) if isinstance(prepared, Recipe) else prepared
-            stock_failure = None
-            if not needs_another_plan(outcome):
-                break
-            self._is_retrying = True
-            if outcome.status is Status.INEXACT:
-                self._stop_at_traces(outcome, surprise or outcome)
-                self._exact.leave_out_unfit_blocks(outcome)
-                self._cache = PlanCache()
-                return self._search(step, recipe, inner, kept, stock_failure=surprise)
-            if any(fault.where == 'call' for fault in outcome.culprits):
-                self._uses_host_calls, failed_call = True, outcome
-                self._host_calls.use_found()
-                collect_garbage()
-                continue
-            failed.append(level)
-            if self._own_fault(outcome) and self._has_fitted(load):  # there is less room now
-                self._fitted.clear()
-            if level >= known:  # the lighter plans were only tested, and were expected to fail
-                if surprise is None:
-                    garbage = self._peers.highest(collect_garbage().tensor_bytes)[0]
-                surprise = outcome
-                self._exact.find(step, self._measurer, size, pixels)
-                if garbage:  # every pass leaves more, the profile's too
-                    collect_garbage()
-                self._messages.activations = self._exact.activations
-                plans = self._candidates(size)
-                expected = self._expected_after(outcome, plans, level, pixels)
-        else:
-            return outcome
+    def _learn_from(self, step: Transaction, search: Search, failed: Outcome) -> None:
+        if any(fault.where == 'call' for fault in failed.culprits):  # the same plan may do then
+            self._uses_host_calls, search.failed_call = True, failed
+            self._host_calls.use_found()
+            collect_garbage()
+            return
+        search.failed.append(search.level)
+        if self._own_fault(failed) and self._has_fitted(search.load):  # there is less room now
+            self._fitted.clear()
+        if search.level < search.known:  # it was only tested, and was expected to fail
+            return
+        if search.surprise is None:
+            search.garbage = self._peers.highest(collect_garbage().tensor_bytes)[0]
+        search.surprise = failed
+        self._exact.find(step, self._measurer, search.size, search.pixels)
+        if search.garbage:  # every pass leaves more, the profile's too
+            collect_garbage()
+        search.plans = self._candidates(search.size)
+        search.expected = self._expected_after(failed, search)
 
-        plan = plans[level]
-        used_host = self._uses_host_calls and self._peers.highest(len(self._host_calls.runs))[0]
-        is_whole = kept is None and not recipe.full_precision and outcome.status <= Status.OVERFLOW
+    def _record(self, step: Transaction, search: Search, outcome: Outcome, is_whole: bool) -> None:
+        """The search's plan fitted. `is_whole`: with all the samples, in the usual precision."""
+        plan, runs = search.plan, self._host_calls.runs
+        used_host = self._uses_host_calls and self._peers.highest(len(runs))[0]
+        has_traces = step.has_failed and step.traces()
+        is_exact = (
+            is_whole and plan.parts == 1 and outcome.status <= Status.OVERFLOW and not has_traces
+        )
         # An attempt that raised an exception didn't reach its peak, so it proves nothing.
         if all(fault.where != 'exception' for fault in outcome.faults):
-            self._exact.note_success(plan, pixels)
-            if self._exact.plans is not None:
-                is_own = surprise and self._own_fault(surprise)
-                self._cache.record(load, plan if is_own else min(plan, own_need))
-            collected = garbage if level == known else None
-            rescue = Rescue(plan, is_whole, collected, self._measurer.checked_growth)
+            self._remember(search)
+            garbage = search.garbage if search.level == search.known else None
+            rescue = Rescue(plan, is_exact, garbage, self._measurer.checked_growth)
             # A call that was made ready for the host may have fitted on the device after all.
-            if cause := surprise or (None if used_host else failed_call):
-                self._messages.rescued(step, rescue, cause)
-            elif level < known:
-                self._messages.relaxed(step, rescue)
-            self._messages.keeps_plan(step, rescue)
-        if outcome.done and level:
+            if failed := search.surprise or (None if used_host else search.failed_call):
+                samples = samples_behind(step, failed)
+                explanation = '' if self._has_explained else self._explain(failed)
+                self._messages.rescued(rescue, Shortage(failed.culprits, samples, explanation))
+            elif search.level < search.known:
+                self._messages.relaxed(rescue)
+            self._messages.keeps_plan(rescue)
+        if outcome.done and search.level:
             self._counters[_COUNTERS[plan.action]] += 1
         if outcome.done and used_host:
-            self._messages.ran_on_host(step, self._host_calls.runs, is_whole and plan.parts == 1)
-        return outcome
+            everyones = self._peers.gather((runs, step.samples() if runs else []))
+            by_rank = {rank: ones for rank, (ones, _) in enumerate(everyones) if ones}
+            samples = [sample for _, ones in everyones for sample in ones]
+            self._messages.ran_on_host(by_rank, samples, is_exact)
+
+    def _remember(self, search: Search) -> None:
+        plan = search.plan
+        self._exact.note_success(plan, search.pixels)
+        if self._exact.plans is not None:
+            is_own = search.surprise and self._own_fault(search.surprise)
+            self._cache.record(search.load, plan if is_own else min(plan, search.own_need))
+
+    def _explain(self, failed: Outcome) -> str:
+        """From the first rank that ran out, since the live figures are on its device."""
+        context, culprit, text = self._context, failed.culprits[0], ''
+        self._has_explained = True
+        if culprit.rank == self._peers.rank:
+            with context.journal.optional('explain the error'):
+                text = '\n' + explain_out_of_memory(
+                    culprit.text, context.model, context.optimizer, self._exact.activations
+                )
+        return self._peers.gather(text)[culprit.rank]
+
+    def _stop(self, reason: str, failed: Outcome) -> TrainingStopped:
+        shortage = Shortage(failed.culprits, explanation=self._explain(failed))
+        message = self._messages.why_stopped(reason, shortage)
+        return self._context.stop('oom', message, **shortage.details())
 
     def _needed(self, load: Load, pixels: int, size: int) -> Plan:
         """A new size of batch starts from its estimate, but only a failure can cost exactness."""
@@ -260,14 +291,13 @@ class OOMPolicy(Policy):
         known = min(known, len(self._candidates(-negated_size)) - 1)
         return -negated_size, opening_levels(known, lightest if any_is_due else known)
 
-    def _expected_after(
-        self, failed: Outcome, plans: Sequence[Plan], level: int, pixels: int
-    ) -> int:
+    def _expected_after(self, failed: Outcome, search: Search) -> int:
         expected = 0
         if fault := self._own_fault(failed):
             with self._context.journal.optional('estimate which plan fits'):
-                self._exact.note_failure(plans[level], pixels, fault.text)
-                expected = first_fitting(plans, self._exact.fitting(plans, pixels), level + 1)
+                self._exact.note_failure(search.plan, search.pixels, fault.reading)
+                fits = self._exact.fitting(search.plans, search.pixels)
+                expected = first_fitting(search.plans, fits, search.level + 1)
         return self._peers.highest(expected)[0]
 
     def _own_fault(self, outcome: Outcome) -> Fault | None:
@@ -276,30 +306,32 @@ class OOMPolicy(Policy):
     def _stop_at_traces(self, outcome: Outcome, failed: Outcome) -> None:
         if names := [name for one in outcome.faults if one.where == 'traces' for name in one.names]:
             what = f'the failed attempt may have changed {listed(names, most=5)} for good'
-            raise self._messages.stop(f'{what} (exact_only forbids going on)', failed)
+            raise self._stop(f'{what} (exact_only forbids going on)', failed)
 
     def _candidates(self, size: int) -> list[Plan]:
         return self._exact.candidates(1 if self._exact_only else size)
 
-    def _prepare(
-        self, plan: Plan, step: Transaction, recipe: Recipe, kept: Sequence[int] | None
-    ) -> Recipe | Outcome:
-        """The recipe that follows the plan, or the outcome of a measuring pass that didn't fit."""
+    def _run(
+        self,
+        plan: Plan,
+        step: Transaction,
+        recipe: Recipe,
+        inner: Attempter,
+        kept: Sequence[int] | None,
+    ) -> Outcome:
         recipe = replace(recipe, parts=plan.split(step.work.batch.size, kept))
-        if plan.on_device is not None:
-            recipe = recipe.within(functools.partial(self._offloader.applied, plan.on_device))
-        if plan.recompute:
+        if plan.recompute or plan.on_device is not None:
             checks = [step.rollback.lasting_state] if step.rollback.is_watching else []
-            applied = functools.partial(self._recomputer.applied, plan.recompute, *checks)
-            recipe = recipe.within(applied)
+            recipe = recipe.within(functools.partial(self._rescues.applied, plan, *checks))
         if plan.parts > 1 or kept is not None:
             recipe = self._measurer.allowing_single_samples(recipe)
         if plan.parts == 1:
-            return recipe
+            return inner(recipe)
         if self._splits % _SPLITS_PER_TEST == 0:
             self._stop_if_samples_are_compared(step, recipe, kept)
         self._splits += 1
-        return self._measurer.weigh(step, recipe)
+        weighed = self._measurer.weigh(step, recipe)  # an Outcome, if measuring didn't fit
+        return inner(weighed) if isinstance(weighed, Recipe) else weighed
 
     def _stop_if_samples_are_compared(
         self, step: Transaction, recipe: Recipe, kept: Sequence[int] | None
@@ -311,27 +343,28 @@ class OOMPolicy(Policy):
     def _leave_out_samples(
         self, step: Transaction, recipe: Recipe, inner: Attempter, failed: Outcome
     ) -> Outcome:
+        self._messages.found_no_plan(step.work.batch)
         if self._exact_only:
-            raise self._messages.stop('no exact plan fits (exact_only forbids the others)', failed)
+            raise self._stop('no exact plan fits (exact_only forbids the others)', failed)
         size, kept, all_fit_alone = step.work.batch.size, [], False
         # With several ranks the whole batch is skipped, since all must run the same passes.
         if self._peers.size == 1 and size > 1:
             kept = [i for i in range(size) if self._measurer.fits_alone(step, failed.recipe, i)]
             if not kept and not self._skip_limit.ever_trained:
-                raise self._messages.stop('not even one sample fits', failed)
+                raise self._stop('not even one sample fits', failed)
             if all_fit_alone := len(kept) == size:  # only because no gradients were held yet
                 kept.remove((failed.recipe.parts[failed.culprits[0].part].samples or kept)[0])
 
         self._skip_limit.add(lost=True)
         # A stop saves the weights from before this iteration, so it must not train first.
         if excess := self._skip_limit.excess():
-            raise self._messages.stop(f"{excess} didn't fit whole with any plan", failed)
+            raise self._stop(f"{excess} didn't fit whole with any plan", failed)
         outcome = self._search(step, recipe, inner, kept) if kept else failed
         if outcome.status is Status.OUT_OF_MEMORY:
             kept = []
-        self._counters['skipped_samples'] += self._messages.skipped(
-            step, kept, failed, all_fit_alone
-        )
+        lost = [one for row, one in enumerate(samples_behind(step, failed)) if row not in kept]
+        self._counters['skipped_samples'] += len(lost)
+        self._messages.left_out(Shortage(failed.culprits, lost), bool(kept), all_fit_alone)
         return outcome
 
     def _make_room_for_update(self) -> ContextManager[None]:

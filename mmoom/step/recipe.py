@@ -9,6 +9,7 @@ from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence
 from torch import Tensor
 
 from mmoom.batch.base import Part
+from mmoom.diagnose.allocator import Reading
 
 _WHOLE = (Part(),)
 
@@ -82,6 +83,7 @@ class Fault(NamedTuple):
     where: 'loss', 'gradients', 'buffers' or 'exception'. If inexact: 'block', 'chunks' or 'traces'.
         Out of memory in a 'call', that call can be tried on the host. For a spike, its measure.
     names: the loss terms, the buffers, the blocks, the traces, or the module that ran out.
+    reading: the figures that a failed allocation's error gave.
     rank, part: the process, and the index of the pass that failed. The attempt fills them in.
     """
 
@@ -91,6 +93,7 @@ class Fault(NamedTuple):
     text: str = ''
     rank: int = 0
     part: int = 0
+    reading: Reading | None = None
 
 
 @dataclass

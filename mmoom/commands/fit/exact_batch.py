@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 from torch import nn
@@ -14,8 +14,8 @@ from mmoom.memory.host_copies import is_apart_from_host
 from mmoom.oom.plan import Plan
 from mmoom.oom.profile import Profiler
 from mmoom.oom.rescues.choose_blocks import Unfit, choose_exact_plans
-from mmoom.oom.rescues.offload import Offloader
-from mmoom.oom.rescues.recompute import Recomputer, UnfitBlock
+from mmoom.oom.rescues.exact import ExactRescues
+from mmoom.oom.rescues.recompute import UnfitBlock
 from mmoom.utils.models import device_of
 
 
@@ -44,7 +44,7 @@ def largest_exact(
     ]:
         plan = Plan(on_device=0) if offload_scale else plans[-1]
         try:
-            largest = search(functools.partial(_applied, plan, Offloader(model), Recomputer(model)))
+            largest = search(functools.partial(_applied, plan, ExactRescues(model)))
         except UnfitBlock as error:
             unfit.to_recompute.add(error.name)
             continue
@@ -55,12 +55,9 @@ def largest_exact(
 
 
 @contextmanager
-def _applied(plan: Plan, offloader: Offloader, recomputer: Recomputer) -> Iterator[None]:
-    with ExitStack() as stack:
-        if plan.on_device is not None:
-            stack.enter_context(offloader.applied(plan.on_device))
-        stack.enter_context(recomputer.applied(plan.recompute))
+def _applied(plan: Plan, rescues: ExactRescues) -> Iterator[None]:
+    with rescues.applied(plan):
         yield
-        for name, differed in recomputer.second_runs:
+        for name, differed in rescues.recomputer.second_runs:
             if differed:
                 raise UnfitBlock(name, 'ran differently the second time')

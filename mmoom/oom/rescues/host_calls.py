@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import io
 import sys
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
@@ -18,7 +17,7 @@ from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
-from mmoom.diagnose.scan import Scan
+from mmoom.diagnose.allocator import Reading, reading_in
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.budget import Budget
 from mmoom.memory.host_copies import is_apart_from_host
@@ -54,10 +53,12 @@ class HostCalls:
         self._found: dict[tuple[Any, str], None] = {}
         self._is_inside = False
 
-    def learn(self, error: Exception) -> bool:
+    def learn(self, error: Exception, reading: Reading | None) -> bool:
         """Return whether there is a new call to try on the host."""
         frames = _frames_without_parameters(error)
-        if not is_apart_from_host(self._device) or not self._is_worth_moving(error, len(frames)):
+        if not is_apart_from_host(self._device) or not self._is_worth_moving(
+            error, reading, len(frames)
+        ):
             return False
         new = {one: None for one in _targets_among(frames) if one not in self._targets}
         self._found.update(new)
@@ -78,11 +79,10 @@ class HostCalls:
                 stack.enter_context(patched(owner, name, self._wrap(getattr(owner, name))))
             yield
 
-    def _is_worth_moving(self, error: Exception, frames: int) -> bool:
+    def _is_worth_moving(self, error: Exception, reading: Reading | None, frames: int) -> bool:
         if self.is_last_resort or not frames:
             return bool(frames)
-        readings = Scan(io.StringIO(str(error))).failure.readings.values()
-        request = max((reading.request or 0 for reading, _ in readings), default=0)
+        request = (reading and reading.request) or 0
         own = [one for one in tensors_in(list(locals_of(error, frames))) if not one.requires_grad]
         return bytes_of(own) + request >= _HEAVY_SHARE * self._budget.in_use()
 
@@ -106,9 +106,11 @@ class HostCalls:
             return function(*args, **kwargs)
         except Exception as error:
             is_repeatable = is_out_of_memory(error) and versions(given) == before
-            if not is_repeatable or not self._is_worth_moving(error, len(frames_of(error))):
+            if not is_repeatable:
                 raise
             text = str(error)
+            if not self._is_worth_moving(error, reading_in(text), len(frames_of(error))):
+                raise
         # Only here are the failed call's tensors gone.
         rng.restore()
         own.restore()
