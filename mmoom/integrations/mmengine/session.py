@@ -10,6 +10,7 @@ from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 
 from mmoom.distributed.ddp import replicas_for
+from mmoom.guarded_run import guarded_step, skip_options
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.checkpoint import save_rescue_checkpoint
 from mmoom.integrations.mmengine.file_names import take_metainfo
@@ -21,7 +22,6 @@ from mmoom.integrations.mmengine.runner import averages_of, journal_of, peers_of
 from mmoom.integrations.mmengine.scene import Scene
 from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
 from mmoom.integrations.mmengine.unsupported import refuse_unguardable
-from mmoom.integrations.policies import guarded_step, skip_options
 from mmoom.step.context import RunContext
 from mmoom.utils.patching import Interception
 from mmoom.utils.torch_private import version

@@ -18,7 +18,7 @@ from mmoom.distributed.ddp import replicas_for
 from mmoom.distributed.group import current_peers
 from mmoom.divergence.policy import DivergenceOptions
 from mmoom.events.journal import Journal
-from mmoom.integrations.policies import guarded_step
+from mmoom.guarded_run import guarded_step
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.ending import record_end_of
 from mmoom.integrations.pytorch.prepared import Windows, scaler_for, unprepared
