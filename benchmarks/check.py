@@ -28,7 +28,7 @@ from mmengine.structures import BaseDataElement, InstanceData, PixelData
 
 from mmoom.commands.check.command import check
 from mmoom.data.screen import Screen
-from mmoom.integrations.mmengine.host_targets import host_targets
+from mmoom.integrations.mmengine.targets import host_targets
 
 COCO_IMAGES, COCO_BOXES = 118_287, 860_001
 DECODED, DISTINCT, ROUNDS = 5000, 50, 9

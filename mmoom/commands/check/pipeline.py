@@ -15,7 +15,7 @@ from mmoom.commands.check.targets import note_targets
 from mmoom.data.classes import ClassLimits
 from mmoom.data.screen import has_targets
 from mmoom.integrations.mmengine.file_names import mixes_images
-from mmoom.integrations.mmengine.host_targets import host_targets
+from mmoom.integrations.mmengine.targets import host_targets
 from mmoom.utils.trees import leaves, tensors_in
 
 # A crop or a mosaic may leave boxes with no area or outside the image, and that is no fault.

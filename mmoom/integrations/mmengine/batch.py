@@ -16,7 +16,7 @@ from mmoom.batch.slicing import UnknownLayout
 from mmoom.data.classes import class_names_of
 from mmoom.integrations.mmengine.batch_layout import count_samples, select, table_of
 from mmoom.integrations.mmengine.file_names import mixes_images
-from mmoom.integrations.mmengine.host_targets import host_targets
+from mmoom.integrations.mmengine.targets import host_targets
 from mmoom.integrations.mmengine.sample_flaws import Targets, describe, targets_of
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.utils.patching import patched
