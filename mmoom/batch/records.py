@@ -10,6 +10,8 @@ from typing import Any, Iterator, Mapping
 
 from torch import Tensor, nn
 
+from mmoom.utils.trees import with_items
+
 
 def named_fields(value: Any) -> Mapping[Any, Any] | None:
     """Those of a mapping, a named tuple, a dataclass, or an object that moves to a device."""
@@ -30,7 +32,7 @@ def named_fields(value: Any) -> Mapping[Any, Any] | None:
 def with_fields(record: Any, fields: dict[Any, Any]) -> Any:
     """A copy of the record, of the same type, with these values."""
     if isinstance(record, tuple):
-        return type(record)(**fields)
+        return with_items(record, list(fields.values()))
     # A shallow copy of any other mapping would share its items with the original.
     if isinstance(record, Mapping) and not isinstance(record, (dict, UserDict)):
         return type(record)(fields)  # type: ignore[call-arg]
@@ -43,11 +45,15 @@ def with_fields(record: Any, fields: dict[Any, Any]) -> Any:
     return copied
 
 
+def children_of(value: Any) -> Mapping[Any, Any] | None:
+    """A list's or a tuple's items by their index, or else the named fields. None for a leaf."""
+    return dict(enumerate(value)) if isinstance(value, (list, tuple)) else named_fields(value)
+
+
 def values_in(value: Any, depth: int = 16) -> Iterator[Any]:
     """The leaves of nested lists, tuples and records. The depth ends a cycle."""
-    fields = named_fields(value)
-    if not depth or (fields is None and not isinstance(value, (list, tuple))):
+    if not depth or (children := children_of(value)) is None:
         yield value
         return
-    for item in value if fields is None else fields.values():
+    for item in children.values():
         yield from values_in(item, depth - 1)

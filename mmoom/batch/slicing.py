@@ -4,24 +4,38 @@ from __future__ import annotations
 
 import copy
 import os
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mmoom.batch.records import named_fields, with_fields
+from mmoom.memory.allocation_errors import with_second_try
 from mmoom.utils.tensors import is_strided
 from mmoom.utils.trees import map_children
 
 _SHARED = (type(None), bool, int, float, str, os.PathLike)
 # Some batches have a row for each instance, and a field that says which sample each row is of.
-_OWNERS = ('batch_idx', 'batch_index')
+# In mmyolo's it is a table, with the sample, the class and the box in a row.
+TABLE = 'bboxes_labels'
+_OWNERS = {'batch_idx': 1, 'batch_index': 1, TABLE: 2}  # with their dimensions
 _PER_INSTANCE = ('cls', 'labels', 'bboxes', 'boxes', 'keypoints', 'segments')
 
 
 class UnknownLayout(Exception):
     """It isn't clear which values belong to which sample."""
+
+
+UNCLEAR = (UnknownLayout, IndexError, TypeError)  # the last from a read-only dict
+
+
+def is_clear(take_some: Callable[[], Any]) -> bool:
+    try:
+        with_second_try(take_some)
+    except UNCLEAR:
+        return False
+    return True
 
 
 def take(field: Any, rows: Sequence[int], size: int) -> Any:
@@ -53,8 +67,14 @@ def take(field: Any, rows: Sequence[int], size: int) -> Any:
 
 def owners_in(fields: Mapping[Any, Any]) -> Tensor | None:
     """The field that gives each instance's sample, as `batch_idx` does in Ultralytics."""
-    found = (fields[name] for name in _OWNERS if name in fields)
-    return next((one for one in found if isinstance(one, Tensor) and one.dim() == 1), None)
+    for name, ndim in _OWNERS.items():
+        if name in fields and isinstance(fields[name], Tensor) and fields[name].dim() == ndim:
+            return fields[name]
+    return None
+
+
+def has_row_for_each(field: Any, owners: Tensor) -> bool:
+    return isinstance(field, Tensor) and field.shape[:1] == owners.shape[:1]
 
 
 def may_be_an_instance_table(field: Any) -> bool:
@@ -75,8 +95,7 @@ def _take_rows(field: Any, rows: Sequence[int], size: int) -> Any:
     if len(field) != size:
         if not _are_indices(field[:, 1], float('inf')):
             raise UnknownLayout
-        instances, owners = _instances_of(field[:, 0], rows, size)
-        return torch.cat([owners[:, None], field[instances, 1:]], 1)
+        return _instances_of(field, rows, size)[1]
     in_order = list(rows) == list(range(rows[0], rows[-1] + 1))
     return field[rows[0] : rows[-1] + 1] if in_order else field[list(rows)]
 
@@ -100,19 +119,15 @@ def _take_instances(fields: Mapping[Any, Any], rows: Sequence[int], size: int) -
     """The parts of those fields that have a row for each instance."""
     if (owners := owners_in(fields)) is None:
         return {}
-    found = {
-        name: field
-        for name, field in fields.items()
-        if isinstance(field, Tensor) and field.shape[:1] == owners.shape
-    }
+    found = {name: field for name, field in fields.items() if has_row_for_each(field, owners)}
     if not rows:
         return found
     if len(owners) == size:  # by chance, so the length doesn't tell instances from samples
-        if not _are_indices(owners, size):
+        if not _are_indices(_first_column(owners), size):
             return {}  # they are places in the dataset
         found = {name: field for name, field in found.items() if field.dim() < 4}  # not images
         are_known = all(name in (*_OWNERS, *_PER_INSTANCE) for name in found)
-        if not are_known and owners.tolist() != list(range(size)):
+        if not are_known and _first_column(owners).tolist() != list(range(size)):
             raise UnknownLayout  # there may be one mask per instance, or one per image
     instances, renumbered = _instances_of(owners, rows, size)
     return {
@@ -122,12 +137,19 @@ def _take_instances(fields: Mapping[Any, Any], rows: Sequence[int], size: int) -
 
 
 def _instances_of(owners: Tensor, rows: Sequence[int], size: int) -> tuple[Tensor, Tensor]:
-    """The instances of these samples, and which of the taken samples each belongs to."""
-    if not _are_indices(owners, size) or bool((owners[1:] < owners[:-1]).any()):
+    """The instances of these samples, and their rows of `owners` with the samples renumbered."""
+    samples = _first_column(owners)
+    if not _are_indices(samples, size) or bool((samples[1:] < samples[:-1]).any()):
         raise UnknownLayout
-    found = [(owners == row).nonzero()[:, 0] for row in rows]
-    renumbered = [torch.full_like(instances, index) for index, instances in enumerate(found)]
-    return torch.cat(found), torch.cat(renumbered).to(owners.dtype)
+    found = [(samples == row).nonzero()[:, 0] for row in rows]
+    instances = torch.cat(found)
+    taken = owners[instances]
+    _first_column(taken).copy_(torch.cat([torch.full_like(one, i) for i, one in enumerate(found)]))
+    return instances, taken
+
+
+def _first_column(values: Tensor) -> Tensor:
+    return values if values.dim() == 1 else values[:, 0]
 
 
 def _are_indices(values: Tensor, size: float) -> bool:

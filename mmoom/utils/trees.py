@@ -11,10 +11,7 @@ from torch import Tensor
 def leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, (list, tuple, dict)):
         for item in tree.values() if isinstance(tree, dict) else tree:
-            if isinstance(item, (list, tuple, dict)):
-                yield from leaves(item)
-            else:  # a generator for each leaf would take most of the time
-                yield item
+            yield from leaves(item)
     else:
         yield tree
 
@@ -31,9 +28,13 @@ def map_children(function: Callable[[Any], Any], tree: Any) -> Any:
             mapped[key] = function(item)
         return mapped
     if isinstance(tree, (list, tuple)):
-        items = [function(item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, '_fields') else type(tree)(items)
+        return with_items(tree, [function(item) for item in tree])
     return tree
+
+
+def with_items(sequence: Any, items: list[Any]) -> Any:
+    """A list or tuple of the same type, which may be a named tuple."""
+    return type(sequence)(*items) if hasattr(sequence, '_fields') else type(sequence)(items)
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

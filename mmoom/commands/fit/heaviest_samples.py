@@ -9,8 +9,8 @@ import random
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
-from mmoom.integrations.mmengine.sample_flaws import targets_of
-from mmoom.utils.trees import leaves, tensors_in
+from mmoom.integrations.mmengine.targets import targets_of
+from mmoom.utils.trees import tensors_in
 
 _MAX_ANNOTATIONS = 200_000
 _CANDIDATES = 16  # for each criterion
@@ -123,10 +123,9 @@ def _overall(draw: Draw) -> int:
 
 def _weigh(sample: Any) -> Weight:
     images = tensors_in(sample.get('inputs', sample) if isinstance(sample, dict) else sample)
-    elements = [leaf for leaf in leaves(sample) if hasattr(leaf, 'metainfo')]
     height, width = (1, 1, *max((image.shape for image in images), key=len, default=()))[-2:]
     values = sum(image.numel() for image in images)
-    return Weight(height, width, values, targets_of(elements, None).count)
+    return Weight(height, width, values, targets_of(sample).count)
 
 
 def _weight_from_annotations(dataset: Any, index: int) -> Weight | None:

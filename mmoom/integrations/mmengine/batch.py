@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from mmoom.batch.base import Batch, Part
 from mmoom.batch.records import values_in
 from mmoom.batch.samples import Contents, Sample
-from mmoom.batch.slicing import UnknownLayout
+from mmoom.batch.slicing import UnknownLayout, is_clear
 from mmoom.data.classes import class_names_of
-from mmoom.integrations.mmengine.batch_layout import count_samples, select, table_of
+from mmoom.integrations.mmengine.batch_layout import count_samples, select
 from mmoom.integrations.mmengine.file_names import mixes_images
-from mmoom.integrations.mmengine.targets import host_targets
-from mmoom.integrations.mmengine.sample_flaws import Targets, describe, targets_of
+from mmoom.integrations.mmengine.sample_flaws import describe
+from mmoom.integrations.mmengine.targets import Targets, host_targets, targets_of
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.utils.patching import patched
-from mmoom.utils.trees import leaves
 
 
 @dataclass(eq=False)
@@ -38,11 +37,7 @@ class MMBatch(Batch):
 
     @functools.cached_property
     def is_understood(self) -> bool:  # type: ignore[override]
-        try:
-            with_second_try(lambda: select(self.data, [0]))
-        except (UnknownLayout, IndexError, TypeError):  # the last from a read-only dict
-            return False
-        return True
+        return is_clear(lambda: select(self.data, [0]))
 
     @functools.cached_property
     def size(self) -> int:  # type: ignore[override]
@@ -114,8 +109,7 @@ class MMBatch(Batch):
         )
         for index, piece in enumerate(pieces):
             inputs = piece.get('inputs', piece) if isinstance(piece, dict) else piece
-            elements = [leaf for leaf in leaves(piece) if hasattr(leaf, 'metainfo')]
-            targets = targets_of(elements, table_of(piece))
+            targets = targets_of(piece)
             if self.metainfo is not None and len(self.metainfo) == len(pieces):
                 targets.metainfo = [self.metainfo[index]]
             yield [leaf for leaf in values_in(inputs) if isinstance(leaf, Tensor)], targets

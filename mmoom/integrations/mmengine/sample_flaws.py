@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -11,30 +10,11 @@ from torch import Tensor
 
 from mmoom.batch.samples import Flaw, Sample, largest_value, value_flaws
 from mmoom.data.boxes import box_flaws, in_words
+from mmoom.integrations.mmengine.targets import Targets
 from mmoom.utils.text import listed
 
 _IGNORED_LABEL = 255
 _MAX_BOXES = 100
-
-
-@dataclass
-class Targets:
-    """The targets of one sample, or of a whole batch that can't be split."""
-
-    elements: Sequence[BaseDataElement]
-    metainfo: list[dict[str, Any]]
-    boxes: Tensor | None
-    count: int
-
-
-def targets_of(elements: Sequence[BaseDataElement], table: Tensor | None) -> Targets:
-    instances = [element.gt_instances for element in elements if 'gt_instances' in element]
-    boxes = None if table is None else table[:, 2:]
-    if len(instances) == 1 and 'bboxes' in instances[0]:
-        boxes = getattr(instances[0].bboxes, 'tensor', instances[0].bboxes)
-    count = sum(map(len, instances)) if table is None else len(table)
-    boxes = boxes if isinstance(boxes, Tensor) else None
-    return Targets(elements, [element.metainfo for element in elements], boxes, count)
 
 
 def describe(index: int, images: Sequence[Tensor], targets: Targets, mixed: bool) -> Sample:

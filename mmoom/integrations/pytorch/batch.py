@@ -11,12 +11,18 @@ from torch import Tensor
 from mmoom.batch.base import Batch
 from mmoom.batch.records import named_fields, values_in
 from mmoom.batch.samples import Contents, Sample, largest_value, value_flaws
-from mmoom.batch.slicing import UnknownLayout, may_be_an_instance_table, owners_in, take
-from mmoom.memory.allocation_errors import with_second_try
+from mmoom.batch.slicing import (
+    UNCLEAR,
+    UnknownLayout,
+    has_row_for_each,
+    is_clear,
+    may_be_an_instance_table,
+    owners_in,
+    take,
+)
 from mmoom.utils.text import listed
 from mmoom.utils.trees import map_children
 
-_UNCLEAR = (UnknownLayout, IndexError, TypeError)
 # A list of so few tensors is more often a pair or a triplet of views than a list of samples.
 _MOST_VIEWS = 3
 
@@ -40,7 +46,7 @@ class Arguments(Batch):
                 self._count = _count([*args, kwargs])
                 self.select([])
                 self.has_known_shapes = True
-            except _UNCLEAR:
+            except UNCLEAR:
                 self._count = 1
 
     @functools.cached_property
@@ -49,11 +55,7 @@ class Arguments(Batch):
         tables = filter(may_be_an_instance_table, _with_shapes(self.data)[1:])
         if not self.has_known_shapes or any(len(table) == self._count for table in tables):
             return False
-        try:
-            with_second_try(lambda: self.select([0]))
-        except _UNCLEAR:
-            return False
-        return True
+        return is_clear(lambda: self.select([0]))
 
     @functools.cached_property
     def size(self) -> int:  # type: ignore[override]
@@ -153,7 +155,7 @@ def _fields(values: Sequence[Any], depth: int = 8) -> Iterator[Any]:
             continue
         inner = list(fields.values())
         if (owners := owners_in(fields)) is not None:  # those that may be instances come last
-            inner.sort(key=lambda one: isinstance(one, Tensor) and one.shape[:1] == owners.shape)
+            inner.sort(key=lambda one: has_row_for_each(one, owners))
         yield from _fields(inner, depth - 1)
 
 

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from mmoom.batch.base import Part
+from mmoom.batch.records import children_of
 from mmoom.errors import TrainingStopped
 from mmoom.events.journal import Journal
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.oom.evaluation import Evaluator, Inference
+from mmoom.utils.trees import with_items
 
 # Kept if equal in all parts. A number is not: it may be a count or a sum over its part.
 _LABELS = (type(None), str, bytes, Enum, torch.dtype, torch.device)
@@ -78,8 +80,7 @@ def _join(results: Sequence[Any], sizes: list[int]) -> Any:
             return torch.cat(list(results))
         return (np.ma.concatenate if np.ma.isMaskedArray(first) else np.concatenate)(results)
     if isinstance(first, (list, tuple)):
-        items = _join_items(results, sizes)
-        return type(first)(*items) if hasattr(first, '_fields') else type(first)(items)
+        return with_items(first, _join_items(results, sizes))
     if isinstance(first, Mapping) or _is_record(first):
         return _join_object(results, sizes)
     raise ValueError(f'a value of type {type(first).__name__} has no row for each sample')
@@ -172,9 +173,9 @@ def _row_checks(results: Sequence[Any], sizes: list[int]) -> Iterator[bool]:
 
 
 def _children(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, (list, tuple)):
-        return dict(enumerate(value))
-    return value if isinstance(value, Mapping) else _attributes(value) if _is_record(value) else {}
+    """Other objects, such as a sample's boxes, are never joined, so their rows say nothing."""
+    is_joinable = isinstance(value, (list, tuple, Mapping)) or _is_record(value)
+    return (children_of(value) if is_joinable else None) or {}
 
 
 def _has_rows(results: Sequence[Any], sizes: list[int]) -> bool:
