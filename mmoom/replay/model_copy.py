@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import random
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mmoom.rollback.forward_state import RandomState
 from mmoom.rollback.objects import ATOMS
 from mmoom.step.context import RunContext
 from mmoom.utils.tensors import are_identical, is_strided
@@ -20,18 +19,13 @@ from mmoom.utils.trees import leaves
 
 def state_of(context: RunContext) -> dict[str, Any]:
     """Hooks set plain attributes, such as `training`, a loss's switch or the next random size."""
-    device, scaler = context.device, context.scaler
+    scaler = context.scaler
     return dict(
         tensors=_tensors(context),
         frozen=[name for name, one in context.model.named_parameters() if not one.requires_grad],
         attributes=attributes_of(context.model),
         scaler=scaler.state_dict() if scaler is not None else {},
-        random=dict(
-            python=random.getstate(),
-            numpy=np.random.get_state(),
-            torch=torch.get_rng_state(),
-            cuda=torch.cuda.get_rng_state(device) if device.type == 'cuda' else None,
-        ),
+        random={'cuda': None, **RandomState(context.device).values},
     )
 
 
@@ -59,12 +53,9 @@ def load_state(context: RunContext, state: dict[str, Any]) -> None:
             setattr(module, key, state['attributes'][name][key])
     if context.scaler is not None and state['scaler']:
         context.scaler.load_state_dict(state['scaler'])
-    generators = state['random']
-    random.setstate(generators['python'])
-    np.random.set_state(generators['numpy'])
-    torch.set_rng_state(generators['torch'])
-    if generators['cuda'] is not None and context.device.type == 'cuda':
-        torch.cuda.set_rng_state(generators['cuda'], context.device)
+    generators = RandomState(context.device)
+    generators.values = state['random']
+    generators.restore()
 
 
 def leave_out_changes(state: dict[str, Any], original: nn.Module, changed: nn.Module) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from contextlib import contextmanager
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, ContextManager, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -15,39 +15,32 @@ from mmoom.utils.torch_private import own_attributes
 
 
 class RandomState:
-    """The RNG state of Python, NumPy, torch and one accelerator."""
+    """The RNG state of Python, NumPy, torch and one accelerator. `values` has each by its name."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._python = random.getstate()
-        self._numpy: Any = np.random.get_state()
-        self._torch = torch.get_rng_state()
-        backend = None if device.type == 'cpu' else getattr(torch, device.type, None)
-        self._backend: Any = backend if hasattr(backend, 'get_rng_state') else None
+        self.values: dict[str, Any] = dict(
+            python=random.getstate(), numpy=np.random.get_state(), torch=torch.get_rng_state()
+        )
         self._which = () if device.type == 'mps' else (device,)  # MPS takes no device argument
-        self._accelerator = self._backend.get_rng_state(*self._which) if self._backend else None
+        if device.type != 'cpu' and hasattr(getattr(torch, device.type, None), 'get_rng_state'):
+            self.values[device.type] = getattr(torch, device.type).get_rng_state(*self._which)
 
     def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch)
-        if self._backend:
-            self._backend.set_rng_state(self._accelerator, *self._which)
+        random.setstate(self.values['python'])
+        np.random.set_state(self.values['numpy'])
+        torch.set_rng_state(self.values['torch'])
+        if (accelerator := self.values.get(self._device.type)) is not None:
+            getattr(torch, self._device.type).set_rng_state(accelerator, *self._which)
 
-    @contextmanager
-    def revisited(self) -> Iterator[None]:
-        present = RandomState(self._device)
-        self.restore()
-        try:
-            yield
-        finally:
-            present.restore()
+    def revisited(self) -> ContextManager[None]:
+        return _revisited(self, lambda: RandomState(self._device))
 
     def fingerprint(self) -> tuple[Any, ...]:
         """Equal for two states if no random number was generated between them."""
-        generators = [state for state in (self._torch, self._accelerator) if state is not None]
-        arrays = [self._numpy[1], *(state.numpy() for state in generators)]
-        return (self._python, self._numpy[2:], *(array.tobytes() for array in arrays))
+        python, numpy, *generators = self.values.values()
+        arrays = [numpy[1], *(state.numpy() for state in generators)]
+        return (python, numpy[2:], *(array.tobytes() for array in arrays))
 
 
 def attributes_of(owner: Any) -> dict[str, Any]:
@@ -70,14 +63,19 @@ class Attributes:
         for owner, attributes in zip(self._owners, self._tables):
             _set_table(owner, attributes)
 
-    @contextmanager
-    def revisited(self) -> Iterator[None]:
-        present = Attributes(self._owners)
-        self.restore()
-        try:
-            yield
-        finally:
-            present.restore()
+    def revisited(self) -> ContextManager[None]:
+        return _revisited(self, lambda: Attributes(self._owners))
+
+
+@contextmanager
+def _revisited(earlier: Any, take_copy: Callable[[], Any]) -> Iterator[None]:
+    """The present is copied on entering, which may be long after this call."""
+    present = take_copy()
+    earlier.restore()
+    try:
+        yield
+    finally:
+        present.restore()
 
 
 def _table_of(owner: Any) -> dict[str, Any]:

@@ -174,8 +174,9 @@ def _row_checks(results: Sequence[Any], sizes: list[int]) -> Iterator[bool]:
 
 def _children(value: Any) -> Mapping[Any, Any]:
     """Other objects, such as a sample's boxes, are never joined, so their rows say nothing."""
-    is_joinable = isinstance(value, (list, tuple, Mapping)) or _is_record(value)
-    return (children_of(value) if is_joinable else None) or {}
+    if isinstance(value, (list, tuple, Mapping)):
+        return children_of(value) or {}
+    return _attributes(value) if _is_record(value) else {}
 
 
 def _has_rows(results: Sequence[Any], sizes: list[int]) -> bool:
