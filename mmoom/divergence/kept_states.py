@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Mapping, NamedTuple
+import functools
+from typing import Any, Callable, Collection, Mapping, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 20, 200
 # The trouble may have begun this many steps before it showed.
 _MARGIN = 20
 _HOST_SHARE = 0.5  # of the free memory
+
+Result = TypeVar('Result')
 
 
 class _Copy(NamedTuple):
@@ -96,12 +99,8 @@ class KeptStates:
         room = share_of_free_memory() + size * len(self.states)
         count = -context.peers.highest(-min(2, int(room * _HOST_SHARE / max(size, 1))))[0]
         del self.states[: max(0, len(self.states) + 1 - count)]
-        before = len(self.states)
-        if count:
-            with context.journal.optional('keep a state to rewind to'):
-                self.states.append(KeptState(context, history))
-        if context.peers.highest(len(self.states) == before)[0]:
-            del self.states[before:]
+        if state := self._new(history, has_room=bool(count)):
+            self.states.append(state)
         if not count and not self._has_warned:
             self._has_warned = True
             message = (
@@ -112,11 +111,8 @@ class KeptStates:
 
     def spare(self, history: History) -> KeptState | None:
         """One more for the caller, if every rank has room. All ranks call it together."""
-        context, state = self._context, None
-        if _bytes_to_keep(context) < share_of_free_memory() * _HOST_SHARE:
-            with context.journal.optional('keep a state to rewind to'):
-                state = KeptState(context, history)
-        return None if context.peers.highest(state is None)[0] else state
+        has_room = _bytes_to_keep(self._context) < share_of_free_memory() * _HOST_SHARE
+        return self._new(history, has_room)
 
     def before(self, trouble: int) -> KeptState | None:
         """The newest that is well before this iteration, or else the oldest."""
@@ -127,6 +123,10 @@ class KeptStates:
         state.restore()
         self.states = [one for one in self.states if one.iteration <= state.iteration]
         self._last_try = self._context.journal.iteration
+
+    def _new(self, history: History, has_room: bool) -> KeptState | None:
+        take = functools.partial(KeptState, self._context, history)
+        return on_every_rank(self._context, 'keep a state to rewind to', take, has_room)
 
 
 class Parameters:
@@ -139,6 +139,17 @@ class Parameters:
     @torch.no_grad()
     def restore(self) -> None:
         _write(self._parameters, self._copies)
+
+
+def on_every_rank(
+    context: RunContext, task: str, take_copy: Callable[[], Result], has_room: bool = True
+) -> Result | None:
+    """The copy, or None if any rank could not take its own. All ranks call it together."""
+    copy = None
+    if has_room:
+        with context.journal.optional(task):
+            copy = take_copy()
+    return None if context.peers.highest(copy is None)[0] else copy
 
 
 def _bytes_to_keep(context: RunContext) -> int:

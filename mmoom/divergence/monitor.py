@@ -7,13 +7,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Callable, ContextManager, Iterator, Sequence
 
-import torch
-from torch import Tensor
-
 from mmoom.divergence.history import History, Reading, Spike
-from mmoom.divergence.statistics import GROWTH, Variances, growth
+from mmoom.divergence.statistics import GROWTH, Variances
 from mmoom.divergence.suspects import mark_bright
-from mmoom.memory.allocation_errors import with_second_try
 from mmoom.step.monitor import Check, Monitor, summing
 from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.step.transaction import Transaction
@@ -32,7 +28,6 @@ class SpikeMonitor(Monitor):
 
     history: History
     step: Transaction
-    variances: Variances
     refuses: Sequence[str]
     update_context: Callable[[], ContextManager[None]] = nullcontext
     needs_a_flaw: bool = False
@@ -40,17 +35,15 @@ class SpikeMonitor(Monitor):
     reading: Reading | None = None
     spikes: list[Spike] = field(default_factory=list)
     _losses: Sequence[Loss] = ()
-    _now: dict[str, Tensor] = field(default_factory=dict)
-    _before: Tensor | None = None
+    _variances: Variances | None = None
 
     @contextmanager
     def around_passes(self) -> Iterator[None]:
-        self._now = self.variances.read() if 'variance' in self.refuses else {}
-        self._before = with_second_try(self._joined) if self._now else None
+        self._variances = Variances(self.step.context) if 'variance' in self.refuses else None
         try:
             yield
         finally:
-            self._losses, self._now, self._before = (), {}, None
+            self._losses, self._variances = (), None
 
     def after_forward(self, losses: Sequence[Loss]) -> None:
         self._losses = losses
@@ -63,28 +56,23 @@ class SpikeMonitor(Monitor):
         sums: dict[str, float] = {}
         terms = [({'loss': loss.total, **loss.summands}, loss.weight) for loss in self._losses]
         first = [gradients.check(), self.also(), summing(terms, self.step.context.device, sums)]
-        leap = [] if self._before is None else [growth(self._joined(), self._before).max()]
+        growth = self._variances.largest_growth() if self._variances else []
 
         def judge(values: list[float]) -> Fault | None:
             gradient = gradients.norm / gradients.scale if gradients.scale else math.inf
             self.reading = Reading(sums.pop('loss'), gradient, sums)
             self.spikes = self.history.spikes_in(self.reading, self._is_bright)
-            if self._before is not None and GROWTH < values[0] < math.inf:
-                self.spikes += self.variances.spike_among(
-                    self._now, self._before, self._is_bright()
-                )
+            if self._variances and any(GROWTH < value < math.inf for value in values):
+                self.spikes += self._variances.spikes(in_new_layers=self._is_bright())
             refused = [spike for spike in self.spikes if spike.measure in self.refuses]
             if not refused or (self.needs_a_flaw and not self._is_bright()):
                 return None
             return Fault(Status.SPIKE, refused[0].measure, [refused[0].name])
 
-        return Check(leap, judge, after=list(filter(None, first)))
+        return Check(growth, judge, after=list(filter(None, first)))
 
     def around_update(self) -> ContextManager[None]:
         return self.update_context()
 
     def _is_bright(self) -> bool:
         return mark_bright(self.step.samples(), self.history.largest_input)
-
-    def _joined(self) -> Tensor:
-        return torch.cat(list(self._now.values()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from mmoom.batch.samples import Sample
@@ -75,9 +75,7 @@ class DivergencePolicy(SpikeWatch):
             self._rewinds.look_for_edits()
             if cause := self._rewinds.non_finite_weights():
                 return self._rewind(recipe, Divergence(cause, self._trouble[0]))
-            if len(self._trouble) % _STREAK == 0 and self._are_weights_at_fault(
-                recipe, inner, trials
-            ):
+            if len(self._trouble) % _STREAK == 0 and self._are_weights_at_fault(trials):
                 return self._rewind(recipe, self._streak())
         if outcome.done:
             self._trouble = []
@@ -161,9 +159,11 @@ class DivergencePolicy(SpikeWatch):
             harm = trials.harm_of_update(self._rewinds.state_before(self._journal.iteration))
             self._rewinds.edits.note_restored()
             if harm is None:
-                return self._train_on(step, recipe, inner, spikes, samples)
+                self._accept(step, spikes, samples)
+                with patched(self, '_is_cleared', True):
+                    return inner(recipe)
             self._is_new_trouble()
-            if not self._are_weights_at_fault(recipe, inner, trials):
+            if not self._are_weights_at_fault(trials):
                 is_flawed = self._mark_culprits(step, samples)
             elif len(self._trouble) >= _STREAK:
                 return self._rewind(recipe, self._streak())
@@ -175,14 +175,7 @@ class DivergencePolicy(SpikeWatch):
         self._skip(step, report, harm)
         return Outcome(recipe, Status.SPIKE)
 
-    def _train_on(
-        self,
-        step: Transaction,
-        recipe: Recipe,
-        inner: Attempter,
-        spikes: list[Spike],
-        samples: list[Sample],
-    ) -> Outcome:
+    def _accept(self, step: Transaction, spikes: list[Spike], samples: list[Sample]) -> None:
         step.failure = None
         history = self._history
         history.largest_input = max([history.largest_input, *(one.largest for one in samples)])
@@ -193,8 +186,6 @@ class DivergencePolicy(SpikeWatch):
                 f'a trial, so it trains as usual: {report.account()}'
             )
         self._rewinds.before_training_on_a_spike(history)
-        with patched(self, '_is_cleared', True):
-            return inner(recipe)
 
     def _skip(self, step: Transaction, report: SpikeReport, harm: Harm | None) -> None:
         account = report.account(describe_harm(*harm) if harm else '')
@@ -222,16 +213,16 @@ class DivergencePolicy(SpikeWatch):
         cause = f'{len(self._trouble)} batches in a row were harmful spikes or non-finite'
         return Divergence(cause, self._trouble[0])
 
-    def _are_weights_at_fault(self, recipe: Recipe, inner: Attempter, trials: Trials) -> bool:
+    def _are_weights_at_fault(self, trials: Trials) -> bool:
         """They are, if earlier ones have no trouble with this batch."""
         if (state := self._rewinds.state_before(self._trouble[0])) is None:
             return False
         earlier = History.from_state(state.history)
         history = earlier if earlier.is_settled else self._history
         as_then, testing = patched(self, '_history', history), patched(self, '_is_testing', True)
-        with trials.earlier_weights(state) as is_ready, as_then, testing:
-            outcome = inner(replace(recipe, until=Until.BACKWARD)) if is_ready else None
-        return outcome is not None and outcome.status <= Status.OVERFLOW
+        with as_then, testing:
+            status = trials.status_with(state)
+        return status is not None and status <= Status.OVERFLOW
 
     def _mark_culprits(self, step: Transaction, samples: list[Sample]) -> bool:
         """Those without which the batch is no spike."""

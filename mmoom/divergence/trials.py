@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mmoom.divergence.history import exceeds
-from mmoom.divergence.kept_states import KeptState, Parameters
+from mmoom.divergence.kept_states import KeptState, Parameters, on_every_rank
 from mmoom.memory.host_copies import copy_to_host
 from mmoom.memory.host_limits import share_of_free_memory
 from mmoom.nonfinite.checks import non_finite_weights
@@ -64,13 +64,14 @@ class Trials:
         return loss if math.isfinite(loss) else math.nan
 
     def loss_with(self, state: KeptState) -> float:
-        with self.earlier_weights(state) as is_ready:
+        with self._other_weights(state.load_parameters) as is_ready:
             return self.loss() if is_ready else math.nan
 
-    @contextmanager
-    def earlier_weights(self, state: KeptState) -> Iterator[bool]:
+    def status_with(self, state: KeptState) -> Status | None:
+        """That of forward and backward, or None if there is no room to try."""
         with self._other_weights(state.load_parameters) as is_ready:
-            yield is_ready
+            recipe = replace(self._recipe, until=Until.BACKWARD)
+            return self._inner(recipe).status if is_ready else None
 
     def harm_of_update(self, earlier: KeptState | None) -> Harm | None:
         """Make the step's update. Is the same batch's loss then far higher than before?"""
@@ -100,16 +101,9 @@ class Trials:
 
     @contextmanager
     def _updated_with(self, gradients: dict[Tensor, Tensor]) -> Iterator[bool]:
-        step, context, saved = self._step, self._context, None
-        held = [context.optimizer, getattr(context.scaler, '__dict__', None), *step.work.updaters()]
-        objects = reachable(held, most=sys.maxsize)
-        with context.journal.optional('copy the weights, to try an update'):
-            if (
-                bytes_of([one for one in objects if isinstance(one, Tensor)])
-                < share_of_free_memory() / 2
-            ):
-                saved = Snapshot(objects, with_large=True, on_host=True)
-        if self._peers.highest(saved is None)[0] or saved is None:
+        step, context = self._step, self._context
+        saved = on_every_rank(context, 'copy the weights, to try an update', self._copy_for_update)
+        if saved is None:
             yield False
             return
         window = copy.copy(step.rollback.gradients)  # the step's own is released meanwhile
@@ -131,12 +125,19 @@ class Trials:
                 window.restore()
             step.start_anew()
 
+    def _copy_for_update(self) -> Snapshot | None:
+        optimizer, scaler = self._context.optimizer, self._context.scaler
+        held = [optimizer, getattr(scaler, '__dict__', None), *self._step.work.updaters()]
+        objects = reachable(held, most=sys.maxsize)
+        size = bytes_of([one for one in objects if isinstance(one, Tensor)])
+        has_room = size < share_of_free_memory() / 2
+        return Snapshot(objects, with_large=True, on_host=True) if has_room else None
+
     @contextmanager
     def _other_weights(self, load: Callable[[], None]) -> Iterator[bool]:
-        present = None
-        with self._context.journal.optional('try a batch with other weights'):
-            present = Parameters(self._context.model)
-        if self._peers.highest(present is None)[0] or present is None:
+        take = functools.partial(Parameters, self._context.model)
+        present = on_every_rank(self._context, 'try a batch with other weights', take)
+        if present is None:
             yield False
             return
         try:

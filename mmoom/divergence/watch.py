@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Sequence
 from mmoom.divergence.history import WINDOW, History, Spike
 from mmoom.divergence.messages import RankReport, SpikeReport
 from mmoom.divergence.monitor import SpikeMonitor
-from mmoom.divergence.statistics import Variances
 from mmoom.divergence.suspects import mark_bright
 from mmoom.step.context import Listener, RunContext
 from mmoom.step.monitor import Monitor
@@ -33,7 +32,6 @@ class SpikeWatch(Policy, Listener):
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._history = History()
-        self._variances = Variances(context)
         self._monitor: SpikeMonitor | None = None
         self._calm_steps = 0
         self._has_seen_inputs = False
@@ -90,7 +88,7 @@ class SpikeWatch(Policy, Listener):
             context.journal.say(text)
 
     def _watch(self, step: Transaction, refuses: Sequence[str]) -> SpikeMonitor:
-        self._monitor = SpikeMonitor(self._history, step, self._variances, refuses)
+        self._monitor = SpikeMonitor(self._history, step, refuses)
         return self._monitor
 
     def _note_first_inputs(self, step: Transaction) -> None:

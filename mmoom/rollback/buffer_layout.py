@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from itertools import chain
 from typing import Any, Iterator, NamedTuple, Sequence
@@ -49,6 +50,11 @@ class BufferLayout:
     def __reduce__(self) -> tuple[Any, ...]:
         # A Guard may be deep-copied, and a dict's view can't be.
         return BufferLayout, (self._model,)
+
+    @functools.cached_property
+    def batch_norms(self) -> dict[str, nn.Module]:
+        named = self._model.named_modules()
+        return {name: module for name, module in named if isinstance(module, BatchNorm)}
 
     def is_current(self) -> bool:
         return (

@@ -15,7 +15,6 @@ from mmoom.batch.base import Part
 from mmoom.distributed.peers import Replicas
 from mmoom.divergence.history import History, Spike
 from mmoom.divergence.monitor import MEASURES, SpikeMonitor
-from mmoom.divergence.statistics import Variances
 from mmoom.divergence.suspects import mark_bright
 from mmoom.events.journal import Journal
 from mmoom.integrations.mmengine.batch import MMBatch
@@ -46,7 +45,7 @@ class SavedStep:
         self.place: str | None = None
         self._debugs_errors = False
         self._history = History.from_state(header['normal'])
-        self._buffers, self._variances = BufferCheck(context), Variances(context)
+        self._buffers = BufferCheck(context)
         batch = MMBatch(contents['batch'], contents['metainfo'])
         work = TrainStep(model, model, model.train_step, wrapper, batch, helpers_of(model))
         self._step = Transaction(
@@ -78,7 +77,7 @@ class SavedStep:
         )
 
     def _spike_monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
-        self._last_spikes = SpikeMonitor(self._history, step, self._variances, MEASURES)
+        self._last_spikes = SpikeMonitor(self._history, step, MEASURES)
         return self._last_spikes
 
     def _errors(self, step: Transaction, recipe: Recipe) -> Monitor:
