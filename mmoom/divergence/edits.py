@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Check
-from mmoom.utils.tensors import is_strided
+from mmoom.utils.tensors import has_plain_floats
 from mmoom.utils.torch_private import BatchNorm, buffer_named, norms, versions
 
 # A parameter stands for itself, so one that replaces it is another. A buffer may be rebound.
@@ -43,7 +43,7 @@ class Edits:
         if (layout := self._context.state.buffers.layout) is not self._layout:
             groups: dict[object, list[Tensor]] = {}
             for one in layout.parameters:
-                if is_strided(one) and one.is_floating_point() and one.element_size() > 1:
+                if has_plain_floats(one):
                     groups.setdefault((one.device, one.dtype), []).append(one)
             self._layout, self._groups = layout, list(groups.values())
             self._parameters = list(chain(*self._groups))

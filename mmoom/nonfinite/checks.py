@@ -6,7 +6,7 @@ import math
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+from typing import Any, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from mmoom.utils.tensors import (
     gradients_of,
     group_by_kind,
     has_finite_norm,
+    has_plain_floats,
     is_finite,
     is_strided,
     norms_of,
@@ -39,19 +40,26 @@ _SAFE_NORM = 1e19  # its square is still finite in float32
 
 
 @dataclass
+class Clues:
+    """What one step's attempts saw. `suspect` is an error that non-finite values may explain."""
+
+    used_autocast: bool = False
+    suspect: Exception | None = None
+
+
+@dataclass
 class NonFiniteMonitor(Monitor):
     context: RunContext
     gradients: GradientNorm
-    full_precision: bool
     buffers: BufferCheck
-    on_autocast: Callable[[], None]
-    on_suspect: Callable[[Exception], None]
+    full_precision: bool = False
+    clues: Clues = field(default_factory=Clues)
     shield: BCEShield = field(default_factory=BCEShield)
 
     @contextmanager
     def around_passes(self) -> Iterator[None]:
         def allow_autocast() -> bool:
-            self.on_autocast()
+            self.clues.used_autocast = True
             return not self.full_precision
 
         # The caller may be inside an autocast region already.
@@ -59,7 +67,7 @@ class NonFiniteMonitor(Monitor):
         if self.full_precision:
             precision = torch.autocast(self.context.device.type, enabled=False)
         elif autocast_dtype(self.context.device) is not None:
-            self.on_autocast()
+            self.clues.used_autocast = True
         with self.shield.applied(), precision, vetted_autocast(allow_autocast):
             yield
 
@@ -94,7 +102,7 @@ class NonFiniteMonitor(Monitor):
     def on_error(self, error: Exception) -> Fault | None:
         with self.context.journal.optional('look for non-finite values behind an error'):
             if not is_out_of_memory(error) and with_second_try(lambda: is_suspect(error)):
-                self.on_suspect(error)
+                self.clues.suspect = error
                 return Fault(Status.NON_FINITE)
         return None
 
@@ -153,9 +161,7 @@ def non_finite_weights(model: nn.Module, device: torch.device) -> list[str]:
 
 
 def _is_checked(tensor: Tensor) -> bool:
-    """Norms need an ordinary tensor, with floats of two bytes or more."""
-    has_floats = tensor.is_floating_point() or tensor.is_complex()
-    return has_floats and is_strided(tensor) and tensor.element_size() > 1
+    return has_plain_floats(tensor) or (is_strided(tensor) and tensor.is_complex())
 
 
 def _is_bad_weight(tensor: Tensor) -> bool:

@@ -9,15 +9,14 @@ from __future__ import annotations
 import math
 import re
 import traceback
-from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mmoom.utils.autograd import locals_of
-from mmoom.utils.tensors import floats_in, is_strided, write_into
+from mmoom.utils.tensors import floats_in, has_plain_floats, write_into
 from mmoom.utils.torch_private import OperatorMode, is_view, written_arguments
 from mmoom.utils.trees import leaves, map_tensors, tensors_in
 
@@ -62,11 +61,6 @@ class FiniteStandIns(OperatorMode):
 
     has_met_any = False
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with self:
-            yield
-
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if is_view(operator) or _UNFILLED.search(str(operator)):
             return operator(*args, **kwargs)
@@ -84,7 +78,7 @@ class FiniteStandIns(OperatorMode):
 
     def _finite(self, tensor: Tensor, keeps_mask: bool = True) -> Tensor:
         if (
-            not _is_readable(tensor)
+            not has_plain_floats(tensor)
             or (tensor < math.inf if keeps_mask else tensor.isfinite()).all()
         ):
             return tensor
@@ -97,11 +91,7 @@ class FiniteStandIns(OperatorMode):
         return torch.where(tensor.isnan(), ramp, bounded)
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    return is_strided(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
-
-
 def _has_minus_infinity(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return _is_readable(value) and bool((value == -math.inf).any())
+        return has_plain_floats(value) and bool((value == -math.inf).any())
     return isinstance(value, float) and value == -math.inf

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from mmoom.batch.samples import Sample
 from mmoom.memory.allocation_errors import with_second_try
-from mmoom.nonfinite.checks import BufferCheck, NonFiniteMonitor, non_finite_weights
+from mmoom.nonfinite.checks import BufferCheck, Clues, NonFiniteMonitor, non_finite_weights
 from mmoom.nonfinite.culprits import Culprits
 from mmoom.nonfinite.exceptions import FiniteStandIns
 from mmoom.nonfinite.first_bad_module import Origin, Probe
@@ -76,8 +76,7 @@ class NonFinitePolicy(Policy):
         self._context, self._spikes = context, spikes
         self._journal = context.journal
         self._buffers = BufferCheck(context)
-        self._used_autocast = False
-        self._suspect: Exception | None = None
+        self._clues = Clues()
         self._files: Counter[str] = Counter()
         self._had_flaws: deque[bool] = deque(maxlen=options.max_consecutive)
         self._probes, self._last_probe = 0, 0
@@ -89,7 +88,7 @@ class NonFinitePolicy(Policy):
         )
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
-        self._used_autocast, self._suspect = False, None
+        self._clues = Clues()
         outcome = inner(recipe)
         self._raise_unless_proven(step, outcome)
         if outcome.status is Status.OVERFLOW and not outcome.done:
@@ -109,12 +108,7 @@ class NonFinitePolicy(Policy):
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
         return NonFiniteMonitor(
-            step.context,
-            step.gradient_norm,
-            recipe.full_precision,
-            self._buffers,
-            self._note_autocast,
-            self._note_suspect,
+            step.context, step.gradient_norm, self._buffers, recipe.full_precision, self._clues
         )
 
     def counters(self) -> dict[str, int]:
@@ -139,25 +133,19 @@ class NonFinitePolicy(Policy):
     def load_state_dict(self, state: dict[str, Any], version: int) -> None:
         self._skip_limit.total, self._files = state['total'], Counter(state['files'])
 
-    def _note_autocast(self) -> None:
-        self._used_autocast = True
-
-    def _note_suspect(self, error: Exception) -> None:
-        self._suspect = error
-
     def _raise_unless_proven(self, step: Transaction, failed: Outcome) -> None:
         """An exception is the user's own, unless it goes away with the non-finite values."""
         if failed.status is not Status.NON_FINITE:
             return
         if not (raised := [fault for fault in failed.culprits if fault.where == 'exception']):
             return
-        error, self._suspect = self._suspect, None
+        error, self._clues.suspect = self._clues.suspect, None
         stand_ins, again = FiniteStandIns(), replace(failed.recipe, until=Until.BACKWARD)
-        is_proven = _runs_through(step, again.within(stand_ins.applied))
+        is_proven = _runs_through(step, again.within(lambda: stand_ins))
         # An error that comes only once goes away too. It is no proof, unless the NaN went with it.
         if is_proven and self._context.peers.highest(stand_ins.has_met_any)[0]:
             is_proven = not _runs_through(step, again)
-        self._suspect = None
+        self._clues.suspect = None
         if not is_proven:
             message = f'rank {raised[0].rank} failed: {raised[0].text}'
             raise error or self._journal.stop('error', message)
@@ -172,7 +160,7 @@ class NonFinitePolicy(Policy):
         )
         origin, samples, at = self._origin_of(step, failed), step.samples(), self._journal.iteration
         last, in_fp32 = failed, ''
-        if self._context.peers.highest(self._used_autocast)[0]:
+        if self._context.peers.highest(self._clues.used_autocast)[0]:
             retried = inner(replace(recipe, full_precision=True))
             if retried.done:
                 self._skip_limit.add(lost=False)
@@ -194,7 +182,7 @@ class NonFinitePolicy(Policy):
                 in_fp32 = f' In fp32 the step was finite, but {harm}.'
 
         bad = self._culprits.blame(step, last, samples)
-        self._suspect = None
+        self._clues.suspect = None
         if bad is not None and self._skip_limit.total >= WHOLE_SKIPS:
             return Outcome(recipe, Status.BAD_DATA, bad_rows=bad)
         report = self._report(failed, samples, origin)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Iterable, NamedTuple, Sequence
 
 from mmoom.batch.samples import Sample, kinds_of
 from mmoom.distributed import traffic
@@ -35,6 +35,12 @@ class Findings:
     @property
     def is_proof(self) -> bool:
         return self.any_failed and self.any_passed
+
+
+class _Question(NamedTuple):
+    step: Transaction
+    trial: Recipe
+    is_the_fault: Callable[[Fault], bool]
 
 
 class SampleSearch:
@@ -78,48 +84,38 @@ class SampleSearch:
         """`trial` has one part, and ends before the update. `suspects` are tried first."""
         peers, is_shared = self._peers, self._may_be_coupled
         trial = trial.within(functools.partial(lone_values_allowed, self._context.model))
+        question = _Question(step, trial, is_the_fault)
         suspects = [row for row in suspects if row < step.work.batch.size]
         if not is_shared:
-            found = self._search(step, trial, is_the_fault, suspects, is_shared=False)
+            found = self._search(question, suspects, is_shared=False)
             # If all of a rank's samples fail, the fault may be that rank's own.
             is_shared = (
                 peers.size > 1 and peers.highest(bool(found.culprits) and not found.sound)[0] > 0
             )
         if is_shared:
-            found = self._search_each_ranks(step, trial, is_the_fault, suspects)
+            found = self._search_each_ranks(question, suspects)
         found.any_failed, found.any_passed = map(
             bool, peers.highest(bool(found.culprits), bool(found.sound))
         )
         return found
 
-    def _search_each_ranks(
-        self,
-        step: Transaction,
-        trial: Recipe,
-        is_the_fault: Callable[[Fault], bool],
-        suspects: Sequence[int],
-    ) -> Findings:
+    def _search_each_ranks(self, question: _Question, suspects: Sequence[int]) -> Findings:
         """All ranks run the same samples, so it doesn't matter where a fault spreads to."""
-        peers, own, found = self._peers, step.work.batch, Findings()
+        step, peers = question.step, self._peers
+        own, found = step.work.batch, Findings()
         data = own.data if own.is_understood else None
         try:
             for rank, its_suspects in enumerate(peers.gather(suspects)):
                 if (its := traffic.shared(peers, rank, data, self._context.device)) is not None:
                     step.use(own.holding(its))
-                    result = self._search(step, trial, is_the_fault, its_suspects, is_shared=True)
+                    result = self._search(question, its_suspects, is_shared=True)
                     found = result if rank == peers.rank else found
         finally:
             step.use(own)
         return found
 
-    def _search(
-        self,
-        step: Transaction,
-        trial: Recipe,
-        is_the_fault: Callable[[Fault], bool],
-        suspects: Sequence[int],
-        is_shared: bool,
-    ) -> Findings:
+    def _search(self, question: _Question, suspects: Sequence[int], is_shared: bool) -> Findings:
+        step, trial, is_the_fault = question
         size, peers = step.work.batch.size, self._peers
         runs, faults = GroupTest(size).runs(suspects), {}
         rows, is_filled, verdict = next(runs), False, None

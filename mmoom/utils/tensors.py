@@ -43,6 +43,11 @@ def is_strided(tensor: Tensor) -> bool:
     )
 
 
+def has_plain_floats(tensor: Tensor) -> bool:
+    """Few operators take floats of one byte."""
+    return is_strided(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """It is lazy, or implements its own operators, as DTensor does. So any of them may fail."""
     return not _is_ordinary(type(tensor))

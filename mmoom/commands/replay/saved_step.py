@@ -72,9 +72,7 @@ class SavedStep:
         return self._step.attempt(recipe)
 
     def _non_finite(self, step: Transaction, recipe: Recipe) -> Monitor:
-        return NonFiniteMonitor(
-            self.context, step.gradient_norm, False, self._buffers, lambda: None, lambda _: None
-        )
+        return NonFiniteMonitor(self.context, step.gradient_norm, self._buffers)
 
     def _spike_monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
         self._last_spikes = SpikeMonitor(self._history, step, MEASURES)
