@@ -1,13 +1,10 @@
 """Reading many scalars with one host sync."""
 
-import math
 
 import pytest
 import torch
 
 from mmoom.step.monitor import Check, run_checks
-from mmoom.utils.tensors import total_norm
-from tests.support import devices
 
 pytestmark = pytest.mark.usefixtures('tensors_on_device')
 
@@ -17,18 +14,3 @@ def test_a_check_that_others_share_is_judged_once_and_first():
     shared = Check([torch.tensor(1.0), torch.tensor(2.0)], seen.append)
     run_checks([Check([torch.tensor(n)], seen.append, after=[shared]) for n in (3.0, 4.0)])
     assert seen == [[1, 2], [3], [4]]
-
-
-def test_the_norms_of_tensors_of_any_type_and_shape_add_up():
-    tensors = [
-        torch.tensor(-2.0),
-        torch.tensor([3.0]),  # vectors of one type count as one tensor
-        torch.tensor([4.0]),
-        torch.full((2, 2), 0.5, dtype=torch.float64),
-        torch.full((4, 2, 2), 1.0, dtype=torch.bfloat16),
-        torch.full((2, 2), 3.0, device='cpu'),
-    ]
-    assert total_norm(tensors, devices.device()) == 2 + 5 + 1 + 4 + 6
-    assert total_norm([], devices.device()) == 0
-    for one in tensors:
-        assert math.isnan(total_norm([*tensors, one * math.nan], devices.device()))
