@@ -1,1 +1,1 @@
-"""The three MMEngine hooks."""
+"""The MMEngine hooks."""

@@ -10,7 +10,7 @@ from mmengine.model import BaseTTAModel, is_model_wrapper
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
-from mmoom.hooks.base import GuardHook
+from mmoom.hooks.base import BaseHook
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.predict_step import PredictStep
 from mmoom.integrations.mmengine.runner import journal_of, loop_of
@@ -23,7 +23,7 @@ from mmoom.utils.patching import Interception
 
 
 @register
-class AutoBatchHook(GuardHook):
+class AutoBatchHook(BaseHook):
     """Retry a batch that ran out of memory: with blocks recomputed, then offloaded, then split.
 
     The batch size stays as configured. In validation and testing a batch is split, and a sample

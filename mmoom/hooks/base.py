@@ -1,4 +1,4 @@
-"""What the hooks that guard a step have in common."""
+"""What all of mmoom's hooks have in common."""
 
 from __future__ import annotations
 
@@ -15,13 +15,12 @@ from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.session import Session
 from mmoom.integrations.mmengine.unsupported import refuse_other_runners
-from mmoom.integrations.mmengine.validation import insure_validations
 
 _CHECKPOINT_KEY = 'mmoom'
 
 
-class GuardHook(Hook):
-    """A runner's first GuardHook runs the guarded step, with the options of them all."""
+class BaseHook(Hook):
+    """The last of a runner's mmoom hooks leads: it runs one Session with the options of all."""
 
     # Runs last, so that its wrapper of `train_step` goes around the wrappers of other hooks.
     priority = 'LOWEST'
@@ -38,7 +37,7 @@ class GuardHook(Hook):
         if is_nested(runner):
             return
         self.after_run(runner)  # it isn't called after an error
-        if _guards_of(runner)[0] is self:
+        if _hooks_of(runner)[-1] is self:
             self._saving = Saving(runner)
             self._cleanup.callback(self._saving.close)
             self._cleanup.callback(Ending(runner, self._close_session).close)
@@ -50,34 +49,34 @@ class GuardHook(Hook):
             self._saving = None
 
     def before_train(self, runner: Runner) -> None:
-        if _guards_of(runner)[0] is not self:
+        if self._saving is None:
             return
-        self._session = Session(runner, list(options_of(runner).values()))
-        if self._saving is not None:
-            insure_validations(runner, self._saving, self._cleanup)
+        self._session = Session(runner, options_of(runner), self._saving)
+        step = self._session.run.step
         # `load_from` starts at iteration 0, and its counters belong to another run.
-        if self._loaded is not None and self._loaded[0] == runner.iter:
-            self._session.step.load_state_dict(self._loaded[1])
+        if step is not None and self._loaded is not None and self._loaded[0] == runner.iter:
+            step.load_state_dict(self._loaded[1])
 
     def before_train_epoch(self, runner: Runner) -> None:
         if self._session is not None:
-            remember_epoch_start(runner)
+            with journal_of(runner).optional("note the epoch's start"):
+                remember_epoch_start(runner)
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._session is not None:
-            self._session.arm(data_batch)
+            self._session.before_step(data_batch)
         if self._saving is not None:
             self._saving.has_unsaved_steps = True
 
     def after_train(self, runner: Runner) -> None:
         if self._session is not None:
             journal_of(runner).iteration = runner.iter
-            self._session.step.summarise()
+            self._session.run.summarise()
             self._close_session()
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        if self._session is not None:
-            checkpoint[_CHECKPOINT_KEY] = self._session.step.state_dict()
+        if self._session is not None and self._session.run.step is not None:
+            checkpoint[_CHECKPOINT_KEY] = self._session.run.step.state_dict()
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         if _CHECKPOINT_KEY in checkpoint:
@@ -89,10 +88,14 @@ class GuardHook(Hook):
             session.close()
 
 
+def session_of(runner: Runner) -> Session | None:
+    return _hooks_of(runner)[-1]._session
+
+
 def options_of(runner: Runner) -> dict[type, Any]:
-    """Those of all its GuardHooks, by their type."""
+    """Those of all its mmoom hooks, by their type."""
     options: dict[type, Any] = {}
-    for hook in _guards_of(runner):
+    for hook in _hooks_of(runner):
         if any(options.setdefault(type(one), one) != one for one in hook._options):
             raise TrainingStopped(
                 f'{type(hook).__name__} is in the config twice, with different arguments. Keep one.'
@@ -100,5 +103,5 @@ def options_of(runner: Runner) -> dict[type, Any]:
     return options
 
 
-def _guards_of(runner: Runner) -> list[GuardHook]:
-    return [hook for hook in runner.hooks if isinstance(hook, GuardHook)]
+def _hooks_of(runner: Runner) -> list[BaseHook]:
+    return [hook for hook in runner.hooks if isinstance(hook, BaseHook)]

@@ -9,7 +9,7 @@ from mmengine.evaluator import Evaluator
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
-from mmoom.hooks.base import GuardHook
+from mmoom.hooks.base import BaseHook
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.misfit_targets import TargetCheck
 from mmoom.integrations.mmengine.model_state import unwrapped
@@ -21,7 +21,7 @@ from mmoom.utils.patching import Interception
 _TASK = 'check the predictions'
 
 
-class NonFiniteHook(GuardHook):
+class NonFiniteHook(BaseHook):
     """Reports non-finite predictions and bad samples. Of several such hooks, the first does."""
 
     def __init__(self, *options: Any) -> None:

@@ -74,7 +74,6 @@ class Detector:
         self._trends = {name: Trend(OCCASIONS) for name in (*_GAUGES, 'host')}
         self._count = 0
         self._reading: Mapping[str, int] = {}
-        self._unreviewed: list[tuple[Mapping[str, int], Collection[str]]] = []
         self._worker_pids: frozenset[int] = frozenset()
         self._suspicions: dict[Floors, _Suspicion] = {}
         self._checked_blocks: dict[Floors, int] = {}
@@ -87,10 +86,10 @@ class Detector:
         self._count += 1
         self._reading = reading
         if self._count > _WARM_UP_ITERATIONS:
-            self._unreviewed.append((reading, occasions))
+            for name in reading.keys() & self._trends.keys():
+                self._trends[name].add(reading[name], occasions)
 
     def review(self, iteration: int) -> list[Finding]:
-        self._update_trends()
         if self._count == _WARM_UP_ITERATIONS:
             gc.collect()  # Otherwise start-up garbage is freed later, and lowers the floor.
         self._reset_for_new_workers()
@@ -113,14 +112,6 @@ class Detector:
         """The fastest steady growth of host memory, confirmed or not, from any process."""
         growths = (self._growth_of(name) for name in self._trends if name != 'device')
         return max(filter(None, growths), default=None)
-
-    def _update_trends(self) -> None:
-        """A block at once, since a step pushes the trends out of the CPU's caches."""
-        readings, self._unreviewed = self._unreviewed, []
-        for name, trend in self._trends.items():
-            for reading, occasions in readings:
-                if name in reading:
-                    trend.add(reading[name], occasions)
 
     def _growth_of(self, name: str) -> Growth | None:
         least_rise = _GAUGES.get(name, _GAUGES['resident']).least_rise

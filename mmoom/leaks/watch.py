@@ -21,10 +21,13 @@ from mmoom.utils.units import format_bytes
 Notice = Mapping[str, Any]  # an event's fields, with its `message`
 
 
-def checked_stop_on_leak(value: bool) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f'stop_on_leak must be True or False, not {value!r}.')
-    return value
+@dataclass(frozen=True)
+class LeakOptions:
+    stop_on_leak: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.stop_on_leak, bool):
+            raise ValueError(f'stop_on_leak must be True or False, not {self.stop_on_leak!r}.')
 
 
 @dataclass(eq=False)
@@ -69,11 +72,6 @@ class LeakWatch:
             with self.journal.recording_stops():
                 self._review()
 
-    def plot(self) -> None:
-        """Add the reading to the memory curves. It costs least just after the loss's point."""
-        if self.reading:
-            self.journal.plot('memory', **self.reading)
-
     def after_step(self) -> None:
         """Needed only if something resets CUDA's peak statistics between steps."""
         with self.journal.optional('read memory use'):
@@ -91,6 +89,7 @@ class LeakWatch:
         reading = self._gauges.read(everything=bool(occasions))
         self._detector.add(reading, occasions)
         self._other_growth.add(reading)
+        self.journal.plot('memory', **reading)
         return reading
 
     def _review(self) -> None:

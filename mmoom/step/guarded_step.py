@@ -89,16 +89,9 @@ class GuardedStep:
         """All ranks call it together, at the end of training."""
         for policy in self._policies:
             policy.summarise()
-        self._note_time()
-        journal = self.context.journal
-        journal.conclude(self.context.peers.gather(journal.advice))
+        self.record_time()
 
-    def conclude_after_error(self) -> None:
-        """Other ranks may be gone, so it tells what this one knows."""
-        self._note_time()
-        self.context.journal.conclude([self.context.journal.advice])
-
-    def _note_time(self) -> None:
+    def record_time(self) -> None:
         if seconds := self._timing.as_data():
             message = 'Seconds in training steps, and those lost to faults.'
             self.context.journal.record('time', 'summary', message, logging.DEBUG, seconds=seconds)

@@ -64,7 +64,6 @@ def job(tmp_path):
             for i in range(1, length + 1):
                 rank.gauges.iteration = rank.journal.iteration = i
                 rank.watch.before_step()
-                rank.watch.plot()
         except TrainingStopped as error:
             rank.stopped = i, str(error)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Iterator
 from weakref import WeakKeyDictionary
 
+from mmengine.optim import OptimWrapperDict
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmoom.integrations.mmengine.checkpoint_files import PARTIAL, Pointer
@@ -83,11 +84,22 @@ def is_rescue_name(name: object) -> bool:
     return str(name).endswith(PARTIAL)
 
 
-def bytes_to_save(runner: Runner) -> int:
-    """About how much host memory `save_rescue_checkpoint` takes."""
-    weights = bytes_of(list(runner.model.parameters()))
-    # The weights, their EMA and two Adam moments. Each is copied to the host, then serialised.
-    return weights * 4 * 2
+class RescueCheckpoints:
+    """A Runner's `Checkpoints`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        # The weights, their EMA and two Adam moments. Each is copied to the host, then serialised.
+        self.size = bytes_of(list(runner.model.parameters())) * 4 * 2
+
+    def save(self, filename: str, *, for_resume: bool = False) -> str:
+        return save_rescue_checkpoint(self._runner, filename, for_resume=for_resume)
+
+    def holds_gradients(self) -> bool:
+        """Between steps, `should_update` tells whether the last step made an update."""
+        wrapper = self._runner.optim_wrapper
+        wrappers = wrapper.values() if isinstance(wrapper, OptimWrapperDict) else [wrapper]
+        return not all(one.should_update() for one in wrappers if hasattr(one, 'should_update'))
 
 
 @contextmanager

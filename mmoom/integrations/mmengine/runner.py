@@ -15,7 +15,6 @@ from mmoom.distributed.group import DEFAULT_TIMEOUT, current_peers
 from mmoom.distributed.peers import Peers
 from mmoom.events.journal import Journal
 from mmoom.integrations.mmengine.model_state import unwrapped
-from mmoom.integrations.mmengine.unsupported import refuse_other_runners
 
 _JOURNALS: WeakKeyDictionary[Runner, Journal] = WeakKeyDictionary()
 
@@ -32,7 +31,6 @@ def journal_of(runner: Runner, phase: str = 'train', batch_idx: int = 0) -> Jour
 
 def peers_of(runner: Runner) -> Peers:
     """Every rank must call it at the same point. The timeout is the same as mmengine's."""
-    refuse_other_runners(runner)
     timeout = runner.cfg.get('env_cfg', {}).get('dist_cfg', {}).get('timeout', DEFAULT_TIMEOUT)
     return current_peers(timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout))
 

@@ -14,21 +14,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from mmoom.distributed.ddp import replicas_for
 from mmoom.distributed.group import current_peers
 from mmoom.divergence.policy import DivergenceOptions
 from mmoom.events.journal import Journal
-from mmoom.guarded_run import guarded_step
+from mmoom.guarded_run import GuardedRun, Trainer
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.ending import record_end_of
 from mmoom.integrations.pytorch.prepared import Windows, scaler_for, unprepared
 from mmoom.integrations.pytorch.train_step import LossStep, Optimisation
-from mmoom.leaks.watch import LeakWatch, checked_stop_on_leak
+from mmoom.leaks.watch import LeakOptions
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.memory.process import trim_forked_workers
 from mmoom.nonfinite.policy import SkipOptions
 from mmoom.oom.policy import OOMOptions
-from mmoom.step.context import RunContext
 
 
 class Guard:
@@ -85,10 +83,8 @@ class Guard:
             raise ValueError(f'divergence must be True or False, not {divergence!r}.')
         if not (ema is None or isinstance(ema, nn.Module)):
             raise TypeError(f'ema must be a torch.nn.Module, not a {type(ema).__name__}.')
-        oom = OOMOptions(memory_limit, exact_only)
-        options = [SkipOptions(max_consecutive, max_share), oom]
-        options += [DivergenceOptions()] * divergence
-        stop_on_leak = checked_stop_on_leak(stop_on_leak)
+        options: list[Any] = [OOMOptions(memory_limit, exact_only), LeakOptions(stop_on_leak)]
+        options += [SkipOptions(max_consecutive, max_share), *[DivergenceOptions()] * divergence]
 
         self.skipped = False
         self._setup = Optimisation(model, outer, scaler, Windows(outer, accumulate), clip_grad_norm)
@@ -96,17 +92,11 @@ class Guard:
         folder = None if log_dir is None else Path(log_dir) / 'mmoom'
         self._journal = Journal(logging.getLogger('mmoom'), folder, peers.rank)
         inner = model.module if isinstance(model, DistributedDataParallel) else model
-        context = RunContext(inner, optimizer, self._journal, replicas_for(model, peers), scaler)
-        context.averages = [] if ema is None else [ema]
-        self._step = guarded_step(context, options)
-        self._leaks = LeakWatch(
-            self._journal,
-            peers,
-            context.device,
-            self._roots,
-            device_limit=oom.limit,
-            stop_on_leak=stop_on_leak,
-        )
+        trainer = Trainer(inner, model, optimizer, self._journal, peers, self._roots, scaler=scaler)
+        trainer.averages = [] if ema is None else [ema]
+        self._guarded = GuardedRun(trainer, {type(one): one for one in options})
+        assert self._guarded.step is not None
+        self._step, context = self._guarded.step, self._guarded.step.context
         self._caller: FrameType | None = None
         self._last_loss = torch.zeros((), device=context.device)
         self._may_split = True
@@ -138,10 +128,9 @@ class Guard:
         index = self._journal.iteration
         self._journal.iteration += 1
         try:
-            self._leaks.before_step()
+            self._guarded.before_step()
         finally:
             self._caller = None
-        self._leaks.plot()
 
         batch = Arguments(args, kwargs, self._may_split)
         # After one batch with an unknown layout, stop splitting: later ones could be misread.
@@ -160,6 +149,10 @@ class Guard:
         except Exception as error:
             self._step.stop_if_out_of_memory(error)
             raise
+
+    def summarise(self) -> None:
+        """Log what the faults cost, and what to do next. All ranks call it, after the last step."""
+        self._guarded.summarise()
 
     def state_dict(self) -> dict[str, Any]:
         """Counters and plans, as plain data to keep in your checkpoint."""

@@ -124,6 +124,14 @@ def test_each_step_adds_a_point_to_the_memory_curves(tmp_path):
     assert [event['iter'] for event in events if event['kind'] == 'memory'] == [1, 2, 3]
 
 
+def test_the_summary_counts_the_skipped_batches(tmp_path):
+    _, guard = guarded(batches(4, {1}), log_dir=tmp_path)
+    guard.summarise()
+    events = read_events(tmp_path / 'mmoom' / 'events_rank0.jsonl')
+    summaries = [event['kind'] for event in events if event['action'] == 'summary']
+    assert summaries == ['non_finite', 'time']
+
+
 def test_the_state_is_plain_data_and_is_taken_back():
     _, guard = guarded(batches(4, {1}), accumulate=3)
     state = json.loads(json.dumps(guard.state_dict()))
