@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Iterable, NamedTuple, Sequence
 
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor
 
 from mmoom.utils.tensors import floats_in, values_of
+from mmoom.utils.text import listed
 
 _MOST_NAMED = 32
+_MOST_FILES_COUNTED = 1000
 # No sensor or normalisation gives such a value, and its square nearly overflows float32.
 _ABSURD = 1e15
 
@@ -47,10 +50,7 @@ class Sample:
     bad_boxes: list[int] = field(default_factory=list)
     largest: float = 0.0
     original_size: tuple[int, ...] = ()
-
-    @property
-    def is_named(self) -> bool:
-        return not self.file.endswith('the batch')  # as in 'sample 2 of the batch'
+    is_named: bool = True  # false if `file` is only its place in the batch
 
     @property
     def name(self) -> str:
@@ -94,6 +94,24 @@ class Contents(NamedTuple):
 def as_event(samples: Sequence[Sample]) -> list[dict[str, Any]]:
     flawed_first = sorted(samples, key=lambda sample: not sample.flaws)
     return [asdict(sample) for sample in flawed_first[:_MOST_NAMED]]
+
+
+def flaws_in_words(samples: Iterable[Sample]) -> list[str]:
+    return [f'{one.name} has {" and ".join(one.flaws)}.' for one in samples if one.flaws]
+
+
+def batch_in_words(samples: Sequence[Sample]) -> list[str]:
+    """A sentence, if any of them has a name."""
+    names = listed([sample.name for sample in samples])
+    return [f'The batch: {names}.'] if any(sample.is_named for sample in samples) else []
+
+
+def count_files(counts: Counter[str], samples: Iterable[Sample]) -> None:
+    """Rare files are forgotten, so that the counts stay small."""
+    counts.update(sample.file for sample in samples if sample.is_named)
+    if len(counts) > 2 * _MOST_FILES_COUNTED:
+        for file, _ in counts.most_common()[_MOST_FILES_COUNTED:]:
+            del counts[file]
 
 
 def largest_value(images: Sequence[Tensor]) -> float:

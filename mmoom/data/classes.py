@@ -7,6 +7,9 @@ from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from mmoom.batch.samples import Flaw
+
+WRONG_CLASS = 'wrong class'  # a kind of flaw
 # A proposal head has one class, whatever the labels are.
 _AGNOSTIC = re.compile(r'rpn', re.IGNORECASE)
 _DENSE = re.compile(r'seg|semantic|decode_head|auxiliary_head', re.IGNORECASE)
@@ -82,7 +85,8 @@ def values_outside(values: np.ndarray, count: int, ignored: Iterable[int] = ()) 
     return np.unique(values[is_outside]).tolist() if is_outside.any() else []
 
 
-def in_words(noun: str, values: Sequence[int], count: int) -> str:
+def in_words(noun: str, values: Sequence[int], count: int) -> Flaw:
     shown = ', '.join(map(str, values[:5])) + ' and more' * (len(values) > 5)
     valid = f'0 to {count - 1}' if count > 1 else 'only 0'
-    return f'the {noun}{"s" * (len(values) > 1)} {shown} (the classes are {valid})'
+    words = f'the {noun}{"s" * (len(values) > 1)} {shown} (the classes are {valid})'
+    return Flaw.of(WRONG_CLASS, words)

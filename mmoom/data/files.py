@@ -13,13 +13,17 @@ import shutil
 import tempfile
 import traceback
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, Callable, Hashable, Iterable, Iterator, NamedTuple
 
+from mmoom.batch.samples import Flaw
 from mmoom.data.file_watch import FileWatch, GotFurther, lines_of, packages_of
 
-MISSING = 'a file that is missing'
-UNDECODABLE = "a file that can't be decoded"
+# Kinds of flaw
+MISSING_FILE, DAMAGED_FILE = 'missing file', 'damaged file'
+MISSING = Flaw.of(MISSING_FILE, 'a file that is missing')
+UNDECODABLE = Flaw.of(DAMAGED_FILE, "a file that can't be decoded")
 # They say something about the process or the machine, and nothing about a file.
 _OF_THE_MACHINE = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EPIPE, errno.EINTR)
 _MOST_BYTES_DAMAGED = 2**26
@@ -34,7 +38,7 @@ class BadFile(NamedTuple):
     """`path` is empty if the sample's bytes didn't come from a file of their own."""
 
     path: str
-    flaw: str
+    flaw: Flaw
 
 
 class FileTest:
@@ -90,7 +94,7 @@ class FileTest:
         index: Any,
         watch: FileWatch,
         error: Exception,
-    ) -> str | None:
+    ) -> Flaw | None:
         failure = _signature(error)
         if self._damaged.get(path) == failure:
             return file_flaw(path) or UNDECODABLE
@@ -112,16 +116,13 @@ class FileTest:
                 substitute.write_bytes(damaged)
                 return error_with_it()
 
-            # One reader may look at the header, before another decodes the rest.
-            body = (
-                content[: min(_HEADER, len(content) // 8)]
-                + _NOISE * (len(content) // len(_NOISE) + 1)
-            )[: len(content)]
+            with_noise, with_text = error_with(_NOISE), error_with(_WEB_PAGE)
             if not _is_the_decoders(
-                error, [error_with(_NOISE), error_with(body)], error_with(_WEB_PAGE)
+                error, [with_noise, error_with(_noisy_body(content))], with_text
             ):
                 return None
-            if all(_signature(error_with(one)) != failure for one in _damaged_copies(content)):
+            errors = chain((with_noise, with_text), map(error_with, _damaged_copies(content)))
+            if failure not in map(_signature, errors):
                 return None
         self._damaged.update({path: failure} if len(self._damaged) < _MOST_KEPT else {})
         return UNDECODABLE
@@ -134,18 +135,18 @@ def bad_file_behind(error: Exception) -> BadFile | None:
     return BadFile(path, flaw) if path and (flaw := file_flaw(path)) else None
 
 
-def file_flaw(path: str) -> str | None:
+def file_flaw(path: str) -> Flaw | None:
     """Why a local file gives no bytes."""
     if '://' in path:
         return None
     try:
         with open(path, 'rb') as file:
-            return None if file.read(1) else 'an empty file'
+            return None if file.read(1) else Flaw.of(DAMAGED_FILE, 'an empty file')
     except FileNotFoundError:
         return MISSING
     except OSError as error:
-        is_its_own = error.errno not in _OF_THE_MACHINE
-        return f"a file that can't be read ({error.strerror})" if is_its_own else None
+        flaw = Flaw.of(DAMAGED_FILE, f"a file that can't be read ({error.strerror})")
+        return None if error.errno in _OF_THE_MACHINE else flaw
 
 
 def neighbours(index: Any, length: int) -> list[int]:
@@ -189,10 +190,16 @@ def _is_the_decoders(error: Exception, with_noise: list[Any], with_text: Any) ->
     return any(packages_of(one)[-1] in packages_of(error) for one in refusing)
 
 
+def _noisy_body(content: bytes) -> bytes:
+    """One reader may look at the header, before another decodes the rest."""
+    size = len(content)
+    return (content[: min(_HEADER, size // 8)] + _NOISE * (size // len(_NOISE) + 1))[:size]
+
+
 def _damaged_copies(content: bytes) -> Iterator[bytes]:
     """As a failed download, a full disk or a bad sector leaves a file."""
     size = len(content)
-    yield from (_NOISE, _WEB_PAGE, bytes(size))
+    yield bytes(size)
     ends = {size // 2, size // 2 + 1, size - 1, size - 13, size * 9 // 10, size // 10, 3, 24, 100}
     for end in sorted((end for end in ends if 0 < end < size), reverse=True):
         yield content[:end]
@@ -205,5 +212,6 @@ def _bytes_behind(error: Exception) -> BadFile | None:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     calls = [one.f_code.co_name for one in frames if one.f_globals.get('__package__') == 'PIL']
     if isinstance(error, OSError) and not error.errno and {'open', 'load'} & set(calls):
-        return BadFile('', f'a file that raised "{type(error).__name__}: {error}"'[:300])
+        words = f'a file that raised "{type(error).__name__}: {error}"'
+        return BadFile('', Flaw.of(DAMAGED_FILE, words[:300]))
     return None

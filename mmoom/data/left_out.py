@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Mapping, Sequence
 
-from mmoom.batch.samples import Sample, as_event
+from mmoom.batch.samples import Sample, as_event, count_files
 from mmoom.data import messages
 from mmoom.data.limit import SampleLimit
 from mmoom.data.short_batches import ShortBatches
@@ -14,7 +14,6 @@ from mmoom.step.sample_search import SampleSearch
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
 
-_MOST_FILES_COUNTED = 1000
 _MOST_UNNAMED = 20
 
 
@@ -80,9 +79,7 @@ class LeftOut:
             raise self._context.stop('data', message, samples=as_event(samples))
 
     def _record(self, samples: Sequence[Sample], goes_on: bool) -> None:
-        self._files.update(sample.file for sample in samples if sample.is_named)
-        if len(self._files) > 2 * _MOST_FILES_COUNTED:
-            self._files = Counter(dict(self._files.most_common(_MOST_FILES_COUNTED)))
+        count_files(self._files, samples)
         new = [sample for sample in samples if self._is_new(sample)]
         if not new:
             return
@@ -104,7 +101,7 @@ class LeftOut:
 
 def _described(step: Transaction, bad: Mapping[int, Sequence[str]]) -> list[Sample]:
     """A batch that can't be split is described as one sample."""
-    samples = (step.samples() if bad else []) or [Sample('the batch')]
+    samples = (step.samples() if bad else []) or [Sample('the batch', is_named=False)]
     found: dict[int, Sample] = {}
     for row, flaws in bad.items():
         index = min(row, len(samples) - 1)

@@ -126,8 +126,8 @@ class Collate:
         return [self.collate(loaded) if loaded else None, _Unloaded(samples)]
 
 
-def fetch_tolerantly(fetch: Callable[[], Any]) -> Fetched:
-    batch = fetch()
+def unpack(batch: Any) -> Fetched:
+    """Take apart what `Collate` made."""
     if type(batch) is list and len(batch) == 2 and type(batch[1]) is _Unloaded:
         return Fetched(batch[0], batch[1].samples)
     return Fetched(batch, [])

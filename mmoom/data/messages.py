@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from mmoom.batch.samples import Sample
+from mmoom.batch.samples import Sample, kinds_of
+from mmoom.data.classes import WRONG_CLASS
+from mmoom.data.files import DAMAGED_FILE, MISSING_FILE
 from mmoom.utils.text import listed
 
 CHECK_ADVICE = '`mmoom check CONFIG` lists all such samples, and how to fix them.'
@@ -30,11 +32,11 @@ def rejected_with(error: str) -> str:
 
 
 def advice_on(samples: Sequence[Sample], from_a_config: bool) -> str:
-    flaws = ' '.join(flaw for sample in samples for flaw in sample.flaws)
+    kinds = kinds_of(flaw for sample in samples for flaw in sample.flaws)
     advice = 'Fix or remove those samples.'
-    if 'the classes are' in flaws:
+    if WRONG_CLASS in kinds:
         advice = 'Labels count from 0. Set num_classes to match the data, or correct the labels.'
-    elif 'missing' in flaws:
+    elif MISSING_FILE in kinds:
         advice = "Check the dataset's paths, such as data_root and data_prefix."
     return f'{advice} {CHECK_ADVICE}' if from_a_config else advice
 
@@ -58,4 +60,4 @@ def no_targets(iterations: int, class_names: Sequence[str], are_masks: bool) -> 
 
 def _verb(sample: Sample) -> str:
     """A sample that wasn't loaded is named by its bad file."""
-    return ' is ' if sample.flaws[0].startswith(('a file', 'an empty file')) else ' has '
+    return ' is ' if kinds_of(sample.flaws) & {MISSING_FILE, DAMAGED_FILE} else ' has '

@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import torch
 
-from mmoom.data.loading import Collate, TolerantDataset, fetch_tolerantly
+from mmoom.data.loading import Collate, TolerantDataset, unpack
 from mmoom.rollback.forward_state import RandomState
 from mmoom.utils.torch_patches import recorded_indices
 
@@ -32,7 +32,7 @@ class RunningWorkers:
             with suppress(Exception), RandomState(torch.device('cpu')).revisited():
                 indices = self._indices.get(number) or self._first_indices(number, error)
                 batch = self._collate(self._dataset.__getitems__(indices))
-                if fetch_tolerantly(lambda: batch).unloaded:
+                if unpack(batch).unloaded:
                     return batch
             raise
         finally:

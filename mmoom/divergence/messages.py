@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
-from mmoom.batch.samples import Sample, as_event
+from mmoom.batch.samples import Sample, as_event, batch_in_words, flaws_in_words
 from mmoom.divergence.history import Spike
-from mmoom.utils.text import listed
 
 
 class RankReport(NamedTuple):
@@ -27,10 +26,8 @@ class SpikeReport:
     def account(self, harm: str = '') -> str:
         on_rank = f' on rank {self.rank}' * self._several
         sentences = [f'{describe_spikes(self.spikes)}{on_rank}.', *[harm] * bool(harm)]
-        sentences += [f'{s.name} has {" and ".join(s.flaws)}.' for s in self.flawed[:4]]
-        if any(sample.is_named for sample in self.samples):
-            sentences.append(f'The batch: {listed([sample.name for sample in self.samples])}.')
-        return ' '.join(sentences)
+        sentences += flaws_in_words(self.flawed[:4])
+        return ' '.join([*sentences, *batch_in_words(self.samples)])
 
     def details(self) -> dict[str, Any]:
         first = self.spikes[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
-from mmoom.batch.samples import Sample, as_event
+from mmoom.batch.samples import Sample, as_event, batch_in_words, flaws_in_words
 from mmoom.nonfinite.first_bad_module import Origin
 from mmoom.step.recipe import Fault
 from mmoom.utils.text import listed
@@ -51,14 +51,12 @@ class FaultReport:
         return f'{what} on rank {ranks}' if self._several else what
 
     def why(self) -> str:
-        sentences = [f'{s.name} has {" and ".join(s.flaws)}.' for s in self.flawed[:4]]
+        sentences = flaws_in_words(self.flawed[:4])
         if self.origin:
             sentences.append(self.origin.sentence)
         if not self.flawed and len(self.suspects) < len(self.samples):
             sentences.append(f'Only {listed([s.name for s in self.suspects])} was affected there.')
-        if any(sample.is_named for sample in self.samples):
-            sentences.append(f'The batch: {listed([sample.name for sample in self.samples])}.')
-        return ' '.join(sentences)
+        return ' '.join([*sentences, *batch_in_words(self.samples)])
 
     def details(self) -> dict[str, Any]:
         return dict(

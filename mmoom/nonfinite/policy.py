@@ -6,7 +6,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from mmoom.batch.samples import Sample
+from mmoom.batch.samples import Sample, count_files
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.nonfinite.checks import BufferCheck, Clues, NonFiniteMonitor, non_finite_weights
 from mmoom.nonfinite.culprits import Culprits
@@ -26,7 +26,6 @@ from mmoom.utils.text import listed
 # Finding the first bad module takes another pass. These limits keep that to 1% more work.
 _FREE_PROBES = 5
 _ITERATIONS_PER_PROBE = 100
-_MOST_FILES_COUNTED = 1000
 _NON_FINITE = (Status.OVERFLOW, Status.NON_FINITE)
 # A resumed run takes its learning rate from the checkpoint, whatever the config says.
 _ADVICE = (
@@ -189,9 +188,7 @@ class NonFinitePolicy(Policy):
         failed.blamed_rank, account = report.ranks[0], report.account() + in_fp32
         self._skip_limit.add(lost=True)
         self._had_flaws.append(bool(report.flawed))
-        self._files.update(sample.file for sample in report.suspects if sample.is_named)
-        if len(self._files) > 2 * _MOST_FILES_COUNTED:
-            self._files = Counter(dict(self._files.most_common(_MOST_FILES_COUNTED)))
+        count_files(self._files, report.suspects)
         may_be_chance = self._skip_limit.in_a_row > 1 and not report.flawed
         message = f'iteration {at} was skipped: {account}'
         step.record_skip('non_finite', message, may_be_chance, **report.details())

@@ -11,6 +11,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from mmoom.replay.encoding import decode, encode
+from mmoom.utils.files import written_whole
 
 VERSION = 1
 SUFFIX = '.step'
@@ -22,9 +23,8 @@ class TooLarge(OSError):
 
 
 def write_step(path: Path, header: dict[str, Any], contents: dict[str, Any], room: int) -> None:
-    """`header` is plain JSON. A kill or a full disk leaves no incomplete file under the name."""
-    partial = path.with_name(f'{path.name}.partial')
-    try:
+    """`header` is plain JSON."""
+    with written_whole(path) as partial:
         with zipfile.ZipFile(partial, 'w') as archive:
 
             def store(data: np.ndarray | bytes, name: str = '') -> str:
@@ -38,9 +38,6 @@ def write_step(path: Path, header: dict[str, Any], contents: dict[str, Any], roo
             store(json.dumps(document).encode(), _DOCUMENT)
         if partial.stat().st_size > room:
             raise TooLarge
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read_header(path: Path) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from mmoom.data.files import bad_file_behind
-from mmoom.data.loading import Collate, TolerantDataset, fetch_tolerantly
+from mmoom.data.loading import Collate, TolerantDataset, unpack
 from tests.support.image_files import cut, picture, save
 
 
@@ -32,7 +32,7 @@ class Files:
 
 def unloaded(read, indices=range(8)):
     items = TolerantDataset(Files(read)).__getitems__(list(indices))
-    samples = fetch_tolerantly(lambda: Collate(list)(items)).unloaded
+    samples = unpack(Collate(list)(items)).unloaded
     return [(Path(sample.file).name, *sample.flaws) for sample in samples]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
+from mmoom.batch.samples import flaws_in_words
 from mmoom.commands.replay.operators import Operation, Trace
 from mmoom.commands.replay.saved_step import SavedStep
 from mmoom.divergence.messages import describe_spikes
@@ -44,7 +45,7 @@ def narrow(step: SavedStep, header: dict[str, Any], debugs: bool) -> Iterator[st
         yield 'Each sample has it alone, so look at the weights or the code, and not at the data.'
     else:
         yield f'The sample: {listed([samples[row].name for row in guilty or [0]])}.'
-    yield from (f'{one.name} has {" and ".join(one.flaws)}.' for one in samples if one.flaws)
+    yield from flaws_in_words(samples)
 
     subset, operation = guilty[:1] or None, None
     if outcome.status in _NON_FINITE:

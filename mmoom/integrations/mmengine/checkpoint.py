@@ -16,8 +16,9 @@ from weakref import WeakKeyDictionary
 from mmengine.optim import OptimWrapperDict
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from mmoom.integrations.mmengine.checkpoint_files import PARTIAL, Pointer
+from mmoom.integrations.mmengine.checkpoint_files import Pointer
 from mmoom.integrations.mmengine.runner import schedulers_of
+from mmoom.utils.files import PARTIAL, written_whole
 from mmoom.utils.patching import patched
 from mmoom.utils.tensors import bytes_of
 
@@ -66,14 +67,10 @@ def save_rescue_checkpoint(runner: Runner, filename: str, *, for_resume: bool = 
         # A sharded optimizer gathers its state here, and rank 0 would wait for ever.
         runner.optim_wrapper.state_dict()
         return str(path)
-    # A kill or a full disk must not leave an incomplete file under the final name.
-    partial = path.with_name(path.name + PARTIAL)
-    try:
-        with _rewound(runner) as iteration, _saving_as_iteration(runner, iteration):
-            runner.save_checkpoint(str(partial.parent), partial.name)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with written_whole(path) as partial, _rewound(runner) as iteration, _saving_as_iteration(
+        runner, iteration
+    ):
+        runner.save_checkpoint(str(partial.parent), partial.name)
     if for_resume:
         Pointer(runner.work_dir).write(path)
     return str(path)

@@ -11,7 +11,8 @@ from typing import IO, Any, Callable
 
 import torch
 
-PARTIAL = '.partial'
+from mmoom.utils.files import partial_of, written_whole
+
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -30,15 +31,9 @@ class Pointer:
         return named is not None and os.path.realpath(named) == os.path.realpath(checkpoint)
 
     def write(self, checkpoint: str | Path) -> None:
-        partial = _partial_of(self.path)
-        try:
-            with partial.open('w') as file:
-                file.write(str(checkpoint))
-                _sync(file)
-            if not _renamed(partial, self.path):
-                shutil.copyfile(partial, self.path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with written_whole(self.path, may_copy=True) as partial, partial.open('w') as file:
+            file.write(str(checkpoint))
+            _sync(file)
 
 
 def write_checkpoint(
@@ -46,7 +41,7 @@ def write_checkpoint(
 ) -> None:
     """The file gets its name when it is whole. `observe` is given its bytes, piece by piece."""
     path = Path(os.path.realpath(name))
-    partial = _partial_of(path)
+    partial = partial_of(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open('wb') as file:
@@ -83,10 +78,6 @@ class _Writer:
 
     def flush(self) -> None:
         pass
-
-
-def _partial_of(path: Path) -> Path:
-    return path.with_name(path.name + PARTIAL)
 
 
 def _renamed(partial: Path, path: Path) -> bool:

@@ -11,7 +11,7 @@ from mmengine.runner import BaseLoop, Runner
 from torch.utils.data import DataLoader, IterableDataset
 
 from mmoom.batch.samples import Sample
-from mmoom.data.loading import Collate, TolerantDataset, fetch_tolerantly
+from mmoom.data.loading import Collate, TolerantDataset, unpack
 from mmoom.data.running_workers import RunningWorkers
 from mmoom.integrations.mmengine.file_names import keeping_names, take_metainfo
 from mmoom.integrations.mmengine.private import rewind, started_iterator
@@ -96,7 +96,7 @@ class Loaders:
         around_next(iterator, around, inner)
 
     def _next_training_batch(self, fetch: Callable[[], Any]) -> Any:
-        batch, unloaded = fetch_tolerantly(fetch)
+        batch, unloaded = unpack(fetch())
         # Before its first step, a resumed loop fetches the batches that it has trained on.
         self._unloaded = [*self._unloaded, *unloaded] if self._has_stepped else unloaded
         # The iteration still takes place, so that the ranks and the schedule stay in step.

@@ -21,6 +21,7 @@ def describe(index: int, images: Sequence[Tensor], targets: Targets, mixed: bool
     paths = [str(meta['img_path']) for meta in targets.metainfo if meta.get('img_path')]
     sample = Sample(
         file=listed(paths) or f'sample {index + 1} of the batch',
+        is_named=bool(paths),
         size=tuple(images[0].shape[-2:]) if images else (),
         instances=targets.count,
         mixed=mixed,

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from mmengine.runner import Runner
 
 from mmoom.batch.samples import Sample, as_event
-from mmoom.data.loading import Collate, fetch_tolerantly
+from mmoom.data.loading import Collate, unpack
 from mmoom.data.messages import CHECK_ADVICE, account_of
 from mmoom.integrations.mmengine.joined_results import Coverage, evaluate_without, obstacle_to
 from mmoom.integrations.mmengine.runner import journal_of, peers_of
@@ -121,7 +121,7 @@ class ValidationSamples:
 
     def _loaded_part(self, fetched: Any) -> Any:
         batch, places = without_places(fetched)
-        loaded, bad = fetch_tolerantly(lambda: batch)
+        loaded, bad = unpack(batch)
         is_scored = self.is_counting and not self._is_in_hook
         if is_scored:  # more batches than the loader has are of more than one pass
             self._has_lost_count |= not places or self._batches >= self._most_batches
@@ -206,4 +206,4 @@ class ValidationSamples:
 
 
 def _unloaded(item: Any) -> Sample | None:
-    return next(iter(fetch_tolerantly(lambda: Collate(list)([item])).unloaded), None)
+    return next(iter(unpack(Collate(list)([item])).unloaded), None)

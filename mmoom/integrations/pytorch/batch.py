@@ -103,6 +103,7 @@ class Arguments(Batch):
             samples.append(
                 Sample(
                     file=listed(names) or unnamed,
+                    is_named=bool(names),
                     size=tuple(images[0].shape[-2:]) if images else (),
                     largest=largest_value(images),
                     flaws=[flaw for tensor in tensors for flaw in value_flaws(tensor, 'values')],
