@@ -155,10 +155,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _print(text: str, stream: TextIO | None) -> None:
     if stream is None:
         raise OSError('the output is closed.')
-    # A file name may have letters that the terminal's encoding lacks.
-    encoding = stream.encoding or 'utf-8'
+    if isinstance(stream, io.TextIOWrapper):  # a file name may have letters that its encoding lacks
+        stream.reconfigure(errors='backslashreplace')
     try:
-        print(text.encode(encoding, 'backslashreplace').decode(encoding), file=stream, flush=True)
+        print(text, file=stream, flush=True)
     except OSError:
         # Python flushes the stream again at exit, and would print that error too.
         with open(os.devnull, 'wb') as nowhere:

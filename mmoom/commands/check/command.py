@@ -16,7 +16,8 @@ from mmoom.commands.check.datasets import Split, build_split, class_limits
 from mmoom.commands.check.output import as_json, as_text, findings_of
 from mmoom.commands.check.page import render_page
 from mmoom.commands.check.scan import note_last_batch, scan
-from mmoom.commands.fit.command import load_config
+from mmoom.commands.config import load_config
+from mmoom.commands.report.markup import write_page
 
 PAGE_NAME = 'mmoom_check.html'
 
@@ -25,15 +26,15 @@ def check(
     path: str, given: Sequence[str], wants_json: bool, output: Path | None
 ) -> tuple[str, int]:
     """`given` are the words of --cfg-options. Progress goes to stderr."""
-    if (
-        output is not None
-        and not output.is_dir()
-        and output.suffix.lower() not in ('.html', '.htm')
-    ):
+    if output and not output.is_dir() and output.suffix.lower() not in ('.html', '.htm'):
         raise ValueError(f'--output must be a folder or an .html file, not {output}.')
     with redirect_stdout(sys.stderr):  # datasets print
         splits = _checked_splits(load_config(path, given), path)
-    page = _write_page(render_page(Path(path).name, splits), output or Path(PAGE_NAME))
+    html, page = render_page(Path(path).name, splits), None
+    try:
+        page = str(write_page(html, output or Path(PAGE_NAME), PAGE_NAME))
+    except OSError as error:  # the findings may have taken an hour, so they are still printed
+        print(error, file=sys.stderr)
     text = json.dumps(as_json(splits, page), indent=2) if wants_json else as_text(splits, page)
     return text, int(any(one.kind.is_fault for one in findings_of(splits)))
 
@@ -55,15 +56,3 @@ def _checked_splits(config: Config, path: str) -> list[Split]:
             if split.name == 'train':
                 note_last_batch(split, config.train_dataloader)
     return splits
-
-
-def _write_page(page: bytes, output: Path) -> str | None:
-    """The findings may have taken an hour, so they are printed even if this fails."""
-    try:
-        output = output / PAGE_NAME if output.is_dir() else output
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_bytes(page)
-    except OSError as error:
-        print(f"{output} can't be written: {error}. Give another --output.", file=sys.stderr)
-        return None
-    return str(output)

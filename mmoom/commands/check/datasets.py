@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator
 
 from mmengine import Config
 from mmengine.registry import DATASETS
 
 from mmoom.commands.check.annotations import AnnotationWatch, Names
 from mmoom.commands.check.findings import Findings
+from mmoom.commands.config import dicts_in
 from mmoom.commands.failure import describe_error
 from mmoom.data.classes import ClassLimits, limits_of
 from mmoom.integrations.mmengine.file_names import transforms_of, wrapped_by
@@ -61,12 +62,12 @@ def class_limits(config: Config) -> ClassLimits:
     """From the model's config, since building the model may need a GPU or download weights."""
     return limits_of(
         (f'{path} {settings.get("type")}', settings)
-        for path, settings in _named_dicts(config.get('model'), '')
+        for path, settings in dicts_in(config.get('model'))
     )
 
 
 def _types_in(settings: Any) -> Iterator[type]:
-    for path, one in _named_dicts(settings, ''):
+    for path, one in dicts_in(settings):
         if 'type' in one and 'pipeline' not in path:
             kind = one['type']
             if isinstance(kind, str):
@@ -74,11 +75,3 @@ def _types_in(settings: Any) -> Iterator[type]:
                     kind = registry.get(kind)
             if isinstance(kind, type):
                 yield kind
-
-
-def _named_dicts(tree: Any, path: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    if isinstance(tree, Mapping):
-        yield path, tree
-    if isinstance(tree, (Mapping, list, tuple)):
-        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _named_dicts(item, f'{path}.{key}'.lstrip('.'))

@@ -9,9 +9,9 @@ from xml.etree.ElementTree import Element
 from mmoom.commands.check.datasets import Split
 from mmoom.commands.check.findings import MOST_PICTURES, Entry
 from mmoom.commands.check.output import Finding, findings_of, verdict
-from mmoom.commands.report.markup import data_url, document, note, tag
+from mmoom.commands.report.markup import document, note, tag
 from mmoom.commands.report.runs import Sample
-from mmoom.commands.report.thumbnails import NoPicture, draw_thumbnail
+from mmoom.commands.report.thumbnails import picture_of
 
 _MOST_ROWS = 200
 _WITHOUT_PICTURES = (
@@ -57,10 +57,5 @@ def _finding(finding: Finding) -> list[Element]:
 def _card(entry: Entry) -> Element:
     sample = Sample(entry.picture or entry.file)
     sample.boxes, sample.bad_boxes = [[*box] for box in entry.boxes], set(range(entry.bad_boxes))
-    try:
-        jpeg = draw_thumbnail(sample, Path.cwd())
-        picture = tag('img', src=data_url('jpeg', jpeg), alt=sample.file)
-    except NoPicture as reason:
-        picture = tag('div', str(reason), css='absent')
     caption = tag('figcaption', tag('code', entry.file), tag('p', entry.detail, css='flaw'))
-    return tag('figure', picture, caption)
+    return tag('figure', picture_of(sample, Path.cwd()), caption)

@@ -14,19 +14,15 @@ from mmoom.commands.check.findings import Entry, Findings
 
 # In powers of two. An 8-bit image is 7 or 8 of them from one of 0 to 1, and 4 from a 12-bit one.
 _BRIGHTER, _DARKER = 4, 7
-# The first look for the peak reads one row in this many.
-_ROW_STRIDE = 32
 _MODES = {'1': 'black and white', 'L': 'grey', 'LA': 'grey with alpha', 'P': 'a palette'}
 _START_OF_JPEG, _END_OF_JPEG = b'\xff\xd8', b'\xff\xd9'
-_JPEG_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
-_JPEG_MODES = {1: 'grey', 3: 'RGB', 4: 'CMYK'}
 
 
 def note_pixels(image: np.ndarray, file: str, findings: Findings) -> None:
     """`image` is as the pipeline's loader gave it."""
     channels = image.shape[2] if image.ndim == 3 else 1
     findings.looks['channels', channels].add(Entry(file, f'{channels}'))
-    peak = _peak(image)
+    peak = max(float(image.max()), -float(image.min()))
     if not math.isfinite(peak):
         findings.add('pixel-range', Entry(file, 'it has NaN or infinite values'))
     elif peak:  # a black tile says nothing about its range
@@ -34,24 +30,14 @@ def note_pixels(image: np.ndarray, file: str, findings: Findings) -> None:
         findings.looks['pixel-range', math.floor(math.log2(peak))].add(Entry(file, detail))
 
 
-def _peak(image: np.ndarray) -> float:
-    """A magnitude that the image reaches, in the same power of two as its largest."""
-    if image.dtype.kind != 'u':
-        return max(float(image.max()), -float(image.min()))
-    # In most photos a few rows already use the top bit, so the others need not be read.
-    seen = int(image[::_ROW_STRIDE].max())
-    return seen if seen.bit_length() == 8 * image.itemsize else int(image.max())
-
-
 def note_file(path: str, findings: Findings) -> None:
     """Look at the file's own format, which a loader hides, and for a JPEG that is cut off."""
     try:
         with open(path, 'rb') as file:
             start = file.read(26)
-            is_jpeg = start.startswith(_START_OF_JPEG)
-            mode = _jpeg_mode(file) if is_jpeg else _mode(file, start)
+            mode = _mode(file, start)
             file.seek(max(0, file.seek(0, os.SEEK_END) - 64))
-            may_be_cut = is_jpeg and _END_OF_JPEG not in file.read()
+            may_be_cut = start.startswith(_START_OF_JPEG) and _END_OF_JPEG not in file.read()
     except Exception:  # it is on another storage, or in a format that only its loader knows
         return
     findings.looks['converted', mode].add(Entry(path, f'it is {mode}'))
@@ -78,16 +64,6 @@ def _mode(file: BinaryIO, start: bytes) -> str:
     if image.mode.startswith('I;16') or (image.format == 'PNG' and start[24] == 16):
         return '16-bit'
     return _MODES.get(image.mode, image.mode)
-
-
-def _jpeg_mode(file: BinaryIO) -> str:
-    """Pillow takes a sixth of a small file's decoding time to read this one byte."""
-    place = file.seek(2)
-    while (segment := file.read(10))[0] == 0xFF and segment[1] != 0xFF:
-        if segment[1] in _JPEG_FRAMES:
-            return _JPEG_MODES[segment[9]]
-        place = file.seek(place + 2 + int.from_bytes(segment[2:4], 'big'))
-    return _mode(file, b'')  # there is padding between its segments
 
 
 def judge_pixels(findings: Findings) -> None:

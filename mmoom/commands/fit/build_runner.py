@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, Iterator, TypeVar
+from typing import Any, Callable, TypeVar
 
 from mmengine import Config
 from mmengine.hooks import EMAHook, Hook, RuntimeInfoHook
 from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
+
+from mmoom.commands.config import dicts_in
 
 Result = TypeVar('Result')
 
@@ -52,14 +54,6 @@ def with_runner(config: Config, work: Callable[[Runner], Result]) -> Result:
     raise ValueError("its training loop never calls the hooks' before_train.")
 
 
-def dicts_in(tree: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(tree, dict):
-        yield tree
-    if isinstance(tree, (dict, list, tuple)):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from dicts_in(item)
-
-
 def _without_side_effects(original: Config, folder: Path) -> Config:
     config = copy.deepcopy(original)
     for key in ('cfg', 'dataloader', 'evaluator'):
@@ -73,7 +67,7 @@ def _without_side_effects(original: Config, folder: Path) -> Config:
     for key in ('prefetch_factor', 'multiprocessing_context', 'timeout'):  # these need workers
         config.train_dataloader.pop(key, None)
     config.optim_wrapper.pop('accumulative_counts', None)  # trials simulate accumulation
-    for part in dicts_in(config.model):
+    for _, part in dicts_in(config.model):
         if 'random_size_range' in part:  # a random batch resize: always use its largest size
             part.update(random_size_range=(max(part['random_size_range']),) * 2, interval=1)
     return config

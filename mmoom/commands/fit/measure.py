@@ -11,8 +11,8 @@ from mmengine import Config
 from mmengine.dataset import Compose
 from mmengine.runner import Runner
 
+from mmoom.commands.config import hooks_of
 from mmoom.commands.fit.batch_and_lr import BatchAndLR
-from mmoom.commands.fit.build_runner import dicts_in
 from mmoom.commands.fit.exact_batch import ExactBatch, largest_exact
 from mmoom.commands.fit.heaviest_samples import Survey
 from mmoom.commands.fit.search import largest_fitting
@@ -108,7 +108,7 @@ def _survey(runner: Runner, config: Config) -> Survey:
     loader = runner.train_dataloader
     survey = Survey(by_orientation='AspectRatio' in type(loader.batch_sampler).__name__)
     survey.look_through(loader.dataset)
-    for hook in dicts_in([config.get('custom_hooks'), config.get('default_hooks')]):
+    for hook in hooks_of(config):
         if 'switch_pipeline' in hook and hasattr(loader.dataset, 'pipeline'):
             with patched(loader.dataset, 'pipeline', Compose(hook['switch_pipeline'])):
                 survey.look_through(loader.dataset)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Iterator, Sequence
 
+from mmoom.commands.config import command_line
 from mmoom.commands.fit.batch_and_lr import BatchAndLR
-from mmoom.commands.fit.cfg_options import command_line
 from mmoom.commands.fit.measure import Measurement
 from mmoom.utils.units import format_bytes
 

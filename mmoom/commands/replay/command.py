@@ -12,7 +12,7 @@ import torch
 from mmengine import Config
 from mmengine.runner import Runner
 
-from mmoom.commands.fit.command import load_config
+from mmoom.commands.config import load_config
 from mmoom.commands.replay.narrowing import narrow
 from mmoom.commands.replay.saved_step import SavedStep
 from mmoom.replay.model_copy import leave_out_changes, leave_out_settings, text_of

@@ -98,8 +98,8 @@ def draw_chart(run: Run, names: list[str]) -> bytes | None:
                 _draw_divergence(axes, run)
             _draw_guides(axes, lanes)
         if curves and 1 < len(run.ranks) <= len(_RANK_COLOURS):
-            lines = {line.get_label(): line for axes in panels for line in axes.get_lines()}
-            ranks = [line for label, line in lines.items() if str(label).startswith('rank')]
+            lines = (line for axes in panels for line in axes.get_legend_handles_labels()[0])
+            ranks = list({line.get_label(): line for line in lines}.values())
             figure.legend(handles=ranks, loc='outside upper right', ncols=7, frameon=False)
         panels[-1].set_xlabel('iteration' if phase == 'train' else f'{printable(phase[:10])} batch')
         x_axis = panels[-1].xaxis

@@ -28,6 +28,17 @@ def document(title: str, parts: Iterable[Element]) -> bytes:
     return f'<!doctype html>\n{page}\n'.encode(errors='replace')
 
 
+def write_page(page: bytes, output: Path, name: str) -> Path:
+    """`name` is the file's, if `output` is a folder."""
+    try:
+        output = output / name if output.is_dir() else output
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_bytes(page)
+    except OSError as error:
+        raise OSError(f"{output} can't be written: {error}. Give another --output.") from error
+    return output
+
+
 def note(text: str) -> Element:
     return tag('p', text, css='quiet')
 

@@ -10,7 +10,7 @@ from mmoom.commands.report import summary
 from mmoom.commands.report.chart import curves_of, draw_chart
 from mmoom.commands.report.markup import data_url, document, note, tag
 from mmoom.commands.report.runs import Run, Sample
-from mmoom.commands.report.thumbnails import NoPicture, draw_thumbnail
+from mmoom.commands.report.thumbnails import picture_of
 
 MAX_SAMPLES = 48
 MAX_ROWS = 200
@@ -104,11 +104,6 @@ def _samples(run: Run) -> list[Element]:
 
 
 def _card(sample: Sample, run: Run) -> Element:
-    try:
-        jpeg = draw_thumbnail(sample, run.folder)
-        picture = tag('img', src=data_url('jpeg', jpeg), alt=sample.file)
-    except NoPicture as reason:
-        picture = tag('div', str(reason), css='absent')
     notes = [f'At {min(sample.steps)}']
     if len(sample.steps) > 1:
         notes[0] += f' and in {summary.counted(len(sample.steps) - 1, "later step")}'
@@ -125,7 +120,7 @@ def _card(sample: Sample, run: Run) -> Element:
         *(tag('p', flaw, css='flaw') for flaw in sample.faults),
         note('. '.join(notes) + '.'),
     )
-    return tag('figure', picture, caption)
+    return tag('figure', picture_of(sample, run.folder), caption)
 
 
 def _table(

@@ -5,10 +5,12 @@ from __future__ import annotations
 import io
 import warnings
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
+from mmoom.commands.report.markup import data_url, tag
 from mmoom.commands.report.runs import Sample
 
 _SIDE = 320
@@ -18,6 +20,14 @@ _GOOD, _BAD = '#22d3ee', '#ff1744'
 
 class NoPicture(Exception):
     """The thumbnail can't be drawn. The message gives the reason."""
+
+
+def picture_of(sample: Sample, run_folder: Path) -> Element:
+    """The thumbnail, or the reason why there is none."""
+    try:
+        return tag('img', src=data_url('jpeg', draw_thumbnail(sample, run_folder)), alt=sample.file)
+    except NoPicture as reason:
+        return tag('div', str(reason), css='absent')
 
 
 def draw_thumbnail(sample: Sample, run_folder: Path) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from mmoom.commands.report.markup import write_page
 from mmoom.commands.report.page import render_page
 from mmoom.commands.report.runs import MAX_RUNS, find_runs
 from mmoom.commands.report.summary import summarize
@@ -17,14 +18,8 @@ def write_report(work_dir: Path, output: Path | None = None) -> str:
     runs = find_runs(work_dir)
     shown, left_out = runs[:MAX_RUNS], len(runs[MAX_RUNS:])
     folder = work_dir if work_dir.is_dir() else work_dir.parent
-    page, output = render_page(folder.resolve().name, shown, left_out), output or folder
-    try:
-        if output.is_dir():
-            output /= PAGE_NAME
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_bytes(page)
-    except OSError as error:
-        raise OSError(f"{output} can't be written: {error}. Give another --output.") from error
+    page = render_page(folder.resolve().name, shown, left_out)
+    output = write_page(page, output or folder, PAGE_NAME)
 
     # The newest run comes last, where a terminal shows it.
     lines = [f'Not shown: {counted(left_out, "older run")}.'] if left_out else []

@@ -7,7 +7,7 @@ from unittest import mock
 from mmengine import Config
 from mmengine.runner import Runner
 
-from mmoom.commands.fit.cfg_options import parse_options
+from mmoom.commands.config import parse_options
 from tests.support import runs, zoo
 from tests.support.runs import Run
 

@@ -2,8 +2,8 @@ import subprocess
 
 import pytest
 
+from mmoom.commands.config import command_line, parse_options
 from mmoom.commands.fit.batch_and_lr import BatchAndLR
-from mmoom.commands.fit.cfg_options import command_line, parse_options
 
 
 def recipe(gpus=1, **more):

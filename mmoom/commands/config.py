@@ -1,12 +1,38 @@
-"""Read and write `--cfg-options`."""
+"""Load and search a config, and read and write `--cfg-options`."""
 
 from __future__ import annotations
 
+import os
 import shlex
 from argparse import ArgumentParser, Namespace
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
-from mmengine import DictAction
+from mmengine import Config, DictAction
+
+
+def load_config(path: str, given: Sequence[str]) -> Config:
+    options = parse_options(given)
+    if os.path.isdir(path):  # mmengine would say that it doesn't exist
+        raise ValueError(f'{path} is a folder. Give a config file.')
+    try:
+        config = Config.fromfile(path)
+        config.merge_from_dict(options)
+    except (Exception, SystemExit) as error:  # a config is a program, so it can raise anything
+        raise ValueError(f"{path} can't be loaded. {type(error).__name__}: {error}") from error
+    return config
+
+
+def dicts_in(tree: Any, path: str = '') -> Iterator[tuple[str, Any]]:
+    """Each with its dotted path."""
+    if isinstance(tree, Mapping):
+        yield path, tree
+    if isinstance(tree, (Mapping, list, tuple)):
+        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from dicts_in(item, f'{path}.{key}'.lstrip('.'))
+
+
+def hooks_of(config: Config) -> list[dict[str, Any]]:
+    return [one for _, one in dicts_in([config.get('custom_hooks'), config.get('default_hooks')])]
 
 
 def parse_options(words: Sequence[str]) -> dict[str, Any]:
