@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Callable, List
 
-from mmoom.diagnose.findings import Finding
+from mmoom.diagnose.findings import Cause, Finding
 from mmoom.diagnose.text import Pattern, Site, phrase
 
 Reader = Callable[[Finding, Site], List[Finding]]
@@ -45,10 +45,13 @@ class Signature:
 
 def signature(
     rank: Rank,
-    finding: Finding,
+    cause: Cause | None,
+    reason: str,
+    advice: tuple[str, ...],
     *wordings: str | Pattern,
+    certain: bool = False,
     read: Reader | None = None,
     hook: str | None = None,
 ) -> Signature:
     patterns = (phrase(item) if isinstance(item, str) else item for item in wordings)
-    return Signature(rank, finding, tuple(patterns), read, hook)
+    return Signature(rank, Finding(cause, reason, advice, certain), tuple(patterns), read, hook)

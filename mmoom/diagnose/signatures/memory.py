@@ -41,7 +41,9 @@ def _refused_by_the_host(finding: Finding, site: Site) -> list[Finding]:
 
 HOST_ALLOCATION = signature(
     Rank.SPECIFIC,
-    Finding('host-memory', 'The host refused to allocate memory.', USE_LESS_RAM, certain=True),
+    'host-memory',
+    'The host refused to allocate memory.',
+    USE_LESS_RAM,
     "DefaultCPUAllocator: can't allocate memory",
     'DefaultCPUAllocator: not enough memory',
     'Torch: not enough memory',
@@ -56,10 +58,13 @@ HOST_ALLOCATION = signature(
     '[WinError 1455]',
     Pattern(re.compile(rf'(?<![\w.])(?<!except ){loose("MemoryError")}'), (b'memoryerror',)),
     read=_refused_by_the_host,
+    certain=True,
 )
 BARE_CUDA = signature(
     Rank.BARE_CUDA,
-    Finding('other-process', 'CUDA itself found no room.', ()),
+    'other-process',
+    'CUDA itself found no room.',
+    (),
     'CUDA error: out of memory',
     'HIP error: out of memory',
     'CUDA driver error: out of memory',
@@ -78,14 +83,12 @@ SIGNATURES = (
     BARE_CUDA,
     signature(
         Rank.SPECIFIC,
-        Finding(
-            'shared-memory',
-            "The shared memory that carries batches from the loader's workers is full.",
-            (
-                'Enlarge /dev/shm: docker run --shm-size=8g or --ipc=host, or in Kubernetes an '
-                'emptyDir with medium: Memory.',
-                'Lower num_workers or prefetch_factor. num_workers=0 needs no shared memory.',
-            ),
+        'shared-memory',
+        "The shared memory that carries batches from the loader's workers is full.",
+        (
+            'Enlarge /dev/shm: docker run --shm-size=8g or --ipc=host, or in Kubernetes an '
+            'emptyDir with medium: Memory.',
+            'Lower num_workers or prefetch_factor. num_workers=0 needs no shared memory.',
         ),
         'Unexpected bus error encountered in worker',
         'killed by signal: Bus error',
@@ -97,17 +100,16 @@ SIGNATURES = (
     ),
     signature(
         Rank.SPECIFIC,
-        Finding('single-allocation', "One tensor is over Metal's size limit.", SHRINK_THE_TENSOR),
+        'single-allocation',
+        "One tensor is over Metal's size limit.",
+        SHRINK_THE_TENSOR,
         'Error: Invalid buffer size:',
     ),
     signature(
         Rank.SPECIFIC,
-        Finding(
-            'host-memory',
-            'The system killed the process because the host or the job ran out of RAM.',
-            USE_LESS_RAM,
-            certain=True,
-        ),
+        'host-memory',
+        'The system killed the process because the host or the job ran out of RAM.',
+        USE_LESS_RAM,
         'Out of memory: Kill',
         'oom-kill',
         'oom_kill event',
@@ -117,27 +119,24 @@ SIGNATURES = (
         'srun: error ... Out Of Memory',
         'node running low on memory',
         read=_killed,
+        certain=True,
     ),
     signature(
         Rank.SPECIFIC,
-        Finding(
-            'batch-too-large',
-            'The GPU ran out of memory, and torch failed to read the figures for its message. '
-            'That happens on MIG slices and Jetsons.',
-            USE_LESS,
-        ),
+        'batch-too-large',
+        'The GPU ran out of memory, and torch failed to read the figures for its message. '
+        'That happens on MIG slices and Jetsons.',
+        USE_LESS,
         'NVML_SUCCESS ... CUDACachingAllocator',
         read=_placed,
     ),
     signature(
         Rank.VAGUE,
-        Finding(
-            None,
-            "a GPU ran out of memory, but with no figures the text doesn't say what filled it.",
-            (
-                'Watch nvidia-smi during the run. If another process holds the memory, stop it.',
-                *USE_LESS,
-            ),
+        None,
+        "a GPU ran out of memory, but with no figures the text doesn't say what filled it.",
+        (
+            'Watch nvidia-smi during the run. If another process holds the memory, stop it.',
+            *USE_LESS,
         ),
         '_STATUS_ALLOC_FAILED',
         'CUFFT_ALLOC_FAILED',
@@ -148,12 +147,10 @@ SIGNATURES = (
     ),
     signature(
         Rank.VAGUE,
-        Finding(
-            None,
-            'a CUDA library failed in a way that a full GPU causes, but so do bad shapes and '
-            'mismatched versions.',
-            ('Check with nvidia-smi whether the GPU is full.', FIND_THE_KERNEL),
-        ),
+        None,
+        'a CUDA library failed in a way that a full GPU causes, but so do bad shapes and '
+        'mismatched versions.',
+        ('Check with nvidia-smi whether the GPU is full.', FIND_THE_KERNEL),
         'Unable to find a valid cuDNN algorithm',
         'unable to find an engine to execute',
         '_STATUS_NOT_INITIALIZED',
@@ -162,11 +159,9 @@ SIGNATURES = (
     ),
     signature(
         Rank.KILLED,
-        Finding(
-            'host-memory',
-            "The process got SIGKILL, which is how Linux ends it when the host's RAM runs out.",
-            ('Confirm it with `dmesg -T | grep -i "killed process"`.', *USE_LESS_RAM),
-        ),
+        'host-memory',
+        "The process got SIGKILL, which is how Linux ends it when the host's RAM runs out.",
+        ('Confirm it with `dmesg -T | grep -i "killed process"`.', *USE_LESS_RAM),
         'exitcode: -9',
         'exit code -9',
         'return code = -9',

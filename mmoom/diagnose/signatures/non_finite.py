@@ -2,44 +2,43 @@
 
 from __future__ import annotations
 
-from mmoom.diagnose.findings import Finding
 from mmoom.diagnose.remedies import FIND_THE_NAN
 from mmoom.diagnose.signatures.base import Rank, signature
 
 SIGNATURES = (
     signature(
         Rank.KERNEL_ASSERTION,
-        Finding(
-            'non-finite',
-            "Binary cross-entropy got an input outside 0 to 1, which a sigmoid's output is only "
-            'when it is NaN. Any CUDA or memory error after it is its aftermath.',
-            (*FIND_THE_NAN[:3], 'If the input is a logit, use binary_cross_entropy_with_logits.'),
-        ),
+        'non-finite',
+        "Binary cross-entropy got an input outside 0 to 1, which a sigmoid's output is only "
+        'when it is NaN. Any CUDA or memory error after it is its aftermath.',
+        (*FIND_THE_NAN[:3], 'If the input is a logit, use binary_cross_entropy_with_logits.'),
         'Assertion input_val ... failed',
         'Assertion input >= 0. && input <= 1.',
         'all elements of input should be between 0 and 1',
     ),
     signature(
         Rank.KERNEL_ASSERTION,
-        Finding('non-finite', 'Sampling got NaN, infinite or negative odds.', FIND_THE_NAN),
+        'non-finite',
+        'Sampling got NaN, infinite or negative odds.',
+        FIND_THE_NAN,
         'probability tensor contains either',
         'invalid multinomial distribution (encountering probability entry',
     ),
     signature(
         Rank.SPECIFIC,
-        Finding(
-            'non-finite',
-            "The Hungarian matcher's costs hold NaN or infinity, so the predictions or the target "
-            'boxes did before it.',
-            FIND_THE_NAN,
-            certain=True,
-        ),
+        'non-finite',
+        "The Hungarian matcher's costs hold NaN or infinity, so the predictions or the target "
+        'boxes did before it.',
+        FIND_THE_NAN,
         'cost matrix is infeasible',
         'matrix contains invalid numeric entries',
+        certain=True,
     ),
     signature(
         Rank.SPECIFIC,
-        Finding('non-finite', 'A check for NaN or infinity failed.', FIND_THE_NAN, certain=True),
+        'non-finite',
+        'A check for NaN or infinity failed.',
+        FIND_THE_NAN,
         'assert ... isnan( ... AssertionError',
         'assert ... isinf( ... AssertionError',
         'assert ... isfinite( ... AssertionError',
@@ -60,24 +59,21 @@ SIGNATURES = (
         'non-finite loss',
         'NaN loss detected',
         'Error: NaN',
+        certain=True,
     ),
     signature(
         Rank.SPECIFIC,
-        Finding(
-            'non-finite',
-            "A check that boxes' corners are in order failed, as it does when they are NaN.",
-            FIND_THE_NAN,
-        ),
+        'non-finite',
+        "A check that boxes' corners are in order failed, as it does when they are NaN.",
+        FIND_THE_NAN,
         'assert (boxes1[:, 2:] >= boxes1[:, :2]).all() ... AssertionError',
     ),
     signature(
         Rank.SPECIFIC,
-        Finding(
-            'non-finite',
-            'A value is too large for fp16, whose largest is 65,504.',
-            ('Use torch.finfo(x.dtype).min for masks, or run that layer in fp32 or bfloat16.',),
-            certain=True,
-        ),
+        'non-finite',
+        'A value is too large for fp16, whose largest is 65,504.',
+        ('Use torch.finfo(x.dtype).min for masks, or run that layer in fp32 or bfloat16.',),
         'Half without overflow',
+        certain=True,
     ),
 )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from typing import Sequence
 
 from mmoom.diagnose import remedies
 from mmoom.diagnose.findings import Cause, Finding
@@ -24,6 +25,13 @@ _MEMORY_ADVICE: dict[Cause, tuple[str, ...]] = {
     'process-cap': remedies.RAISE_THE_CAP,
     'host-memory': remedies.USE_LESS_RAM,
 }
+_HOOKS = dict(
+    non_finite='NaNSkipHook',
+    data='NaNSkipHook',
+    divergence='DivergenceHook',
+    oom='AutoBatchHook',
+    leak='MemoryLeakHook',
+)
 _FIX_THE_SAMPLES = ('Fix or remove the samples that the message names.', FIND_BAD_SAMPLES)
 _REPLAY = (
     '`mmoom replay FILE --config CONFIG` runs a saved step again, and finds the operation at '
@@ -34,13 +42,20 @@ _MESSAGE_CHARS = 2000
 _START_OF_A_MESSAGE = re.compile(f'{loose("mmoom:")}|{loose("TrainingStopped:")}')
 
 
-def _own(finding: Finding, hook: str, *codes: str, read: Reader | None = None) -> Signature:
-    rank = Rank.OWN_STOP if codes[0].split('/')[1] == 'stop' else Rank.OWN_WARNING
-    return signature(rank, finding, *(f'[{code}]' for code in codes), read=read, hook=hook)
-
-
-def _certain(cause: Cause, reason: str, *advice: str) -> Finding:
-    return Finding(cause, reason, advice, certain=True)
+def _own(
+    codes: Sequence[str],
+    cause: Cause | None,
+    reason: str,
+    *advice: str,
+    certain: bool = True,
+    read: Reader | None = None,
+) -> Signature:
+    kind, action, *_ = codes[0].split('/')
+    rank = Rank.OWN_STOP if action == 'stop' else Rank.OWN_WARNING
+    tags = (f'[{code}]' for code in codes)
+    return signature(
+        rank, cause, reason, advice, *tags, certain=certain, read=read, hook=_HOOKS[kind]
+    )
 
 
 def _first_line(site: Site) -> str:
@@ -75,135 +90,116 @@ def _what_grows(finding: Finding, site: Site) -> list[Finding]:
 
 
 _TOO_MANY = 'mmoom stopped the run, since too many steps were non-finite.'
-_NON_FINITE_STEPS = _certain('non-finite', _TOO_MANY, _REPLAY, LEAVE_FP16)
-_NON_FINITE_WEIGHTS = _certain(
-    'non-finite', 'mmoom found NaN or infinity in the weights.', 'Start from an earlier checkpoint.'
-)
-_GROWTH = _certain(
-    'leak',
+_IN_THE_WEIGHTS = 'mmoom found NaN or infinity in the weights.', 'Start from an earlier checkpoint.'
+_GROWTH = (
     'mmoom measured memory that grows:',
     'Clear or bound what it names. Store `.detach()` or `.item()` of a tensor, and in a metric '
     'keep counts rather than predictions.',
 )
+_LEAK_REPORTS = [row.code for row in LEAKS if row.code != 'leak/stop']
+
 MEMORY_STOP = _own(
-    Finding(
-        None,
-        'mmoom stopped the run when memory ran out.',
-        ('Make the change that its message asks for, or pass the lines that follow it too.',),
-    ),
-    'AutoBatchHook',
-    'oom/stop',
+    ['oom/stop'],
+    None,
+    'mmoom stopped the run when memory ran out.',
+    'Make the change that its message asks for, or pass the lines that follow it too.',
+    certain=False,
     read=_memory_causes,
 )
 LEAK_WARNING = _own(
-    _GROWTH,
-    'MemoryLeakHook',
-    *(row.code for row in LEAKS if row.code != 'leak/stop'),
-    'leak/report/results',
-    'leak/report/shortage',
+    [*_LEAK_REPORTS, 'leak/report/results', 'leak/report/shortage'],
+    'leak',
+    *_GROWTH,
     read=_what_grows,
 )
 SIGNATURES = (
     MEMORY_STOP,
-    _own(_NON_FINITE_STEPS, 'NaNSkipHook', 'non_finite/stop'),
-    _own(_NON_FINITE_STEPS, 'NaNSkipHook', 'non_finite/stop/divergence', read=_and_divergence),
+    _own(['non_finite/stop'], 'non-finite', _TOO_MANY, _REPLAY, LEAVE_FP16),
     _own(
-        _certain(
-            'non-finite', f'{_TOO_MANY} Most of them held a flawed sample.', *_FIX_THE_SAMPLES
-        ),
-        'NaNSkipHook',
-        'non_finite/stop/data',
-    ),
-    _own(_NON_FINITE_WEIGHTS, 'NaNSkipHook', 'non_finite/stop/loaded_weights'),
-    _own(
-        _NON_FINITE_WEIGHTS, 'NaNSkipHook', 'non_finite/stop/updated_weights', read=_and_divergence
+        ['non_finite/stop/divergence'],
+        'non-finite',
+        _TOO_MANY,
+        _REPLAY,
+        LEAVE_FP16,
+        read=_and_divergence,
     ),
     _own(
-        _certain(
-            'non-finite',
-            'mmoom stopped the run, since the gradients overflowed in fp16 at every step.',
-            "Set loss_scale='dynamic', or use bfloat16 or fp32.",
-        ),
-        'NaNSkipHook',
-        'non_finite/stop/overflow',
+        ['non_finite/stop/data'],
+        'non-finite',
+        f'{_TOO_MANY} Most of them held a flawed sample.',
+        *_FIX_THE_SAMPLES,
+    ),
+    _own(['non_finite/stop/loaded_weights'], 'non-finite', *_IN_THE_WEIGHTS),
+    _own(['non_finite/stop/updated_weights'], 'non-finite', *_IN_THE_WEIGHTS, read=_and_divergence),
+    _own(
+        ['non_finite/stop/overflow'],
+        'non-finite',
+        'mmoom stopped the run, since the gradients overflowed in fp16 at every step.',
+        "Set loss_scale='dynamic', or use bfloat16 or fp32.",
     ),
     _own(
-        _certain(
-            'divergence',
-            'mmoom stopped a run that diverged, and that it could not save by skips or rewinds.',
-            _REPLAY,
-            'Look for a fault in the loss, in the scale of the inputs or targets, or in the '
-            "optimizer's eps.",
-            LOWER_THE_RATE,
-        ),
-        'DivergenceHook',
-        'divergence/stop',
+        ['divergence/stop'],
+        'divergence',
+        'mmoom stopped a run that diverged, and that it could not save by skips or rewinds.',
+        _REPLAY,
+        'Look for a fault in the loss, in the scale of the inputs or targets, or in the '
+        "optimizer's eps.",
+        LOWER_THE_RATE,
     ),
     _own(
-        _certain('not-memory', 'mmoom stopped the run for bad files or labels.', *_FIX_THE_SAMPLES),
-        'NaNSkipHook',
-        'data/stop',
+        ['data/stop'],
+        'not-memory',
+        'mmoom stopped the run for bad files or labels.',
+        *_FIX_THE_SAMPLES,
     ),
-    _own(_GROWTH, 'MemoryLeakHook', 'leak/stop', read=_what_grows),
+    _own(['leak/stop'], 'leak', *_GROWTH, read=_what_grows),
     LEAK_WARNING,
     _own(
-        _certain(
-            'non-finite',
-            'mmoom met a non-finite step, and kept it out of the weights.',
-            _BLAMED,
-            FIND_BAD_SAMPLES,
-            _REPLAY,
-        ),
-        'NaNSkipHook',
-        'non_finite/skip',
-        'non_finite/retry_fp32',
+        ['non_finite/skip', 'non_finite/retry_fp32'],
+        'non-finite',
+        'mmoom met a non-finite step, and kept it out of the weights.',
+        _BLAMED,
+        FIND_BAD_SAMPLES,
+        _REPLAY,
     ),
     _own(
-        _certain(
-            'non-finite',
-            "mmoom found NaN or infinity in an evaluation, so its scores can't be trusted.",
-            _BLAMED,
-            LEAVE_FP16,
-        ),
-        'NaNSkipHook',
-        'non_finite/predictions',
+        ['non_finite/predictions'],
+        'non-finite',
+        "mmoom found NaN or infinity in an evaluation, so its scores can't be trusted.",
+        _BLAMED,
+        LEAVE_FP16,
     ),
     _own(
-        _certain(
-            'divergence',
-            'mmoom skipped a spike, or rewound a run that diverged.',
-            f'If that happens often: {LOWER_THE_RATE}',
-            FIND_BAD_SAMPLES,
-            _REPLAY,
-        ),
-        'DivergenceHook',
-        'divergence/skip',
-        'divergence/rewind',
+        ['divergence/skip', 'divergence/rewind'],
+        'divergence',
+        'mmoom skipped a spike, or rewound a run that diverged.',
+        f'If that happens often: {LOWER_THE_RATE}',
+        FIND_BAD_SAMPLES,
+        _REPLAY,
     ),
     _own(
-        _certain('not-memory', 'mmoom left out a bad file or label.', *_FIX_THE_SAMPLES),
-        'NaNSkipHook',
-        'data/leave_out',
-        'data/skip',
+        ['data/leave_out', 'data/skip'],
+        'not-memory',
+        'mmoom left out a bad file or label.',
+        *_FIX_THE_SAMPLES,
     ),
     _own(
-        Finding(
-            'not-memory',
-            'mmoom saw no target in any sample, so the model learns only background.',
-            (remedies.CHECK_CLASS_NAMES, FIND_BAD_SAMPLES),
-        ),
-        'NaNSkipHook',
-        'data/warn/no_targets',
+        ['data/warn/no_targets'],
+        'not-memory',
+        'mmoom saw no target in any sample, so the model learns only background.',
+        remedies.CHECK_CLASS_NAMES,
+        FIND_BAD_SAMPLES,
+        certain=False,
     ),
     _own(
-        Finding(
-            'batch-too-large',
-            'Memory ran out, and mmoom got past it.',
-            ('Nothing has to change. To spare the retries: `mmoom fit CONFIG`.',),
-        ),
-        'AutoBatchHook',
-        *(f'oom/{how}' for how in ('collect', 'recompute', 'offload', 'cpu', 'split', 'skip')),
-        'checkpoint/retry',
+        [
+            *(f'oom/{how}' for how in ('collect', 'recompute', 'offload', 'cpu', 'split', 'skip')),
+            'checkpoint/retry',
+        ],
+        'batch-too-large',
+        'Memory ran out, and mmoom got past it.',
+        'Nothing has to change. To spare the retries: `mmoom fit CONFIG`.',
+        certain=False,
         read=_memory_causes,
     ),
 )
