@@ -85,7 +85,7 @@ def test_a_batch_that_is_lost_whole_is_skipped(train, tmp_path):
     cut(tmp_path / '2.png')
     run = train('toy', [HOOK], **settings)
     assert_same(run.weights, reference.weights)
-    assert '2.png' in run.events('data', 'skip')[0]['message']
+    assert any(one['file'].endswith('2.png') for one in run.events('data', 'skip')[0]['samples'])
 
 
 def test_replaced_workers_draw_the_same_samples_and_random_numbers(train, tmp_path):
@@ -140,7 +140,8 @@ def test_validation_goes_on_without_a_damaged_file(train, tmp_path):
     seen = run.runner.val_evaluator.metrics[0].seen
     assert [sample['img_path'][-5:] for sample in seen] == ['0.png', '2.png', '3.png']
     (event,) = run.events('data', 'leave_out')
-    assert (event['phase'], event['iter']) == ('val', 2) and '1.png' in event['message']
+    assert (event['phase'], event['iter']) == ('val', 2)
+    assert [Path(one['file']).name for one in event['samples']] == ['1.png']
 
 
 def test_the_stand_in_for_a_dataset_reaches_a_spawned_worker():

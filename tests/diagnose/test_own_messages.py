@@ -7,6 +7,7 @@ import pytest
 
 from mmoom import TrainingStopped
 from mmoom.diagnose.scan import explain
+from tests.diagnose.pastings import PASTINGS
 from tests.leaks import faults as leaks
 from tests.support import faults, runs
 from tests.support.runs import DIVERGENCE, Call
@@ -107,7 +108,7 @@ def test_a_stop_is_explained_without_suggesting_the_hook_that_made_it(tmp_path, 
     with pytest.raises(TrainingStopped) as stop:
         run.runner.train()
     printed = ''.join(traceback.format_exception_only(TrainingStopped, stop.value))
-    for text in (printed, run.log + printed):
+    for text in (run.log + printed, *(paste(printed) for paste in PASTINGS.values())):
         answer = explain(text)
         assert answer.causes == causes
         assert advice in answer.findings[0].advice[0]
@@ -142,3 +143,8 @@ def test_a_leak_that_was_reported_is_named_when_the_run_is_killed(train):
 def test_a_healthy_run_with_every_hook_has_no_error(train):
     log = train('toy', [*runs.ALL_HOOKS, DIVERGENCE], iters=12, val=dict(length=2, batch=1)).log
     assert explain(log).as_text() == 'Found no error in this text.'
+
+
+def test_a_stop_whose_code_is_unknown_is_quoted():
+    (finding,) = explain('mmoom.errors.TrainingStopped: The disk is slow. [later/stop]').findings
+    assert 'mmoom stopped the run: "The disk is slow.' in finding.reason

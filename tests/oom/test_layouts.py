@@ -110,9 +110,7 @@ def test_an_unclear_layout_is_never_split_and_the_log_says_how_to_tell(tmp_path,
     guard = guard_for(nn.Linear(8, 1), log_dir=tmp_path)
     guard.step(loss, UNCLEAR[name])
     (event,) = events_in(tmp_path, 'data')
-    assert (
-        guard.skipped and 'is unclear' in event['message'] and 'list of dicts' in event['message']
-    )
+    assert guard.skipped and event['cause'] == 'layout' and 'list of dicts' in event['message']
 
 
 def test_the_hooks_split_such_batches_too():
