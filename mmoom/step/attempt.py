@@ -18,11 +18,7 @@ from mmoom.rollback.step_state import Rollback
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Check, Monitor, entered, run_checks, summing, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
-from mmoom.utils.autograd import (
-    flush_failed_backward,
-    locals_of,
-    release_saved_tensors,
-)
+from mmoom.utils.autograd import flush_failed_backward, locals_of, release_saved_tensors
 from mmoom.utils.tensors import summed
 from mmoom.utils.torch_patches import never_compile
 from mmoom.utils.trees import tensors_in

@@ -105,9 +105,8 @@ class Transaction:
         """Apply the gradients that the parameters hold, outside any attempt."""
         self.context.replicas.reduce_kept_gradients()
         monitors = self._monitors(Recipe())
-        with entered(one.around_passes() for one in monitors), entered(
-            one.around_update() for one in monitors
-        ):
+        passes = entered(one.around_passes() for one in monitors)
+        with passes, entered(one.around_update() for one in monitors):
             self.work.update(is_logged)
 
     def _save(self) -> Rollback:
