@@ -1,6 +1,5 @@
 """Reading many scalars with one host sync."""
 
-
 import pytest
 import torch
 
