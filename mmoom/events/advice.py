@@ -140,7 +140,4 @@ class Advice:
 def _fix_for(row: EventType, event: Event) -> str:
     if callable(row.advice):
         return row.advice(event)
-    try:
-        return row.advice.format_map({name: value for name, value in event.items() if value})
-    except KeyError:
-        return ''
+    return row.advice.format(message=event.get('message', ''))

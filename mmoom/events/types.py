@@ -24,7 +24,7 @@ class EventType(NamedTuple):
     """label: its name in the report.
     weights: its effect in training. An event with `exact=False` has changed them in any case.
     change: why the weights differ, if they do.
-    advice: what to do next. A text may name the event's {fields}, and is left out if one is absent.
+    advice: what to do next. In a text, {message} stands for the event's message.
     topic: on one topic, later advice replaces earlier. By default each row is a topic.
     """
 
@@ -43,6 +43,12 @@ def _on_the_rate(event: Event) -> str:
     return f'The learning rate had to be lowered. For a new run, put in custom_hooks: {line}'
 
 
+def _on_the_holder(event: Event) -> str:
+    is_a_graph = event.get('cause') == 'graph'
+    fix = 'Store `.detach()` or `.item()` in' if is_a_graph else 'Clear or bound'
+    return f'{fix} `{event["holder"]}`, which keeps growing.' if event.get('holder') else ''
+
+
 def _on_splits(event: Event) -> str:
     if event['phase'] == 'train':
         return (
@@ -56,17 +62,11 @@ def _on_splits(event: Event) -> str:
 _CHANGED = Weights.CHANGED
 _NEW_RANDOM_NUMBERS = 'random numbers were drawn anew after a skip'
 _SKIPPED_FOR_A_SAMPLE = 'batches with a bad sample were skipped'
-_BOUND_IT = 'Clear or bound `{holder}`, which keeps growing.'
 _NON_FINITE_STOP = 'non-finite: stopped the run'
 
 LEAKS = (
-    EventType(
-        'leak/report/graph',
-        'leak found',
-        advice='Store `.detach()` or `.item()` in `{holder}`, which keeps growing.',
-        topic='holder',
-    ),
-    EventType('leak/report', 'leak found', advice=_BOUND_IT, topic='holder'),
+    EventType('leak/stop', 'leak: stopped the run', advice=_on_the_holder, topic='holder'),
+    EventType('leak/report', 'leak found', advice=_on_the_holder, topic='holder'),
     EventType(
         'leak/report/garbage',
         'leak found',
@@ -82,7 +82,6 @@ LEAKS = (
         'leak found',
         advice='Look for a leak in native code or a local variable: memory grows.',
     ),
-    EventType('leak/stop', 'leak: stopped the run'),
 )
 # Advice is given in this order, so the most urgent rows come first.
 TYPES = (
@@ -156,7 +155,7 @@ TYPES = (
     EventType('divergence/warn', 'divergence: warning'),
     EventType('divergence/stop', 'divergence: stopped the run'),
     *LEAKS,
-    EventType('leak/report/results', 'results pile up', advice=_BOUND_IT, topic='holder'),
+    EventType('leak/report/results', 'results pile up', advice=_on_the_holder, topic='holder'),
     EventType(
         'leak/report/fragmentation',
         'fragmentation grows',

@@ -109,6 +109,11 @@ def test_samples_are_not_blamed_for_the_spikes_of_weights_that_had_diverged():
     assert list(advice_on(spike(9), spike(30), spike(31), rewind).files) == ['9.jpg']
 
 
+def test_a_stop_at_a_leak_names_the_fix_without_an_earlier_report():
+    stop = dict(kind='leak', action='stop', holder='model.history', cause='holder')
+    assert advice_on(stop).next_steps() == ['Clear or bound `model.history`, which keeps growing.']
+
+
 def test_the_most_important_step_comes_first():
     flawed = [dict(file=f'{number}.jpg', flaws=['has NaN pixels']) for number in range(7)]
     steps = advice_on(

@@ -19,7 +19,7 @@ def test_no_code_has_two_rows_and_explain_knows_only_codes_that_have_one():
 @pytest.mark.parametrize(
     'kind, action, cause, code',
     [
-        ('leak', 'report', 'graph', 'leak/report/graph'),
+        ('leak', 'report', 'peak', 'leak/report/peak'),
         ('leak', 'report', 'a_later_cause', 'leak/report'),
         ('later', 'mend', None, 'later/mend'),
     ],
