@@ -1,12 +1,14 @@
 import gc
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import devices
-from tools.stacks import DEVICE_VARIABLE, DEVICES
+from tests.support import devices, markers
+from tools.stacks import DEVICE_VARIABLE, DEVICES, ROOT, device_environ, one_thread_environ
 
 settings.register_profile('seeded', derandomize=True, deadline=None, database=None)
 settings.load_profile('seeded')
@@ -28,6 +30,10 @@ def pytest_configure(config):
 
 def pytest_report_header():
     return f'device: {devices.description()}, torch {torch.__version__}'
+
+
+def pytest_itemcollected(item):
+    markers.add_to(item)
 
 
 def pytest_collection_modifyitems(items):
@@ -75,3 +81,18 @@ def train(tmp_path):
         return runs.train(*args, **kwargs)
 
     return call
+
+
+@pytest.fixture
+def in_own_process():
+    """Returns the exit status and the events of a script that trains in `sys.argv[1]`."""
+    from mmoom.events.file import read_events
+
+    def run(script, folder):
+        # With two threads, conda's torch 2.1 can hang in the toy's backward.
+        environ = {**one_thread_environ(), **device_environ(devices.name())}
+        status = subprocess.call([sys.executable, '-c', script, folder], cwd=ROOT, env=environ)
+        [file] = folder.glob('*/mmoom/events*')
+        return status, list(read_events(file))
+
+    return run

@@ -1,35 +1,32 @@
-"""Run the tests on each stack, setting it up first. Other arguments go to pytest."""
+"""Run the quick tests, after setting up their stacks. Other arguments go to pytest."""
 
 from __future__ import annotations
 
 import subprocess
 import sys
-import tempfile
 import time
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Collection, Iterator, Sequence
 
+import select_tests
 import stacks
 
+ALREADY_RUN = stacks.STACKS_DIR / 'already_run.txt'
 _PASSED, _NONE_SELECTED = 0, 5  # pytest's exit statuses
 _VERDICTS = {_PASSED: 'passed', _NONE_SELECTED: 'no test selected'}
 
 
-def default_stacks() -> list[stacks.Stack]:
-    """The first runs every test that it can. select_tests.py says what the others run."""
-    if stacks.find_conda():
-        return [
-            stacks.STABLE,
-            stacks.LEGACY,
-            stacks.LATEST,
-            stacks.SIMULATED,
-            stacks.OLDEST,
-            stacks.FORK,
-        ]
-    print('The simulated CUDA device is left out: it needs micromamba, mamba or conda on PATH.')
-    return [stacks.SOURCE]
+def default_stacks(is_quick: bool) -> list[stacks.Stack]:
+    """A test that several stacks can run falls to the first, so the slow simulated one is late."""
+    if not stacks.find_conda():
+        print('The simulated CUDA device is left out: it needs micromamba, mamba or conda on PATH.')
+        return [stacks.SOURCE]
+    if is_quick:
+        return [stacks.STABLE, stacks.SIMULATED]
+    names = ('stable', 'legacy', 'latest', 'simulated', 'oldest', 'fork')
+    return [stacks.STACKS[name] for name in names]
 
 
 def pythons_of(chosen: Sequence[stacks.Stack]) -> Iterator[Path]:
@@ -43,31 +40,50 @@ def succeeded(statuses: Collection[int]) -> bool:
     return _PASSED in statuses and set(statuses) <= {_PASSED, _NONE_SELECTED}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str] | None) -> tuple[Namespace, list[str]]:
     parser = ArgumentParser(description=__doc__, allow_abbrev=False)
+    amount = parser.add_mutually_exclusive_group()
+    for flag, meaning in (
+        ('--all', 'run every test at least once, and use every stack'),
+        ('--rest', 'as --all, without what the previous command has run'),
+        ('--everything', 'run every test on every stack'),
+    ):
+        amount.add_argument(flag, action='store_true', help=meaning)
     parser.add_argument(
-        '--stack', choices=stacks.STACKS, action='append', help='run on this stack; may be repeated'
+        '--stack',
+        choices=stacks.STACKS,
+        action='append',
+        help='as --all, on this stack; may be repeated',
     )
-    parser.add_argument('--everything', action='store_true', help='run every test on every stack')
-    ours, theirs = parser.parse_known_args(argv)
-    chosen = [stacks.STACKS[name] for name in ours.stack] if ours.stack else default_stacks()
+    parser.add_argument('-m', dest='markers', help='only tests that match this marker expression')
+    return parser.parse_known_args(argv)
+
+
+def run_pytest(python: Path, stack: stacks.Stack, arguments: Sequence[str]) -> int:
+    command = [str(python), '-m', 'pytest', '-n', '2', '--dist', 'loadgroup']
+    command += ['-p', 'tools.select_tests', f'--stack-name={stack.name}']
+    command += [f'--already-run={ALREADY_RUN}', *arguments]
+    environment = {**stacks.one_thread_environ(), stacks.DEVICE_VARIABLE: stack.device}
+    return subprocess.call(command, cwd=stacks.ROOT, env=environment)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    ours, theirs = parse(argv)
+    is_quick = not (ours.all or ours.rest or ours.everything or ours.stack)
+    chosen = [stacks.STACKS[name] for name in ours.stack or ()] or default_stacks(is_quick)
+    ALREADY_RUN.parent.mkdir(exist_ok=True)
+    ALREADY_RUN.open('a' if ours.rest else 'w').close()
 
     statuses, summary = [], []
-    with tempfile.NamedTemporaryFile(suffix='.txt') as already_run:
-        for python, stack in zip(pythons_of(chosen), chosen):
-            command = [str(python), '-m', 'pytest', '-n', '2', '--dist', 'loadgroup']
-            if not ours.everything:
-                command += ['-p', 'tools.select_tests', f'--stack-name={stack.name}']
-                command += [f'--already-run={already_run.name}']
-            print(f'\nTesting on the {stack.name} stack', flush=True)
-            environment = {**stacks.one_thread_environ(), stacks.DEVICE_VARIABLE: stack.device}
-            start = time.monotonic()
-            statuses.append(subprocess.call([*command, *theirs], cwd=stacks.ROOT, env=environment))
-            verdict, minutes = (
-                _VERDICTS.get(statuses[-1], 'FAILED'),
-                (time.monotonic() - start) / 60,
-            )
-            summary.append(f'{stack.name}: {verdict} ({minutes:.1f} min)')
+    for python, stack in zip(pythons_of(chosen), chosen):
+        share = select_tests.DEFAULT if is_quick else select_tests.all_on(stack.name)
+        wanted = filter(None, (None if ours.everything else share, ours.markers))
+        markers = ' and '.join(f'({expression})' for expression in wanted)
+        print(f'\nTesting on the {stack.name} stack', flush=True)
+        start = time.monotonic()
+        statuses.append(run_pytest(python, stack, ['-m', markers, *theirs]))
+        verdict, minutes = _VERDICTS.get(statuses[-1], 'FAILED'), (time.monotonic() - start) / 60
+        summary.append(f'{stack.name}: {verdict} ({minutes:.1f} min)')
     print('\n' + '; '.join(summary))
     return 0 if succeeded(statuses) else 1
 

@@ -10,7 +10,7 @@ import torch
 from mmoom import Guard
 from tests.support import card, devices, faults
 from tests.support.card import mib, side
-from tests.support.runs import ALL_HOOKS, EXACT, Call, assert_same, in_own_process
+from tests.support.runs import ALL_HOOKS, EXACT, Call, assert_same
 
 pytestmark = card.needs_cuda
 
@@ -132,7 +132,7 @@ torch.save((run.weights, torch.cuda.memory_reserved()), f'{sys.argv[1]}/result.p
 
 @pytest.mark.only_on('cuda', reason='it needs the real cuBLAS and cuDNN')
 @pytest.mark.whole_card
-def test_a_new_process_trains_on_a_card_that_is_really_full(tmp_path, monkeypatch):
+def test_a_new_process_trains_on_a_card_that_is_really_full(in_own_process, tmp_path, monkeypatch):
     def train(name, room):
         monkeypatch.setitem(os.environ, 'ROOM', json.dumps(room))
         status, events = in_own_process(FILLED_CARD, tmp_path / name)

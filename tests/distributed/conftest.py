@@ -3,7 +3,7 @@ import pytest
 from tests.support.cluster import Cluster
 
 
-@pytest.fixture(scope='module')
+@pytest.fixture(scope='package')
 def clusters():
     running = {}
     yield running

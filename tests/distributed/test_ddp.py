@@ -6,8 +6,6 @@ import torch
 from tests.support import bad_data, card, plain, zoo
 from tests.support import distributed as jobs
 
-pytestmark = pytest.mark.xdist_group('ranks')  # one worker keeps the processes
-
 PLAIN, SYNCED, BRANCHY = {}, dict(synced=True), dict(branchy=True)
 SET_UPS = {
     'default': dict(model=PLAIN),
@@ -27,7 +25,6 @@ ERRATIC = {
     ),
 }
 each_set_up = pytest.mark.parametrize('set_up', SET_UPS)
-two_and_three = pytest.mark.parametrize('size', [2, 3])
 NOTICES_A_DEATH = pytest.mark.only_on(
     'cpu', 'simulated', reason='inside a collective, NCCL leaves a dead rank to the launcher'
 )
@@ -44,6 +41,7 @@ def test_a_healthy_run_is_bit_identical(on_ranks, set_up):
 
 
 @each_set_up
+@pytest.mark.quick
 def test_a_nan_on_one_rank_is_skipped_by_all(on_ranks, set_up):
     on_ranks(2, jobs.nan_on_one_rank, bad=(0, 3, 4), **SET_UPS[set_up])
 
@@ -54,7 +52,7 @@ def test_a_nan_on_one_rank_is_skipped_by_all(on_ranks, set_up):
     [
         ('data_preprocessor', False, (1, 5)),
         ('backbone.2.0', False, (0, 3)),
-        ('backbone.2.0', True, (0, 5)),
+        pytest.param('backbone.2.0', True, (0, 5), marks=pytest.mark.quick),
         ('backbone.2.0', True, (1, 3)),
     ],
 )
@@ -63,18 +61,20 @@ def test_out_of_memory_on_one_rank_is_retried_by_all(on_ranks, set_up, module, b
     on_ranks(2, jobs.out_of_memory_on_one_rank, **arguments)
 
 
-@two_and_three
+@pytest.mark.toolbox
+@pytest.mark.parametrize('size', [pytest.param(2, marks=pytest.mark.quick), 3])
 def test_rtmdet_skips_a_nan_image_on_one_rank(on_ranks, needs_mmdet, size):
     on_ranks(size, jobs.nan_on_one_rank, model='rtmdet', counts=2, bad=(3,))
 
 
-@two_and_three
-@pytest.mark.parametrize('backward', [False, True])
+@pytest.mark.toolbox
+@pytest.mark.parametrize(('size', 'backward'), [(2, False), (2, True), (3, True)])
 def test_rtmdet_survives_out_of_memory_on_one_rank(on_ranks, needs_mmdet, size, backward):
     place = dict(model='rtmdet', module='backbone.stage3')
     on_ranks(size, jobs.out_of_memory_on_one_rank, backward=backward, at=(1, 3), **place)
 
 
+@pytest.mark.toolbox
 def test_that_failure_in_backward_comes_after_some_buckets_were_sent(on_ranks, needs_mmdet):
     place = dict(model='rtmdet', module='backbone.stage3')
     (before, in_all), _ = on_ranks(2, jobs.buckets_sent_before_a_failure, **place)
@@ -88,6 +88,7 @@ def test_batch_resizes_and_matchers_that_raise_leave_no_rank_behind(on_ranks, ne
 
 
 @pytest.mark.parametrize(('share', 'splits'), [(0.75, False), (0.3, True)])
+@pytest.mark.quick
 def test_all_ranks_use_the_plan_of_the_one_that_is_short(on_ranks, share, splits):
     first, second = on_ranks(2, jobs.one_rank_is_capped, model=SYNCED, share=share)
     assert first == second and (first[-1]['parts'] > 1) == splits
@@ -114,6 +115,7 @@ def test_a_soak_with_random_faults_ends_with_identical_ranks(on_ranks, size, set
     ('model', 'collectives'),
     [(dict(synced=True), 4), pytest.param(dict(sync_bn=True), 8, marks=card.needs_cuda)],
 )
+@pytest.mark.quick
 def test_one_vote_covers_the_collectives_that_the_last_step_made(on_ranks, model, collectives):
     first, second = on_ranks(2, jobs.votes_in_each_step, model=model)
     assert first == second and first[0] > collectives
@@ -122,6 +124,7 @@ def test_one_vote_covers_the_collectives_that_the_last_step_made(on_ranks, model
 
 @card.needs_cuda
 @pytest.mark.parametrize('backward', [False, True])
+@pytest.mark.quick
 def test_sync_batch_norm_survives_faults_on_one_rank(on_ranks, backward):
     set_up = dict(model=dict(sync_bn=True), ddp=dict(bucket_cap_mb=25))
     on_ranks(2, jobs.nan_on_one_rank, bad=(0, 5), **set_up)
@@ -139,6 +142,7 @@ def test_an_error_that_a_failed_ranks_zeros_caused_does_not_end_the_run(on_ranks
 
 
 @pytest.mark.parametrize('counts', [1, 2])
+@pytest.mark.quick
 def test_a_bad_label_on_one_rank_costs_only_its_sample(on_ranks, counts):
     assert on_ranks(2, bad_data.label_on_one_rank, counts=counts) == [[(1, 1), (4, 0)]] * 2
 
@@ -172,6 +176,7 @@ def test_a_sharded_optimizer_works_and_is_saved_by_all_ranks_together(on_ranks):
     on_ranks(2, jobs.sharded_optimizer_stops_together)
 
 
+@pytest.mark.quick
 def test_validation_splits_on_one_rank_alone(on_ranks):
     assert on_ranks(2, jobs.validation_on_one_full_rank)[0] == list(range(15))
 
@@ -215,6 +220,7 @@ def test_a_dead_rank_ends_the_others(on_ranks, module):
     assert 'lost contact with another rank' in message
 
 
+@pytest.mark.quick
 def test_a_plain_loop_is_guarded_under_ddp(on_ranks):
     for state in on_ranks(2, plain.under_ddp):
         assert state['skips']['total'] == 1

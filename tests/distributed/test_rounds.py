@@ -9,8 +9,6 @@ from mmoom.distributed import ddp
 from mmoom.step.recipe import Status
 from tests.support import rounds
 
-pytestmark = pytest.mark.xdist_group('ranks')
-
 SET_UPS = {
     'default': {},
     'accumulation': dict(counts=2),
@@ -55,6 +53,7 @@ def test_skipping_unused_buckets_is_refused_by_name(on_ranks):
     assert all(option in message for message in on_ranks(2, rounds.skipping_unused_buckets))
 
 
+@pytest.mark.quick
 def test_a_ballot_carries_every_status_below_its_bound(on_ranks):
     statuses = [*map(int, Status), 8, 9, ddp.STATUSES - 1]
     assert max(Status) < ddp.STATUSES

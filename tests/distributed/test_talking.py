@@ -5,8 +5,6 @@ import torch
 
 from tests.support import random_models, talking
 
-pytestmark = pytest.mark.xdist_group('ranks')
-
 
 def test_random_models_that_are_called_exact_are(on_ranks):
     first, second = on_ranks(2, random_models.on_each_rank, seeds=range(100, 112))

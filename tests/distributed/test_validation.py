@@ -14,6 +14,7 @@ from tests.support.validating import scored_on_ranks
         (8, (1, 3), dict(per_batch=True)),
     ],
 )
+@pytest.mark.quick
 def test_each_sound_sample_is_scored_once(on_ranks, length, bad, options):
     [seen], _ = on_ranks(2, scored_on_ranks, length=length, bad=bad, **options)
     sound = [index for index in range(length) if index not in bad]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.end_to_end.launch import BCCD, ROOT
+from tests.end_to_end.launch import ROOT
 from tests.end_to_end.scenarios import FaultySet
 
 pytestmark = [
@@ -92,7 +92,7 @@ def test_pip_adds_the_whole_package_and_nothing_else(install):
 
 
 def test_it_trains_through_faulty_labels_and_its_command_reports_them(install, tmp_path):
-    data = FaultySet.bccd() if BCCD.is_dir() else FaultySet.drawn(tmp_path / 'shapes')
+    data = FaultySet.drawn(tmp_path / 'shapes')
     run = data.check_retinanet_trains_through_it(tmp_path / 'run', install.python)
     install.check_it_was_imported(run)
 

@@ -12,6 +12,7 @@ def test_retinanet_trains_an_epoch_of_bccd_and_names_its_two_faulty_labels(tmp_p
     assert run.checkpoint['meta']['iter'] == 292 / 4
 
 
+@pytest.mark.quick
 def test_retinanet_trains_through_a_zero_size_box_and_names_its_image(tmp_path):
     FaultySet.drawn(tmp_path / 'shapes').check_retinanet_trains_through_it(tmp_path / 'run')
 

@@ -83,6 +83,7 @@ DROP_BLOCK = {
 
 
 @pytest.mark.parametrize('changes', [DYNAMIC_RCNN, DROP_BLOCK], ids=['dynamic_rcnn', 'drop_block'])
+@pytest.mark.toolbox
 def test_a_retry_is_bit_exact_where_forward_counts_or_keeps_a_history(train, changes):
     late = faults.Inject('neck.fpn_convs.0', {1}, faults.fail_allocation, backward=True, times=1)
     run = train('faster_rcnn', [EXACT, late], changes=changes)

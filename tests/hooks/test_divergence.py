@@ -94,6 +94,7 @@ class States(Hook):
 
 
 @pytest.mark.parametrize('at', [(2,), (12, 13, 18)])
+@pytest.mark.toolbox
 def test_bright_images_leave_the_weights_of_a_run_that_never_saw_them(train, at):
     settings = dict(iters=20, size=64)
     run = train('faster_rcnn', [DIVERGENCE], **settings, **bright(*at))

@@ -16,7 +16,7 @@ from mmoom.memory.process import heap_bytes
 from tests.leaks import faults
 from tests.leaks.faults import MIB, block
 from tests.support import card, devices, zoo
-from tests.support.runs import ALL_HOOKS, Call, assert_same, in_own_process
+from tests.support.runs import ALL_HOOKS, Call, assert_same
 
 HOOK = dict(type='MemoryLeakHook')
 QUIET = dict(default_hooks=dict(checkpoint=None, logger=dict(type='LoggerHook', interval=50)))
@@ -43,7 +43,7 @@ def only_report(run):
     return event
 
 
-@pytest.mark.parametrize('model', ['toy', pytest.param('retinanet', marks=pytest.mark.slow)])
+@pytest.mark.parametrize('model', ['toy', 'retinanet'])
 @pytest.mark.parametrize('leak', ['list', 'sum', 'cache'])
 def test_half_a_mebibyte_an_iteration_is_traced_within_100(train, model, leak):
     part = 'model.backbone' if model == 'toy' else 'model.neck'
@@ -61,8 +61,10 @@ def test_half_a_mebibyte_an_iteration_is_traced_within_100(train, model, leak):
     assert 0.4 * MIB < event['rate'] < (1.5 if leak == 'sum' else 0.65) * MIB
 
 
-@pytest.mark.parametrize('model', ['toy', pytest.param('retinanet', marks=pytest.mark.slow)])
-def test_half_a_mebibyte_an_iteration_is_traced_to_the_workers_within_100(tmp_path, model):
+@pytest.mark.parametrize('model', ['toy', 'retinanet'])
+def test_half_a_mebibyte_an_iteration_is_traced_to_the_workers_within_100(
+    in_own_process, tmp_path, model
+):
     """In a process of its own: a leak can hide in memory that workers inherit from other tests."""
     if model != 'toy':
         zoo.shipped_config('mmdet', '')
@@ -81,7 +83,9 @@ def test_half_a_mebibyte_an_iteration_is_traced_to_the_workers_within_100(tmp_pa
 
 
 @pytest.mark.slow
-def test_a_leak_in_workers_is_not_hidden_by_what_loading_the_dataset_freed(tmp_path):
+def test_a_leak_in_workers_is_not_hidden_by_what_loading_the_dataset_freed(
+    in_own_process, tmp_path
+):
     script = (
         'from tests.leaks import faults; from tests.support import runs; import sys, numpy\n'
         "run = runs.build('toy', [dict(type='MemoryLeakHook')], iters=100, workers=2,\n"
@@ -241,7 +245,9 @@ def test_the_forecast_for_a_device_ends_at_memory_limit(train):
 
 
 @pytest.mark.only_on('cpu', 'simulated', reason="CUDA's libraries map more than RLIMIT_DATA allows")
-def test_a_capped_run_dies_near_the_forecast_and_resumes_from_its_checkpoint(train, tmp_path):
+def test_a_capped_run_dies_near_the_forecast_and_resumes_from_its_checkpoint(
+    in_own_process, train, tmp_path
+):
     script = (
         'from tests.leaks import faults; from tests.support import runs; import sys, torch\n'
         'torch.set_num_threads(1)\n'

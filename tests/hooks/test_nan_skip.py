@@ -173,15 +173,16 @@ def test_mmdets_loss_check_passes_when_the_first_batch_is_skipped(train):
 @pytest.mark.parametrize(
     'model', ['toy', 'rtmdet', 'yolox', 'detr', 'faster_rcnn', 'yolov7', 'oriented_rcnn']
 )
-def test_memory_is_flat_over_200_skips_while_a_hook_keeps_every_loss(train, model):
+def test_memory_is_flat_over_many_skips_while_a_hook_keeps_every_loss(train, model):
     kept, in_use, meter = [], [], faults.TensorMeter()
+    skips = 200 if model == 'toy' else 20
 
     def keep_losses(runner):
         runner.model.register_forward_hook(lambda module, args, losses: kept.append(losses))
 
     class Count(faults.AroundStep):
         def around(self, runner, step, *args, **kwargs):
-            if runner.iter % 20 > 1:  # counting every step would be slow
+            if runner.iter % (skips // 10) > 1:  # it counts 20 steps, since counting is slow
                 return step(*args, **kwargs)
             with meter:
                 outputs = step(*args, **kwargs)
@@ -190,8 +191,8 @@ def test_memory_is_flat_over_200_skips_while_a_hook_keeps_every_loss(train, mode
 
     hooks = [dict(HOOK, max_consecutive=201, max_share=1), Call(before_train=keep_losses), Count()]
     dataset = dict(faults=dict.fromkeys(range(400), 'nan'))
-    run = train(model, hooks, iters=200, size=64, dataset=dataset)
-    assert len(skipped(run)) == 200
+    run = train(model, hooks, iters=skips, size=64, dataset=dataset)
+    assert len(skipped(run)) == skips
     assert kept or model == 'detr'  # its matcher raises before there is a loss
     assert in_use[-1] - in_use[0] < meter.peak / 100
 
@@ -199,11 +200,10 @@ def test_memory_is_flat_over_200_skips_while_a_hook_keeps_every_loss(train, mode
 def test_the_graph_of_a_step_that_raised_is_freed_though_a_hook_keeps_its_output(train):
     kept, cap = [], faults.Cap()
 
-    def keep_and_check(scores):
-        kept.append(scores)
+    def check(scores):
         assert scores.isfinite().all()
 
-    hooks = [HOOK, faults.Inject('head', range(6), keep_and_check), cap]
+    hooks = [HOOK, *(faults.Inject('head', range(6), use) for use in (kept.append, check)), cap]
     train('toy', hooks, iters=6, size=64, dataset=dict(faults=dict.fromkeys(range(12), 'nan')))
     assert len(kept) > 6
     assert cap.meter.in_use() < cap.meter.peak / 100

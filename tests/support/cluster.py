@@ -1,4 +1,4 @@
-"""Real processes on this machine, kept for a whole test module since starting them is slow."""
+"""Real processes on this machine, kept from test to test since starting them is slow."""
 
 import gc
 import multiprocessing

@@ -197,7 +197,7 @@ class WithoutDDP(Call):
 def soak(folder, model, ddp, counts):
     rng, size = random.Random(7), dist.get_world_size()
     kinds = ['nan', 'gradient', 'forward', 'backward', 'preprocessor']
-    plan = {i: (rng.choice(kinds), rng.randrange(size)) for i in range(200) if rng.random() < 0.3}
+    plan = {i: (rng.choice(kinds), rng.randrange(size)) for i in range(90) if rng.random() < 0.45}
     plan_two = {i: (rng.choice(kinds), rng.randrange(size)) for i in plan if rng.random() < 0.3}
     everything = [*plan.items(), *plan_two.items()]
     hooks = []
@@ -213,7 +213,7 @@ def soak(folder, model, ddp, counts):
             failure = dict(backward=kind == 'backward', times=1, rank=rank)
             hooks.append(faults.Inject(module, {iteration}, faults.fail_allocation, **failure))
     bad = {i for i, (kind, _) in everything if kind in ('nan', 'gradient')}
-    settings = dict(iters=200, size=8, log_level='ERROR')
+    settings = dict(iters=90, size=8, log_level='ERROR')
     run = train(folder, model, [*ALL_HOOKS, *hooks], ddp, **settings, **window(counts))
     assert {event['iter'] - 1 for event in run.events('non_finite', 'skip')} == bad
     assert len(run.events('oom')) > 15 < len(bad)

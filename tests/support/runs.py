@@ -3,8 +3,6 @@
 import functools
 import importlib
 import itertools
-import subprocess
-import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +15,6 @@ from mmengine.runner import Runner
 import mmoom  # noqa: F401 (registers the hooks)
 from mmoom.events.file import read_events
 from tests.support import data, devices, faults, toy, zoo  # noqa: F401 (they register types)
-from tools.stacks import ROOT, device_environ, one_thread_environ
 
 devices.set_up()  # for benchmarks and scripts. Under pytest it has already run.
 
@@ -153,15 +150,6 @@ def stock_and_capped(train, model, share, hooks=(EXACT,), **settings):
     stock = train(model, [free], **settings)
     cap = faults.Cap(free.meter.peak * share)
     return stock, train(model, [*hooks, cap], **settings)
-
-
-def in_own_process(script, folder):
-    """The exit status and the events of a script that trains in `sys.argv[1]`."""
-    # With two threads, conda's torch 2.1 can hang in the toy's backward.
-    environ = {**one_thread_environ(), **device_environ(devices.name())}
-    status = subprocess.call([sys.executable, '-c', script, folder], cwd=ROOT, env=environ)
-    [file] = folder.glob('*/mmoom/events*')
-    return status, list(read_events(file))
 
 
 def assert_same(actual, expected, atol=0.0, rtol=0.0):

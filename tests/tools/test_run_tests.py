@@ -10,37 +10,41 @@ SUITE = """
 import os
 import pytest
 
-ON_THE_CPU = os.environ['MMOOM_TEST_DEVICE'] == 'cpu'
+needs_cuda = pytest.mark.skipif(os.environ['MMOOM_TEST_DEVICE'] == 'cpu', reason='')
 
 def test_plain(): pass
 
-@pytest.mark.slow
-@pytest.mark.xdist_group('long')
-def test_long(): pass
+@pytest.mark.device
+def test_device(): pass
+
+@needs_cuda
+def test_cuda(): pass
+
+@pytest.mark.ranks
+@pytest.mark.xdist_group('ranks')
+@pytest.mark.parametrize('size', [pytest.param(2, marks=pytest.mark.quick), 3])
+def test_ranks(size): pass
 
 @pytest.mark.slow
-@pytest.mark.skipif(ON_THE_CPU, reason='')
+@needs_cuda
 def test_long_on_cuda(): pass
-
-@pytest.mark.parametrize('case', range(8))
-@pytest.mark.parametrize('model', ['toy', 'detr', 'yolox'])
-def test_many(model, case): pass
 """
+QUICK = {'test_plain', 'test_device', 'test_ranks[2]'}
 
 
 @pytest.fixture
-def run_tests(tools, monkeypatch):
+def run_tests(tools, tmp_path, monkeypatch):
     monkeypatch.setattr('stacks.ensure', lambda stack: Path(sys.executable))
+    monkeypatch.setattr('run_tests.ALREADY_RUN', tmp_path / 'already_run.txt')
     return importlib.import_module('run_tests')
 
 
 @pytest.fixture
-def passed_on(run_tests, tmp_path, capfd):
-    """The tests that pass on each stack, of a suite with one folder of text tests."""
-    (tmp_path / 'pytest.ini').write_text('[pytest]\nmarkers = slow\n')
-    (tmp_path / 'tests' / 'diagnose').mkdir(parents=True)
-    (tmp_path / 'tests' / 'test_suite.py').write_text(SUITE)
-    (tmp_path / 'tests' / 'diagnose' / 'test_words.py').write_text('def test_text(): pass')
+def passed_on(run_tests, tmp_path, monkeypatch, capfd):
+    """The tests of SUITE that pass on each stack."""
+    monkeypatch.setattr('stacks.find_conda', lambda: 'micromamba')
+    (tmp_path / 'pytest.ini').write_text('[pytest]')
+    (tmp_path / 'test_suite.py').write_text(SUITE)
 
     def run(*arguments):
         assert run_tests.main([*arguments, str(tmp_path), '-rp']) == 0
@@ -51,20 +55,22 @@ def passed_on(run_tests, tmp_path, capfd):
 
 
 @pytest.mark.slow
-def test_a_later_stack_runs_what_has_not_run_and_repeats_only_its_share(passed_on):
-    stable, simulated, oldest = passed_on('--stack=stable', '--stack=simulated', '--stack=oldest')
-    many = {name for name in stable if 'many' in name}
-    assert len(many) == 24 and stable - many == {'test_plain', 'test_long', 'test_text'}
-    assert simulated - many == {'test_plain', 'test_long_on_cuda'}
-    models, cases = zip(*(name[:-1].split('[')[1].split('-') for name in simulated & many))
-    assert ''.join(sorted(cases)) in ('036', '147', '25') and len(set(models)) == len(cases)
-    assert oldest - many == {'test_plain', 'test_text'} and len(oldest & many) == 2
+def test_the_rest_loses_no_test_and_repeats_none_on_its_stack(passed_on):
+    assert passed_on() == [QUICK, {'test_cuda'}]
+    stable, simulated, oldest = passed_on(
+        '--rest', '--stack=stable', '--stack=simulated', '--stack=oldest'
+    )
+    assert stable == {'test_ranks[3]'}
+    assert simulated == {'test_device', 'test_long_on_cuda'}
+    assert oldest == QUICK
+    assert passed_on('--stack=stable', '-n0') == [QUICK | stable], 'only --rest remembers'
 
 
 @pytest.mark.slow
-def test_everything_can_run_everywhere(passed_on):
-    stable, latest = passed_on('--stack=stable', '--stack=latest', '--everything')
-    assert stable == latest and len(latest) == 27
+def test_everything_that_the_user_selects_can_run_everywhere(passed_on):
+    stacks = ('--stack=stable', '--stack=fork')
+    stable, fork = passed_on(*stacks, '--everything', '-m', 'not device', '-n0')
+    assert stable == fork == {'test_plain', 'test_ranks[2]', 'test_ranks[3]'}
 
 
 @pytest.mark.parametrize(
@@ -84,13 +90,17 @@ def test_any_failure_or_no_test_at_all_fails_the_command(
     left = list(statuses)
     monkeypatch.setattr('stacks.find_conda', lambda: 'micromamba')
     monkeypatch.setattr('subprocess.call', lambda *_, **__: left.pop(0))
-    assert run_tests.main([]) == expected
+    assert run_tests.main(['--all']) == expected
     assert not left
 
 
 def test_conda_on_path_decides_the_stacks(run_tests, tmp_path, monkeypatch):
     monkeypatch.setenv('PATH', os.fspath(tmp_path))
-    assert [stack.name for stack in run_tests.default_stacks()] == ['source']
+
+    def names(is_quick):
+        return [stack.name for stack in run_tests.default_stacks(is_quick)]
+
+    assert names(True) == names(False) == ['source']
     (tmp_path / 'mamba').touch(mode=0o755)
-    names = [stack.name for stack in run_tests.default_stacks()]
-    assert names == ['stable', 'legacy', 'latest', 'simulated', 'oldest', 'fork']
+    assert names(True) == ['stable', 'simulated']
+    assert names(False) == ['stable', 'legacy', 'latest', 'simulated', 'oldest', 'fork']

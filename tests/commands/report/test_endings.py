@@ -121,8 +121,8 @@ def die(folder):
     runs.train('toy', [*ALL_HOOKS, kill], work_dir=folder, val=dict(length=2))
 
 
-def test_a_run_that_was_killed_is_called_so_only_on_its_own_machine(tmp_path):
-    runs.in_own_process(f'import sys, {__name__} as test; test.die(sys.argv[1])', tmp_path)
+def test_a_run_that_was_killed_is_called_so_only_on_its_own_machine(in_own_process, tmp_path):
+    in_own_process(f'import sys, {__name__} as test; test.die(sys.argv[1])', tmp_path)
     assert ending(tmp_path).startswith('Killed')
 
     [file] = tmp_path.glob('*/mmoom/events*')

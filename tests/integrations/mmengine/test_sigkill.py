@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 import torch
 
 from mmoom.integrations.mmengine.checkpoint import save_rescue_checkpoint
@@ -34,12 +35,15 @@ def die_while_saving_a_rescue_checkpoint(folder):
     guarded(folder, Call(before_train_iter=save))
 
 
-def test_a_killed_run_resumes_with_its_plans_and_counts_to_the_same_weights(tmp_path, train):
+@pytest.mark.quick
+def test_a_killed_run_resumes_with_its_plans_and_counts_to_the_same_weights(
+    in_own_process, tmp_path, train
+):
     script = (
         f'import sys, {__name__} as test; test.die_while_saving_a_rescue_checkpoint(sys.argv[1])'
     )
     folder = tmp_path / 'killed'
-    status, events = runs.in_own_process(script, folder)
+    status, events = in_own_process(script, folder)
     assert status == -signal.SIGKILL
     actions = [(event['action'], event['iter']) for event in events]
     assert {('recompute', 1), ('skip', 2), ('skip', 6)} <= set(actions)
