@@ -1,5 +1,7 @@
 """After a device-side assert the process can't use the GPU, so each test has one of its own."""
 
+import pytest
+
 from tests.support import card
 
 pytestmark = card.needs_cuda
