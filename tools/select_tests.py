@@ -22,7 +22,7 @@ REPEATED = {
     'legacy': f'{_QUICK} and (toolbox or process)',  # oldest has the same torch and mmengine
     'latest': f'{_TOY} and not text',
     'simulated': f'{_QUICK} and device',
-    'oldest': _QUICK,
+    'oldest': f'{_QUICK} or {_TOY}',
     'fork': f'{_QUICK} and mmengine',
 }
 

@@ -18,7 +18,7 @@ TOY = dict(batch=8, size=side(256), changes=dict(depth=8), iters=3)
 DETECTOR = dict(batch=8, size=side(768), iters=3)
 
 
-@pytest.mark.parametrize('model', ['toy', 'rtmdet', 'yolox'])
+@pytest.mark.parametrize('model', ['toy', pytest.param('rtmdet', marks=pytest.mark.quick), 'yolox'])
 @pytest.mark.parametrize('limited_by', ['card', 'memory_limit'])
 def test_a_full_card_is_recomputed_to_the_same_weights(train, model, limited_by):
     settings = TOY if model == 'toy' else DETECTOR

@@ -56,7 +56,11 @@ def test_guard_trains_where_the_copy_has_no_room_on_the_card():
 
 
 @pytest.mark.parametrize('hooks', [ALL_HOOKS, ALL_HOOKS[:1]], ids=['all', 'nan_skip_alone'])
-@pytest.mark.parametrize('rows', [4, 2 * WIDTH], ids=['no_room_for_it', 'no_room_beside_it'])
+@pytest.mark.parametrize(
+    'rows',
+    [4, pytest.param(2 * WIDTH, marks=pytest.mark.slow)],
+    ids=['no_room_for_it', 'no_room_beside_it'],
+)
 def test_the_copy_never_costs_a_run_that_fits_and_still_undoes_a_skip(train, hooks, rows):
     def run(*hooks):
         optim = dict(accumulative_counts=3, optimizer=dict(type='SGD', lr=0.1))

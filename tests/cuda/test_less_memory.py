@@ -55,7 +55,7 @@ def test_the_plan_is_predicted_and_carried_over_to_a_larger_batch(train):
     assert card.failed_allocations() - before <= 2 and run.events('oom', 'recompute')
 
 
-@pytest.mark.parametrize('model', ['retinanet', 'rtmdet'])
+@pytest.mark.parametrize('model', [pytest.param('retinanet', marks=pytest.mark.quick), 'rtmdet'])
 def test_a_crowded_image_is_assigned_on_the_host_and_kept(train, model):
     settings = dict(DETECTOR, batch=4, dataset=dict(crowds={5: 600}))
     expected, _ = card.with_peak(lambda: train(model, **settings).weights)

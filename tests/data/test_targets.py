@@ -157,7 +157,9 @@ def test_bad_labels_and_nan_count_towards_one_limit(train):
         counted(train, hooks, [labelled(3, 2, 3, 6, 7)])
 
 
-@pytest.mark.parametrize('model', ['retinanet', 'yolov7', 'oriented_rcnn'])
+@pytest.mark.parametrize(
+    'model', [pytest.param('retinanet', marks=pytest.mark.quick), 'yolov7', 'oriented_rcnn']
+)
 def test_detectors_go_on_without_a_sample_whose_label_is_too_high(train, model):
     run = train(model, [HOOK], iters=1, size=64, dataset=dict(transforms=[labelled(9, 1)]))
     # mmcv's focal loss takes any label on a GPU, so there the sample trains as in the stock run.

@@ -20,7 +20,9 @@ WAYS = dict(
 )
 
 
-@pytest.mark.parametrize('way', WAYS)
+@pytest.mark.parametrize(
+    'way', ['example_config', pytest.param('cfg_options', marks=pytest.mark.quick)]
+)
 def test_a_fresh_process_finds_the_prefixed_hooks_and_keeps_rtmdets_own(way, tmp_path):
     base, arguments = WAYS[way]
     model = zoo.narrowed('rtmdet', {'backbone.init_cfg': None})[1].to_dict()

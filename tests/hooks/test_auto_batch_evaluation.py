@@ -23,7 +23,7 @@ def scores(seen):
 
 
 @pytest.mark.parametrize('phase', ['val', 'test'])
-@pytest.mark.parametrize('model', ['retinanet', 'yolov7'])
+@pytest.mark.parametrize('model', [pytest.param('retinanet', marks=pytest.mark.quick), 'yolov7'])
 def test_two_fifths_of_the_memory_give_the_same_predictions_in_order(tmp_path, model, phase):
     # Wide, so that the model and not the preprocessor sets the peak.
     wide = {'backbone.stem_channels': 64}

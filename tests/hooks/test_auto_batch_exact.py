@@ -27,7 +27,7 @@ TOY = dict(batch=4, size=32)
 @pytest.mark.parametrize(
     ('model', 'share'),
     [
-        ('rtmdet', 0.4),
+        pytest.param('rtmdet', 0.4, marks=pytest.mark.quick),
         ('oriented_rcnn', 0.4),
         ('yolov7', 0.55),
         ('detr', 0.65),
@@ -187,6 +187,7 @@ def test_no_more_is_recomputed_than_the_shortfall_needs(train):
     iteration=st.integers(0, 3),
     model=st.sampled_from(['toy', 'toy', 'rtmdet']),
 )
+@pytest.mark.slow
 def test_a_failure_at_any_operator_is_retried_to_the_clean_step(
     tmp_path_factory, where, iteration, model
 ):

@@ -67,7 +67,12 @@ def test_a_fifth_of_the_memory_keeps_the_update_and_every_image(tmp_path, model)
 
 
 @pytest.mark.parametrize(
-    ('model', 'least_cosine'), [('retinanet', 0.999999), ('yolov7', 0.9), ('rtmdet', 0.9)]
+    ('model', 'least_cosine'),
+    [
+        pytest.param('retinanet', 0.999999, marks=pytest.mark.quick),
+        ('yolov7', 0.9),
+        ('rtmdet', 0.9),
+    ],
 )
 def test_uneven_parts_of_real_detectors_keep_the_scale(tmp_path, model, least_cosine):
     settings = dict(batch=5, size=96, dataset=dict(crowds={0: 12}))

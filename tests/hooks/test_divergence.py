@@ -93,7 +93,7 @@ class States(Hook):
         self.seen.append({name: value.clone() for name, value in state.items()})
 
 
-@pytest.mark.parametrize('at', [(2,), (12, 13, 18)])
+@pytest.mark.parametrize('at', [pytest.param((2,), marks=pytest.mark.quick), (12, 13, 18)])
 @pytest.mark.toolbox
 def test_bright_images_leave_the_weights_of_a_run_that_never_saw_them(train, at):
     settings = dict(iters=20, size=64)
@@ -316,6 +316,7 @@ def test_rewound_steps_leave_the_logged_averages(tmp_path):
         assert values[60:].max() < values[0]
 
 
+@pytest.mark.slow
 def test_a_run_that_no_rate_helps_stops_with_good_weights(train, tmp_path):
     with pytest.raises(TrainingStopped, match=r'even at 0\.0039 of the learning rate') as stop:
         train(

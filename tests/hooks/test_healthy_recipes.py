@@ -24,6 +24,7 @@ def assert_untouched(run, stock):
 
 
 @pytest.mark.parametrize('name', HEALTHY)
+@pytest.mark.slow
 def test_a_healthy_recipe_ends_with_the_stock_weights(tmp_path, name):
     recipe = HEALTHY[name]
     assert_untouched(recipe.train(tmp_path / 'hooks', HOOKS), recipe.train(tmp_path / 'stock'))

@@ -10,7 +10,7 @@ from tests.support.runs import ALL_HOOKS, Call, assert_same, build
 NAN_SKIP, AUTO_BATCH, MEMORY_LEAK = ALL_HOOKS
 
 
-@pytest.mark.parametrize('model', ['toy', *zoo.MODELS])
+@pytest.mark.parametrize('model', ['toy', *zoo.EACH_MODEL])
 def test_a_healthy_run_is_bit_identical(train, model):
     settings = dict(iters=5, optim=dict(accumulative_counts=2, clip_grad=dict(max_norm=5)))
     stock, guarded = train(model, **settings), train(model, ALL_HOOKS, **settings)

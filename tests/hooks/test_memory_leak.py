@@ -61,7 +61,7 @@ def test_half_a_mebibyte_an_iteration_is_traced_within_100(train, model, leak):
     assert 0.4 * MIB < event['rate'] < (1.5 if leak == 'sum' else 0.65) * MIB
 
 
-@pytest.mark.parametrize('model', ['toy', 'retinanet'])
+@pytest.mark.parametrize('model', [pytest.param('toy', marks=pytest.mark.quick), 'retinanet'])
 def test_half_a_mebibyte_an_iteration_is_traced_to_the_workers_within_100(
     in_own_process, tmp_path, model
 ):
@@ -116,6 +116,7 @@ def test_a_leak_that_comes_with_an_occasion_is_put_down_to_it(train, stage, loop
     assert f'MiB with each {per}' in event['message']
 
 
+@pytest.mark.slow
 def test_a_leak_that_comes_with_skipped_batches_is_put_down_to_them(train):
     def skip_now_and_then(runner):
         if runner.iter in (14, 31, 39, 70, 82, 105, 118):
@@ -166,6 +167,7 @@ def test_a_queue_that_fills_and_stops_is_no_alarm(train, queue):
     assert run.events('leak') == []
 
 
+@pytest.mark.slow
 def test_a_leak_is_named_beside_a_bigger_queue_that_is_filling(train):
     cache = dict(transforms=[faults.CachingTransform(0.2)])
     run = train('toy', [HOOK, faults.bounded_queue(150)], iters=100, dataset=cache, **QUIET)
@@ -174,6 +176,7 @@ def test_a_leak_is_named_beside_a_bigger_queue_that_is_filling(train):
     assert event['rate'] == pytest.approx(0.4 * MIB, rel=0.1)
 
 
+@pytest.mark.slow
 def test_ema_accumulation_adam_and_validation_are_no_alarm(train):
     optim = dict(optimizer=dict(type='AdamW', lr=1e-3), accumulative_counts=4)
     hooks = [HOOK, dict(type='EMAHook')]

@@ -19,7 +19,7 @@ def skipped(run):
     return [event['iter'] - 1 for event in run.events('non_finite', 'skip')]
 
 
-@pytest.mark.parametrize('model', ['toy', *zoo.MODELS])
+@pytest.mark.parametrize('model', ['toy', *zoo.EACH_MODEL])
 def test_poisoned_batches_contribute_nothing(train, model):
     settings = dict(iters=6, optim=dict(clip_grad=dict(max_norm=5)))
     run = train(model, [HOOK], dataset=dict(faults={0: 'nan', 7: 'nan', 8: 'nan'}), **settings)
@@ -34,7 +34,12 @@ def test_poisoned_batches_contribute_nothing(train, model):
 
 @pytest.mark.parametrize(
     ('model', 'fault'),
-    [('rtmdet', 'huge'), ('retinanet', 'flat_box'), ('detr', 'nan_box'), ('yolox', 'huge')],
+    [
+        ('rtmdet', 'huge'),
+        pytest.param('retinanet', 'flat_box', marks=pytest.mark.quick),
+        ('detr', 'nan_box'),
+        ('yolox', 'huge'),
+    ],
 )
 def test_bad_targets_and_absurd_pixels_contribute_nothing(train, model, fault):
     run = train(model, [HOOK], iters=3, dataset=dict(faults={3: fault}))

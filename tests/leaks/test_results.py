@@ -61,6 +61,7 @@ def test_results_that_fit_raise_no_alarm(tmp_path):
     assert not validate(tmp_path, in_the_metric, room=500)
 
 
+@pytest.mark.slow
 def test_memory_that_another_process_takes_is_not_blamed_on_results(tmp_path):
     assert not validate(tmp_path, None, room=70, taken_by_others=1)
 

@@ -131,6 +131,10 @@ MODELS = {
         },
     ),
 }
+# For `parametrize`. The default command runs one of them.
+EACH_MODEL = [
+    pytest.param(name, marks=[pytest.mark.quick] if name == 'rtmdet' else []) for name in MODELS
+]
 
 
 # For benchmarks: the shipped width.

@@ -61,7 +61,7 @@ def assert_fits_and_is_close(path, answer, limit):
 
 @pytest.mark.parametrize(
     ('model', 'limit'),
-    [pytest.param('retinanet', '20MiB', marks=pytest.mark.slow), ('yolov7', '16MiB')],
+    [pytest.param('retinanet', '20MiB', marks=pytest.mark.quick), ('yolov7', '16MiB')],
 )
 @card.sized_for_the_cpu
 def test_a_detector_trains_at_the_answer_and_not_far_above(tmp_path, fit, model, limit):

@@ -58,7 +58,9 @@ def saved_step(folder, model='toy', bug=None, hooks=('NaNSkipHook',), length=8, 
     return min(folder.glob('work/*/mmoom/replay/*.step'))
 
 
-@pytest.mark.parametrize('model', ['toy', 'retinanet', 'yolov7', 'oriented_rcnn'])
+@pytest.mark.parametrize(
+    'model', ['toy', pytest.param('retinanet', marks=pytest.mark.quick), 'yolov7', 'oriented_rcnn']
+)
 def test_a_nan_pixel_is_narrowed_to_its_sample_without_the_dataset(tmp_path, replay, model):
     said = replay(saved_step(tmp_path, model, size=64, faults={5: 'nan'}))
     assert 'Iteration 3 had non-finite values' in said and 'The fault came back' in said

@@ -177,6 +177,7 @@ def test_a_guard_records_an_error_until_its_loop_goes_on(tmp_path):
         ('{}["iscrowd"]', 'Crashed after iteration 1'),
     ],
 )
+@pytest.mark.process
 def test_a_guard_records_how_its_process_ended(tmp_path, last_line, words):
     script = (
         'import sys, torch, mmoom\n'

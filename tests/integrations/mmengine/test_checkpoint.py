@@ -117,7 +117,7 @@ build('toy', hooks, work_dir=folder, world_size=2, optim=dict(optimizer=optimize
 """
 
 
-@pytest.mark.slow
+@pytest.mark.process
 def test_two_ranks_save_a_sharded_optimizers_whole_state(tmp_path):
     command = [sys.executable, '-c', SHARDED_RANK, str(tmp_path)]
     ranks = [subprocess.Popen([*command, rank], cwd=Path(__file__).parents[3]) for rank in '01']
