@@ -191,7 +191,7 @@ def test_a_leak_on_one_rank_is_in_rank_zeros_log(on_ranks):
 def test_an_ordinary_error_ends_every_rank_with_its_cause(on_ranks, backward):
     first, second, third = on_ranks(3, jobs.ordinary_error, backward=backward)
     assert second == "KeyError('boom')"
-    assert first == third == """TrainingStopped("rank 1 failed: KeyError: 'boom'")"""
+    assert first == third == """TrainingStopped("rank 1 failed: KeyError: 'boom' [error/stop]")"""
 
 
 @pytest.mark.parametrize(
