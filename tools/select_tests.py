@@ -13,16 +13,18 @@ if TYPE_CHECKING:  # run_tests.py imports this file in a Python that may have no
     import pytest
 
 _QUICK = '(quick or not (slow or toolbox or process or ranks))'
-_TOY = '(not (slow or toolbox or process))'
+_TOY_RANKS = '(ranks and not (slow or toolbox))'
 
 # What run_tests.py runs without flags. The second stack gets what the first has skipped.
 DEFAULT = f'{_QUICK} and not ran'
 # What a stack repeats of the tests that other stacks have run: those that can differ there.
 REPEATED = {
-    'legacy': f'{_QUICK} and (toolbox or process)',  # oldest has the same torch and mmengine
-    'latest': f'{_TOY} and not text',
+    # oldest has the same torch and mmengine, but no toolbox.
+    'legacy': f'{_QUICK} and (toolbox or process)',
+    # simulated has the same torch, so this takes what that leaves out.
+    'latest': f'{_TOY_RANKS} or {_QUICK} and not text and (mmengine or only_on or not device)',
     'simulated': f'{_QUICK} and device',
-    'oldest': f'{_QUICK} or {_TOY}',
+    'oldest': f'{_TOY_RANKS} or {_QUICK}',
     'fork': f'{_QUICK} and mmengine',
 }
 

@@ -50,10 +50,10 @@ def test_a_nan_on_one_rank_is_skipped_by_all(on_ranks, set_up):
 @pytest.mark.parametrize(
     ('module', 'backward', 'at'),
     [
-        ('data_preprocessor', False, (1, 5)),
+        pytest.param('data_preprocessor', False, (1, 5), marks=pytest.mark.slow),
         ('backbone.2.0', False, (0, 3)),
         pytest.param('backbone.2.0', True, (0, 5), marks=pytest.mark.quick),
-        ('backbone.2.0', True, (1, 3)),
+        pytest.param('backbone.2.0', True, (1, 3), marks=pytest.mark.slow),
     ],
 )
 def test_out_of_memory_on_one_rank_is_retried_by_all(on_ranks, set_up, module, backward, at):

@@ -20,7 +20,9 @@ needs_sparse = pytest.mark.only_on('cpu', reason='only gloo on the CPU sums spar
 
 
 @pytest.mark.parametrize('set_up', SET_UPS)
-@pytest.mark.parametrize('at', [(0, 4), (1, 4), (3, 4)], ids=str)
+@pytest.mark.parametrize(
+    'at', [(0, 4), pytest.param((1, 4), marks=pytest.mark.slow), (3, 4)], ids=str
+)
 def test_a_fault_after_the_last_bucket_is_retried_by_all(on_ranks, set_up, at):
     on_ranks(2, rounds.fails_after_the_last_bucket, at=at, rank=1, **SET_UPS[set_up])
 

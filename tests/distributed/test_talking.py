@@ -6,6 +6,7 @@ import torch
 from tests.support import random_models, talking
 
 
+@pytest.mark.slow
 def test_random_models_that_are_called_exact_are(on_ranks):
     first, second = on_ranks(2, random_models.on_each_rank, seeds=range(100, 112))
     assert first == second and sum(first) >= 4

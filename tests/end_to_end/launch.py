@@ -104,4 +104,5 @@ def one_epoch(model, loader, hooks):
         default_hooks=dict(logger=dict(type='LoggerHook', interval=1)),
         custom_hooks=[*hooks, dict(type='OriginsHook')],
         randomness=dict(seed=0),
+        env_cfg=dict(dist_cfg=dict(backend='nccl')),  # mmengine 0.7 has no default for it
     )

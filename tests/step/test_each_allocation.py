@@ -9,11 +9,11 @@ from tests.support import allocations
     ('name', 'stride'),
     [
         ('a later step', 1),
-        ('the first step', 7),
-        ('accumulation', 7),
+        pytest.param('the first step', 7, marks=pytest.mark.slow),
+        pytest.param('accumulation', 7, marks=pytest.mark.slow),
         ('a NaN batch', 5),
-        ('a rescue', 7),
-        ("the Runner's NaN batch", 23),
+        pytest.param('a rescue', 7, marks=pytest.mark.slow),
+        pytest.param("the Runner's NaN batch", 23, marks=pytest.mark.slow),
     ],
 )
 def test_any_failed_allocation_ends_in_the_clean_weights_or_a_stop_that_says_why(name, stride):

@@ -2,14 +2,40 @@
 
 import pytest
 
-# A test outside these folders needs no entry: it then runs on more stacks, or only on the CPU.
-_FOLDERS = dict(
+# The start of a test's path. A new folder needs no entry: its tests then run on most CPU stacks.
+_PATHS = dict(
     process=('end_to_end/',),
-    text=('diagnose/', 'commands/report/', 'commands/check/', 'tools/', 'test_layout.py'),
-    mmengine=('integrations/mmengine/', 'hooks/test_healthy_runs.py', 'commands/fit/'),
+    text=('diagnose/', 'commands/report/', 'tools/', 'test_layout.py'),
+    mmengine=(
+        'integrations/mmengine/',
+        'commands/check/',
+        'commands/fit/',
+        'commands/replay/',
+        'hooks/test_auto_batch_evaluation.py',
+        'hooks/test_healthy_runs.py',
+        'hooks/test_mixed_precision.py',
+        'hooks/test_nan_skip.py',
+        'hooks/test_pure_python_config.py',
+        'hooks/test_vis_backends.py',
+    ),
     device=(
-        *('step/', 'rollback/', 'batch/', 'memory/', 'distributed/', 'integrations/pytorch/'),
-        *('nonfinite/', 'oom/', 'divergence/', 'replay/', 'commands/replay/', 'hooks/'),
+        'batch/',
+        'commands/replay/',
+        'data/test_targets.py',
+        'distributed/',
+        'hooks/test_auto_batch',
+        'hooks/test_divergence.py',
+        'hooks/test_healthy_runs.py',
+        'hooks/test_mixed_precision.py',
+        'hooks/test_nan_skip',
+        'hooks/test_vis_backends.py',
+        'integrations/',
+        'memory/',
+        'nonfinite/',
+        'oom/',
+        'replay/',
+        'rollback/',
+        'step/',
     ),
 )
 _FIXTURES = dict(in_own_process='process', on_ranks='ranks', tensors_on_device='device')
@@ -19,7 +45,7 @@ def add_to(item):
     from tests.support import zoo  # it imports mmengine, which must come after the device
 
     path = item.nodeid.partition('tests/')[2]
-    names = {name for name, folders in _FOLDERS.items() if path.startswith(folders)}
+    names = {name for name, starts in _PATHS.items() if path.startswith(starts)}
     names |= {name for fixture, name in _FIXTURES.items() if fixture in item.fixturenames}
     model = item.callspec.params.get('model') if hasattr(item, 'callspec') else None
     if isinstance(model, str) and model in zoo.MODELS:
