@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +15,6 @@ _ALONG_A_DIMENSION = re.compile(r'gather|scatter(_add|_reduce)?|index_(select|ad
 
 class IndexChecks(OperatorMode):
     """Raises IndexError where the device would assert. It waits for the device at each check."""
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with self:
-            yield
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
         name = operator.__name__.split('.')[0].strip('_')

@@ -139,7 +139,7 @@ class DataPolicy(Policy, Monitor):
         """A forward pass with checked indices decides. On CUDA, a bad one ruins the process."""
         if not self._peers.highest(bool(doubts))[0]:
             return
-        trial = Recipe(until=Until.LOSS).within(IndexChecks().applied)
+        trial = Recipe(until=Until.LOSS).within(IndexChecks)
         outcome = step.attempt(trial.within(self._allowing_one))
         if outcome.status is Status.OUT_OF_MEMORY:
             trial = trial.within(torch.no_grad)

@@ -73,7 +73,7 @@ class ShortBatches:
             contexts = (
                 functools.partial(torch.set_grad_enabled, has_gradients),
                 functools.partial(lone_values_allowed, self._context.model),
-                IndexChecks().applied,  # the other samples' targets are not checked yet
+                IndexChecks,  # the other samples' targets are not checked yet
             )
             part = Part(_repeated(step, size), context=recording)
             if step.attempt(Recipe([part], Until.LOSS, contexts=contexts)).status is Status.HEALTHY:

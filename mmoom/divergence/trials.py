@@ -7,9 +7,9 @@ import functools
 import math
 import statistics
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from mmoom.rollback.snapshot import Snapshot
 from mmoom.step.policy import Attempter
 from mmoom.step.recipe import Recipe, Status, Until
 from mmoom.step.transaction import Transaction
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import entered, patched
 from mmoom.utils.tensors import bytes_of, is_strided, write_into
 
 # A hard batch's loss falls after its update, or rises a little. A ruinous step overshoots by far.
@@ -159,11 +159,7 @@ class Trials:
                 write_into(one, noise.mul_(_BLANK_SCALE))
 
 
-@contextmanager
-def _without_hooks(optimizer: Any) -> Iterator[None]:
+def _without_hooks(optimizer: Any) -> ContextManager[None]:
     """A hook may count the steps, or keep an average of the weights, where no copy reaches."""
-    with ExitStack() as stack:
-        for name in vars(optimizer):
-            if name.endswith(('step_pre_hooks', 'step_post_hooks')):
-                stack.enter_context(patched(optimizer, name, {}))
-        yield
+    tables = [one for one in vars(optimizer) if one.endswith(('step_pre_hooks', 'step_post_hooks'))]
+    return entered(patched(optimizer, name, {}) for name in tables)

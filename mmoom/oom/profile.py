@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Iterator, NoReturn
+from typing import Any, Callable, ContextManager, Dict, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from mmoom.rollback.forward_state import RandomState
 from mmoom.utils import torch_private
 from mmoom.utils.models import device_of, eager_modules
-from mmoom.utils.patching import wrapped_forwards
+from mmoom.utils.patching import entered, wrapped_forwards
 from mmoom.utils.tensors import bytes_of, is_strided
 from mmoom.utils.trees import leaves, tensors_in
 
@@ -67,11 +66,9 @@ class Profiler:
         self._weights: Storages = {}
         self._weights = self._storages([*model.parameters(), *model.buffers()])
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self) -> ContextManager[None]:
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _refuse_to_unpack)
-        with wrapped_forwards(eager_modules(self._model), self._call), hooks:
-            yield
+        return entered([wrapped_forwards(eager_modules(self._model), self._call), hooks])
 
     def _pack(self, tensor: Tensor) -> None:
         saved = self._storages([tensor])

@@ -16,9 +16,10 @@ from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.rollback.step_state import Rollback
 from mmoom.step.context import RunContext
-from mmoom.step.monitor import Check, Monitor, entered, run_checks, summing, worst_of
+from mmoom.step.monitor import Check, Monitor, run_checks, summing, worst_of
 from mmoom.step.recipe import Fault, Loss, Outcome, Recipe, Status, Until
 from mmoom.utils.autograd import flush_failed_backward, locals_of, release_saved_tensors
+from mmoom.utils.patching import entered
 from mmoom.utils.tensors import summed
 from mmoom.utils.torch_patches import never_compile
 from mmoom.utils.trees import tensors_in

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager
 
 from torch import nn
 
@@ -13,8 +12,7 @@ from mmoom.utils.torch_private import BatchNorm
 from mmoom.utils.trees import tensors_in
 
 
-@contextmanager
-def lone_values_allowed(model: nn.Module) -> Iterator[None]:
+def lone_values_allowed(model: nn.Module) -> ContextManager[None]:
     """BatchNorm raises on one sample with a 1x1 map. Use its running statistics there."""
 
     def call(_: str, norm: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -28,5 +26,4 @@ def lone_values_allowed(model: nn.Module) -> Iterator[None]:
         for name, module in eager_modules(model).items()
         if isinstance(module, BatchNorm) and not isinstance(module, nn.SyncBatchNorm)
     }
-    with wrapped_forwards(local, call):
-        yield
+    return wrapped_forwards(local, call)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from itertools import islice
-from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -32,15 +32,6 @@ class Monitor:
 
     def around_update(self) -> ContextManager[Any]:
         return nullcontext()
-
-
-@contextmanager
-def entered(contexts: Iterable[ContextManager[Any]]) -> Iterator[None]:
-    """All of them, the first outermost."""
-    with ExitStack() as stack:
-        for context in contexts:
-            stack.enter_context(context)
-        yield
 
 
 class Check(NamedTuple):

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import (
-    Any,
-    Callable,
-)
+from typing import Any, Callable
 
 from mmoom.step.monitor import Monitor
 from mmoom.step.recipe import Outcome, Recipe

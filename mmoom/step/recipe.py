@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field, replace
 from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence
 
+import torch
 from torch import Tensor
 
 from mmoom.batch.base import Part
@@ -58,6 +59,9 @@ class Recipe:
 
     def within(self, context: Callable[[], ContextManager[Any]]) -> Recipe:
         return replace(self, contexts=(*self.contexts, context))
+
+    def without_gradients(self, parts: Sequence[Part]) -> Recipe:
+        return replace(self, parts=parts, until=Until.LOSS).within(torch.no_grad)
 
     def reweighted(self, factor: float) -> Recipe:
         return replace(self, parts=[replace(p, weight=p.weight * factor) for p in self.parts])

@@ -13,10 +13,11 @@ from mmoom.rollback.step_state import Rollback
 from mmoom.step.attempt import Attempt
 from mmoom.step.context import RunContext
 from mmoom.step.gradient_norm import GradientNorm
-from mmoom.step.monitor import Monitor, entered
+from mmoom.step.monitor import Monitor
 from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.work import Work
 from mmoom.utils.autograd import flush_failed_backward
+from mmoom.utils.patching import entered
 
 Watcher = Callable[['Transaction', Recipe], Optional[Monitor]]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping
 
 _ABSENT = object()
 
@@ -51,7 +51,17 @@ def patched_method(owner: Any, name: str, call: Callable[..., Any]) -> patched:
 
 
 @contextmanager
-def wrapped_forwards(modules: Mapping[str, Any], around: Callable[..., Any]) -> Iterator[None]:
+def entered(contexts: Iterable[ContextManager[Any]]) -> Iterator[None]:
+    """All of them, the first outermost."""
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
+def wrapped_forwards(
+    modules: Mapping[str, Any], around: Callable[..., Any]
+) -> ContextManager[None]:
     """Send each module's `forward` through `around(name, module, forward, args, kwargs)`.
 
     Forward hooks can't do this: on torch 1.13 they don't see keyword arguments.
@@ -63,10 +73,7 @@ def wrapped_forwards(modules: Mapping[str, Any], around: Callable[..., Any]) -> 
             lambda *args, **kwargs: around(name, module, forward, args, kwargs)
         )
 
-    with ExitStack() as stack:
-        for name, module in modules.items():
-            stack.enter_context(patched(module, 'forward', wrap(name, module)))
-        yield
+    return entered(patched(one, 'forward', wrap(name, one)) for name, one in modules.items())
 
 
 class Interception:

@@ -6,14 +6,13 @@ import functools
 import importlib
 import sys
 import weakref
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, ContextManager
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from mmoom.utils.patching import patched, patched_method
+from mmoom.utils.patching import entered, patched, patched_method
 
 
 @functools.lru_cache(maxsize=None)
@@ -46,14 +45,12 @@ def vetted_autocast(allow: Callable[[], bool]) -> ContextManager[None]:
     return patched(torch.autocast, '__enter__', checked_enter)
 
 
-@contextmanager
-def wrapped_foreach_steps(around: Callable[..., None]) -> Iterator[None]:
+def wrapped_foreach_steps(around: Callable[..., None]) -> ContextManager[None]:
     """Send the foreach form of each of torch's optimizers through `around(step, ...)`."""
-    with ExitStack() as stack:
-        for module, name in _foreach_steps():
-            step = functools.partial(around, getattr(module, name))
-            stack.enter_context(patched(module, name, step))
-        yield
+    return entered(
+        patched(module, name, functools.partial(around, getattr(module, name)))
+        for module, name in _foreach_steps()
+    )
 
 
 @functools.lru_cache(maxsize=None)

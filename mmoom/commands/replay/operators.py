@@ -5,14 +5,13 @@ from __future__ import annotations
 import sys
 import traceback
 from collections import Counter
-from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, ContextManager, NamedTuple, Sequence
 
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mmoom.utils.models import eager_modules
-from mmoom.utils.patching import wrapped_forwards
+from mmoom.utils.patching import entered, wrapped_forwards
 from mmoom.utils.tensors import floats_in, is_strided
 from mmoom.utils.torch_private import OperatorMode, is_view, storage_id, storage_of
 from mmoom.utils.trees import tensors_in
@@ -50,12 +49,8 @@ class Trace(OperatorMode):
         self._calls: Counter[object] = Counter()
         self._origins: dict[int, tuple[Operation, StorageWeakRef]] = {}
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(wrapped_forwards(eager_modules(self._model), self._call))
-            stack.enter_context(self)
-            yield
+    def recording(self) -> ContextManager[None]:
+        return entered([wrapped_forwards(eager_modules(self._model), self._call), self])
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
         # Fresh memory holds anything, and our own checks read bad values on purpose.

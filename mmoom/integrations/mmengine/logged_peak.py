@@ -16,9 +16,7 @@ def logging_true_peaks(runner: Runner) -> ContextManager[None]:
     take_peak_before_resets()  # it is another run's
 
     def get_true_log(*args: Any, **kwargs: Any) -> Any:
-        if not (earlier := take_peak_before_resets()):
-            return get_log(*args, **kwargs)
-        read = torch.cuda.max_memory_allocated
+        earlier, read = take_peak_before_resets(), torch.cuda.max_memory_allocated
 
         def true_peak(device: Any = None) -> int:
             return max(earlier, read(device))

@@ -7,19 +7,17 @@ takes more: values of different samples meet, or no single sample comes near a t
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, Callable, ContextManager, Sequence
 
-import torch
 from torch import nn
 
 from mmoom.batch.base import Part
 from mmoom.oom.rescues.data_flow import DataFlow
-from mmoom.step.recipe import Recipe, Status, Until
+from mmoom.step.recipe import Recipe, Status
 from mmoom.step.transaction import Transaction
 from mmoom.utils.models import eager_modules
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import entered, patched
 from mmoom.utils.torch_private import BatchNorm
 
 _MOST_ALONE = 32
@@ -32,15 +30,8 @@ def compares_samples(step: Transaction, recipe: Recipe, rows: Sequence[int]) -> 
     peers, rows = step.context.peers, list(rows[:_MOST_ALONE])
 
     def terms(samples: Sequence[int], watch: Callable[[], ContextManager[Any]] = ExitStack) -> Any:
-        @contextmanager
-        def context() -> Iterator[None]:
-            with _without_noise(step.context.model), watch():
-                yield
-
-        part = Part(samples, context=context)
-        outcome = step.attempt(
-            replace(recipe, parts=[part], until=Until.LOSS).within(torch.no_grad)
-        )
+        part = Part(samples, context=lambda: entered([_without_noise(step.context.model), watch()]))
+        outcome = step.attempt(recipe.without_gradients([part]))
         return {**outcome.terms, '': outcome.loss} if outcome.status is Status.HEALTHY else None
 
     while (together := terms(rows)) is None and len(rows) > 2:
@@ -84,10 +75,9 @@ def _adds_up(together: float, alone: Sequence[float]) -> bool:
     )
 
 
-@contextmanager
-def _without_noise(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in eager_modules(model).values():
-            if isinstance(module, BatchNorm) or type(module).__name__.startswith('Drop'):
-                stack.enter_context(patched(module, 'training', False))
-        yield
+def _without_noise(model: nn.Module) -> ContextManager[None]:
+    return entered(
+        patched(module, 'training', False)
+        for module in eager_modules(model).values()
+        if isinstance(module, BatchNorm) or type(module).__name__.startswith('Drop')
+    )

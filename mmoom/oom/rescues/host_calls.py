@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import suppress
 from itertools import chain
 from types import FrameType, FunctionType, MethodType
 from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
@@ -26,7 +26,7 @@ from mmoom.rollback.fingerprints import fingerprints
 from mmoom.rollback.forward_state import Attributes, RandomState
 from mmoom.rollback.objects import copy_with, is_a, reachable
 from mmoom.utils.autograd import locals_of
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import entered, patched
 from mmoom.utils.tensors import bytes_of
 from mmoom.utils.torch_private import OperatorMode, versions
 from mmoom.utils.trees import tensors_in
@@ -70,14 +70,9 @@ class HostCalls:
 
     def applied(self) -> ContextManager[None]:
         self.runs = []
-        return self._wrapped() if self._targets else nullcontext()
-
-    @contextmanager
-    def _wrapped(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for owner, name in self._targets:
-                stack.enter_context(patched(owner, name, self._wrap(getattr(owner, name))))
-            yield
+        return entered(
+            patched(owner, name, self._wrap(getattr(owner, name))) for owner, name in self._targets
+        )
 
     def _is_worth_moving(self, error: Exception, reading: Reading | None, frames: int) -> bool:
         if self.is_last_resort or not frames:
@@ -91,7 +86,7 @@ class HostCalls:
         def call(*args: Any, **kwargs: Any) -> Any:
             if self._is_inside:
                 return function(*args, **kwargs)
-            given = _tensors_of((args, kwargs))
+            given = [item for item in reachable([(args, kwargs)]) if isinstance(item, Tensor)]
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
                 return function(*args, **kwargs)
             with patched(self, '_is_inside', True):
@@ -145,10 +140,6 @@ class _OnlyHost(OperatorMode):
         if any(tensor.device != _HOST for tensor in tensors_in((args, kwargs))):
             raise RuntimeError('it uses tensors of its own on the device')
         return operator(*args, **kwargs)
-
-
-def _tensors_of(arguments: Any) -> list[Tensor]:
-    return [item for item in reachable([arguments]) if isinstance(item, Tensor)]
 
 
 def _frames_without_parameters(error: Exception) -> list[FrameType]:

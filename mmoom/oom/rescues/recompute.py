@@ -7,7 +7,7 @@ random numbers, and on torch 1.13 not notice an input that was changed in place.
 from __future__ import annotations
 
 import weakref
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, Callable, Iterator, Mapping
 
 import torch
@@ -19,7 +19,7 @@ from mmoom.oom.rescues.offload import Saved
 from mmoom.oom.rescues.output_check import OutputSummary
 from mmoom.rollback.forward_state import Attributes, RandomState
 from mmoom.utils.models import autocast_dtype, device_of
-from mmoom.utils.patching import patched, wrapped_forwards
+from mmoom.utils.patching import entered, patched, wrapped_forwards
 from mmoom.utils.tensors import is_small
 from mmoom.utils.torch_private import BUFFERS, BatchNorm, all_modules
 from mmoom.utils.trees import map_tensors, tensors_in
@@ -34,10 +34,6 @@ class UnfitBlock(Exception):
         self.only_chunked = only_chunked
 
 
-def _nothing() -> None:
-    return None
-
-
 class Recomputer:
     def __init__(self, model: nn.Module, save: Callable[[Tensor], Saved] = Saved) -> None:
         """`save` keeps a block's inputs, which may be offloaded."""
@@ -46,12 +42,12 @@ class Recomputer:
         self._separable: set[str] = set()
         self._frames: weakref.WeakSet[_Frame] = weakref.WeakSet()
         self._blocks: Mapping[str, int] = {}
-        self.read_state: Callable[[], Any] = _nothing
+        self.read_state: Callable[[], Any] = tuple
         self.second_runs: list[tuple[str, Tensor]] = []  # each block, and whether it differed
 
     @contextmanager
     def applied(
-        self, blocks: Mapping[str, int], read_state: Callable[[], Any] = _nothing
+        self, blocks: Mapping[str, int], read_state: Callable[[], Any] = tuple
     ) -> Iterator[None]:
         """Keep this entered until backward is over. No second run may change `read_state()`."""
         self._blocks, self.read_state = blocks, read_state
@@ -61,7 +57,7 @@ class Recomputer:
                 yield
         finally:
             self.second_runs.clear()
-            self.read_state = _nothing
+            self.read_state = tuple
             for frame in self._frames:  # those of a graph that failed, or that user code keeps
                 frame.release()
 
@@ -163,9 +159,7 @@ class _Frame:
         )
         try:
             state = self._owner.read_state()
-            with ExitStack() as stack:
-                for context in (*self._surroundings, hooks):
-                    stack.enter_context(context)
+            with entered([*self._surroundings, hooks]):
                 output = OutputSummary(self._forward(*args, **kwargs), self._owner.device)
             if self.first_output is None:
                 raise RuntimeError('it runs backward inside its own forward')

@@ -7,7 +7,7 @@ import math
 import statistics
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Iterator, Sequence
+from typing import Iterator
 
 import torch
 
@@ -15,12 +15,7 @@ from mmoom.batch.base import Part
 from mmoom.oom.monitor import needs_another_plan
 from mmoom.oom.plan_cache import pixels_of
 from mmoom.oom.profile import Call, Profiler
-from mmoom.oom.rescues.loss_weights import (
-    Factors,
-    Normalisers,
-    growth,
-    weight_for,
-)
+from mmoom.oom.rescues.loss_weights import Factors, Normalisers, growth, weight_for
 from mmoom.step.context import RunContext
 from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
@@ -83,7 +78,7 @@ class Measurer:
                 replace(part, context=functools.partial(normalisers.recorded, its_factors))
                 for part, its_factors in zip(parts, factors)
             ]
-            outcome = step.attempt(_without_gradients(recipe, counting))
+            outcome = step.attempt(recipe.without_gradients(counting))
             if needs_another_plan(outcome):
                 return outcome
             parts = [
@@ -111,7 +106,7 @@ class Measurer:
         losses: list[float] = []
         answer = None
         for samples in (some + some, some, others, some + others):
-            outcome = step.attempt(_without_gradients(recipe, [Part(samples)]))
+            outcome = step.attempt(recipe.without_gradients([Part(samples)]))
             if needs_another_plan(outcome):
                 return outcome
             losses.append(outcome.loss or 0.0)
@@ -164,10 +159,6 @@ class Measurer:
     def _agreed(self, answer: float | None) -> float | None:
         known = [one for one in self._context.peers.gather(answer) if one is not None]
         return statistics.median_low(known) if known else None
-
-
-def _without_gradients(recipe: Recipe, parts: Sequence[Part]) -> Recipe:
-    return replace(recipe, parts=parts, until=Until.LOSS).within(torch.no_grad)
 
 
 def _lightest(step: Transaction) -> list[int]:
