@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from mmoom.diagnose.allocator import Reading
 from mmoom.diagnose.findings import Finding
 from mmoom.diagnose.remedies import (
@@ -55,25 +53,14 @@ def _memory_limit(reading: Reading) -> Finding:
     return Finding('process-cap', reason, ('Raise or remove memory_limit.', SMALLER_STEP), True)
 
 
-@dataclass
 class _Device:
-    reading: Reading
-    request: int
-    total: int
-    allocated: int
-
-    @property
-    def reserved(self) -> int:
-        return max(self.allocated, self.reading.reserved or 0)
-
-    @property
-    def own(self) -> int | None:
-        """In a container, this process is listed under the host's pid like any other."""
-        if self.reading.own is not None:
-            return self.reading.own
+    def __init__(self, reading: Reading, request: int, total: int, allocated: int) -> None:
+        self.reading, self.request, self.total, self.allocated = reading, request, total, allocated
+        self.reserved = max(allocated, reading.reserved or 0)
+        # In a container, this process is listed under the host's pid like any other.
         # The margin is for numbers that were rounded to two decimals.
-        large_enough = [use for _, use in self.reading.processes if use >= 0.99 * self.reserved]
-        return min(large_enough, default=None)
+        large_enough = [use for _, use in reading.processes if use >= 0.99 * self.reserved]
+        self.own = min(large_enough, default=None) if reading.own is None else reading.own
 
     def findings(self) -> list[Finding]:
         cap, free = self._cap(), self.reading.free

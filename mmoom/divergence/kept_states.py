@@ -58,12 +58,8 @@ class KeptState:
         if self._new_scaler:
             context.scaler.load_state_dict(self._new_scaler)
 
-    @torch.no_grad()
     def load_parameters(self) -> None:
-        _write(
-            {parameter: parameter for parameter in self._context.model.parameters()},
-            self._weights[0],
-        )
+        write_parameters(self._context.model, self._weights[0])
 
     @torch.no_grad()
     def adopt(self, keys: Collection[Any]) -> None:
@@ -129,16 +125,13 @@ class KeptStates:
         return on_every_rank(self._context, 'keep a state to rewind to', take, has_room)
 
 
-class Parameters:
-    """A copy of the present parameters, while a batch is tried with others."""
+def copy_parameters(model: nn.Module) -> dict[Key, _Copy]:
+    return _copied({one: one for one in model.parameters()})
 
-    def __init__(self, model: nn.Module) -> None:
-        self._parameters: dict[Key, Tensor] = {one: one for one in model.parameters()}
-        self._copies = _copied(self._parameters)
 
-    @torch.no_grad()
-    def restore(self) -> None:
-        _write(self._parameters, self._copies)
+@torch.no_grad()
+def write_parameters(model: nn.Module, copies: Mapping[Key, _Copy]) -> None:
+    _write({one: one for one in model.parameters()}, copies)
 
 
 def on_every_rank(

@@ -46,10 +46,6 @@ def describe_spikes(spikes: Sequence[Spike]) -> str:
     return ', and '.join(map(_describe, spikes))
 
 
-def describe_harm(before: float, after: float) -> str:
-    return f"In a trial, its update raised this batch's loss from {before:.3g} to {after:.3g}."
-
-
 def _describe(spike: Spike) -> str:
     times = f'{float(f"{spike.ratio:.2g}"):,.0f}' if spike.ratio < 1e9 else f'{spike.ratio:.1e}'
     if spike.measure == 'variance':

@@ -9,11 +9,11 @@ from typing import Any
 
 from mmoom.batch.samples import Sample
 from mmoom.divergence.history import FEWEST, History, Spike
-from mmoom.divergence.messages import RankReport, SpikeReport, describe_harm
+from mmoom.divergence.messages import RankReport, SpikeReport
 from mmoom.divergence.monitor import MEASURES
 from mmoom.divergence.rewinds import Divergence, Logs, Rewinds
 from mmoom.divergence.suspects import mark_bright
-from mmoom.divergence.trials import Harm, Trials
+from mmoom.divergence.trials import Trials
 from mmoom.divergence.watch import SpikeWatch
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Monitor
@@ -156,7 +156,7 @@ class DivergencePolicy(SpikeWatch):
         harm = None
         if not is_flawed:
             self._rewinds.look_for_edits()
-            harm = trials.harm_of_update(self._rewinds.state_before(self._journal.iteration))
+            harm = trials.harm_of_update(self._rewinds.kept.before(self._journal.iteration))
             self._rewinds.edits.note_restored()
             if harm is None:
                 self._accept(step, spikes, samples)
@@ -187,8 +187,8 @@ class DivergencePolicy(SpikeWatch):
             )
         self._rewinds.before_training_on_a_spike(history)
 
-    def _skip(self, step: Transaction, report: SpikeReport, harm: Harm | None) -> None:
-        account = report.account(describe_harm(*harm) if harm else '')
+    def _skip(self, step: Transaction, report: SpikeReport, harm: str | None) -> None:
+        account = report.account(harm or '')
         self._skip_limit.add(lost=True)
         if excess := self._skip_limit.excess():
             message = (
@@ -215,7 +215,7 @@ class DivergencePolicy(SpikeWatch):
 
     def _are_weights_at_fault(self, trials: Trials) -> bool:
         """They are, if earlier ones have no trouble with this batch."""
-        if (state := self._rewinds.state_before(self._trouble[0])) is None:
+        if (state := self._rewinds.kept.before(self._trouble[0])) is None:
             return False
         earlier = History.from_state(state.history)
         history = earlier if earlier.is_settled else self._history

@@ -55,7 +55,7 @@ class Rewinds:
         self.edits = Edits(context)
         self._context, self._journal, self._peers = context, context.journal, context.peers
         self._given_scale, self._logs = lr_scale, logs
-        self._kept = KeptStates(context)
+        self.kept = KeptStates(context)
         self._rise: SlowRise | None = None
         self._probation: Probation | None = None
         self._accepted_level = -math.inf
@@ -87,7 +87,7 @@ class Rewinds:
             if divergence := self._ruin_after_spike(self._probation, trials):
                 return divergence
             is_calm &= self._probation is None
-        at, waited = self._journal.iteration, self._kept.intervals_waited()
+        at, waited = self._journal.iteration, self.kept.intervals_waited()
         is_due = waited and is_calm and not self._context.window_has_gradients
         if not is_due and at % FEWEST:
             return None
@@ -101,15 +101,15 @@ class Rewinds:
         elif not at % FEWEST and (since := self._lasting_rise(level, trials)) is not None:
             return Divergence(f'the loss rose from {usual:.3g} to {level:.3g}', since)
         if is_due and not self._rise and (not is_high or waited >= _MOST_INTERVALS_WAITED):
-            self._kept.keep(history)
+            self.kept.keep(history)
         return None
 
     def before_training_on_a_spike(self, history: History) -> None:
         if self._probation is None:
-            self._probation = Probation(self._journal.iteration, self._kept.spare(history))
+            self._probation = Probation(self._journal.iteration, self.kept.spare(history))
 
     def after_commit(self, history: History, has_updated: bool) -> None:
-        for state in self._kept.states:  # the first was taken before any loss was known
+        for state in self.kept.states:  # the first was taken before any loss was known
             if state.level == math.inf:
                 state.level = history.level
         if has_updated:
@@ -122,9 +122,6 @@ class Rewinds:
         with self._journal.optional(_WATCHING):
             with_second_try(lambda: run_checks(list(filter(None, [self.edits.check()]))))
             self._adopt_edits(has_updated=False)
-
-    def state_before(self, iteration: int) -> KeptState | None:
-        return self._kept.before(iteration)
 
     def non_finite_weights(self) -> str | None:
         """A cause, unless the user's own code has made them so."""
@@ -141,12 +138,12 @@ class Rewinds:
     def rewind(self, divergence: Divergence) -> History:
         """Returns the history as it was then."""
         context, at, (cause, since, spare) = self._context, self._journal.iteration, divergence
-        state = spare or self._kept.before(since)
+        state = spare or self.kept.before(since)
         is_again = not spare and self.last_rewind is not None and at - self.last_rewind < _SOON
         is_hopeless = state is None or (is_again and self.halvings == _MOST_HALVINGS)
         context.give_up_step(is_last=is_hopeless)
         if state is not None:
-            self._kept.go_back_to(state)
+            self.kept.go_back_to(state)
             self._accepted_level, self._rise, self._probation = -math.inf, None, None
             context.drop_gradients()
             with self._journal.optional(_WATCHING):
@@ -182,12 +179,12 @@ class Rewinds:
     def _adopt_edits(self, has_updated: bool) -> None:
         if keys := self.edits.to_keep(has_updated):
             spare = self._probation.state if self._probation else None
-            for state in filter(None, [*self._kept.states, spare]):
+            for state in filter(None, [*self.kept.states, spare]):
                 state.adopt(keys)
 
     def _ruin_after_spike(self, probation: Probation, trials: Trials) -> Divergence | None:
         self.look_for_edits()
-        state = probation.state_to_go_back_to(trials, self._kept.before(probation.since))
+        state = probation.state_to_go_back_to(trials, self.kept.before(probation.since))
         self._probation = None if probation.is_over else probation
         if state is None:
             return None
@@ -197,7 +194,7 @@ class Rewinds:
     def _lasting_rise(self, level: float, trials: Trials) -> int | None:
         """The iteration before it, if the weights are shown to be at fault."""
         rise = self._rise or SlowRise(self._journal.iteration - FEWEST)
-        if (state := self._kept.before(rise.since)) is None:
+        if (state := self.kept.before(rise.since)) is None:
             return None
         self.look_for_edits()
         present, earlier = trials.loss(), trials.loss_with(state)
@@ -212,5 +209,5 @@ class Rewinds:
         return rise.since if rise.is_lasting(losses) else None
 
     def _usual_level(self) -> float:
-        levels = [state.level for state in self._kept.states]
+        levels = [state.level for state in self.kept.states]
         return max(min(levels, default=math.inf), self._accepted_level)

@@ -9,13 +9,13 @@ import statistics
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Callable, ContextManager, Iterator, NamedTuple
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 from torch import Tensor
 
 from mmoom.divergence.history import exceeds
-from mmoom.divergence.kept_states import KeptState, Parameters, on_every_rank
+from mmoom.divergence.kept_states import KeptState, copy_parameters, on_every_rank, write_parameters
 from mmoom.memory.host_copies import copy_to_host
 from mmoom.memory.host_limits import share_of_free_memory
 from mmoom.nonfinite.checks import non_finite_weights
@@ -32,11 +32,6 @@ from mmoom.utils.tensors import bytes_of, is_strided, write_into
 HARM = 10
 # Not zeros, by which a normalisation would divide.
 _BLANK_SCALE = 1e-4
-
-
-class Harm(NamedTuple):
-    before: float
-    after: float
 
 
 class Trials:
@@ -73,8 +68,8 @@ class Trials:
             recipe = replace(self._recipe, until=Until.BACKWARD)
             return self._inner(recipe).status if is_ready else None
 
-    def harm_of_update(self, earlier: KeptState | None) -> Harm | None:
-        """Make the step's update. Is the same batch's loss then far higher than before?"""
+    def harm_of_update(self, earlier: KeptState | None) -> str | None:
+        """Make the step's update. If the same batch's loss is then far higher than before, say so."""
         gradients: dict[Tensor, Tensor] = {}
         recipe = replace(self._recipe, until=Until.BACKWARD)
         outcome = self._inner(recipe.within(functools.partial(self._copying, gradients)))
@@ -88,7 +83,8 @@ class Trials:
         # `max` passes over a blank loss that is NaN.
         is_harm = exceeds(after, before, HARM)
         is_harm = is_harm and exceeds(after, max(before, self.blank_loss(earlier)), HARM)
-        return Harm(before, after) if is_harm else None
+        harm = f"In a trial, its update raised this batch's loss from {before:.3g} to {after:.3g}."
+        return harm if is_harm else None
 
     def _mean(self, loss: float) -> float:
         return statistics.fmean(self._peers.gather(loss))
@@ -135,7 +131,7 @@ class Trials:
 
     @contextmanager
     def _other_weights(self, load: Callable[[], None]) -> Iterator[bool]:
-        take = functools.partial(Parameters, self._context.model)
+        take = functools.partial(copy_parameters, self._context.model)
         present = on_every_rank(self._context, 'try a batch with other weights', take)
         if present is None:
             yield False
@@ -145,7 +141,7 @@ class Trials:
             self._step.start_anew()
             yield True
         finally:
-            present.restore()
+            write_parameters(self._context.model, present)
             self._step.start_anew()
 
     @torch.no_grad()

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
-from mmoom.nonfinite.bce import BCEShield
 from mmoom.nonfinite.exceptions import is_suspect
 from mmoom.nonfinite.messages import TOO_LARGE
 from mmoom.step.context import RunContext
@@ -32,7 +31,7 @@ from mmoom.utils.tensors import (
     summed,
     total_norm,
 )
-from mmoom.utils.torch_patches import vetted_autocast
+from mmoom.utils.torch_patches import vetted_autocast, wrapped_bce
 from mmoom.utils.torch_private import BatchNorm, buffer_named
 from mmoom.utils.trees import tensors_in
 
@@ -54,7 +53,7 @@ class NonFiniteMonitor(Monitor):
     buffers: BufferCheck
     full_precision: bool = False
     clues: Clues = field(default_factory=Clues)
-    shield: BCEShield = field(default_factory=BCEShield)
+    _bce_sums: list[Tensor] = field(default_factory=list)
 
     @contextmanager
     def around_passes(self) -> Iterator[None]:
@@ -68,7 +67,7 @@ class NonFiniteMonitor(Monitor):
             precision = torch.autocast(self.context.device.type, enabled=False)
         elif autocast_dtype(self.context.device) is not None:
             self.clues.used_autocast = True
-        with self.shield.applied(), precision, vetted_autocast(allow_autocast):
+        with wrapped_bce(self._safe_bce), precision, vetted_autocast(allow_autocast):
             yield
 
     def after_forward(self, losses: Sequence[Loss]) -> Check:
@@ -77,7 +76,7 @@ class NonFiniteMonitor(Monitor):
                 return None
             return Fault(Status.NON_FINITE, 'loss', _non_finite_terms(losses))
 
-        checked = [*(loss.total for loss in losses), *self.shield.argument_sums]
+        checked = [*(loss.total for loss in losses), *self._bce_sums]
         return Check([summed(values, self.context.device) for values in checked], judge)
 
     def after_backward(self) -> Check:
@@ -105,6 +104,16 @@ class NonFiniteMonitor(Monitor):
                 self.clues.suspect = error
                 return Fault(Status.NON_FINITE)
         return None
+
+    def _safe_bce(self, kernel: Any, input: Tensor, target: Tensor, *args: Any, **kw: Any) -> Any:
+        """On CUDA a NaN here is a device-side assert, after which the process can't use the GPU.
+
+        So non-finite arguments are replaced, with no host sync. Their sum shows that they were.
+        """
+        if type(input) is not Tensor or not target.is_floating_point():  # as when compiling
+            return kernel(input, target, *args, **kw)
+        self._bce_sums.append((input.detach() + target.detach()).sum(dtype=torch.float32))
+        return kernel(input.nan_to_num(0.5, 1, 0), target.nan_to_num(0.5, 1, 0), *args, **kw)
 
 
 class BufferCheck:

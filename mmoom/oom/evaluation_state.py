@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Iterable
+from typing import Any, Sequence
 
 import numpy as np
 from torch import Tensor, nn
@@ -20,9 +20,11 @@ _MOST_ARRAY_BYTES = 2**25
 
 
 class KeptState:
-    """Copies the attributes of `owners`, and the tops of the containers in `shallow`."""
+    """Copies all of `roots`, the attributes of `owners`, and the tops of `shallow` containers."""
 
-    def __init__(self, owners: list[Any], roots: list[Any], shallow: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, roots: list[Any], owners: Sequence[Any] = (), shallow: Sequence[Any] = ()
+    ) -> None:
         self._roots = roots
         self._tops = {id(one): one for one in (*map(vars, owners), *shallow)}
         kinds = {kind for owner in set(map(type, owners)) for kind in owner.__mro__}
@@ -55,7 +57,7 @@ class KeptState:
 def model_state(model: nn.Module) -> KeptState:
     """As a tracker's, from frame to frame. torch's own layers keep none in evaluation."""
     modules = _with_state(model)
-    return KeptState(modules, _values_of(modules), _tables_of(modules))
+    return KeptState(_values_of(modules), modules, _tables_of(modules))
 
 
 def metric_state(metric: Any) -> KeptState:
@@ -67,12 +69,7 @@ def metric_state(metric: Any) -> KeptState:
     roots += vars(metric).values()
     held = [one for one in (metric, *vars(metric).values()) if is_a(one, nn.Module)]
     modules = [module for one in held for module in _with_state(one) if module is not metric]
-    return KeptState([metric, *modules], roots + _values_of(modules), shallow + _tables_of(modules))
-
-
-def input_state(*inputs: Any) -> KeptState:
-    """A metric may change its batch in place."""
-    return KeptState([], list(inputs))
+    return KeptState(roots + _values_of(modules), [metric, *modules], shallow + _tables_of(modules))
 
 
 def numbers_in(outputs: Any) -> np.ndarray:

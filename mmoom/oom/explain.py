@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from typing import NamedTuple
+from dataclasses import replace
 
 from torch import nn
 from torch.optim import Optimizer
@@ -22,23 +22,6 @@ from mmoom.utils.tensors import bytes_of
 from mmoom.utils.units import format_bytes as size
 
 _NO_USE = "A smaller batch won't help."
-
-
-class Holdings(NamedTuple):
-    """Bytes that don't depend on the batch."""
-
-    weights: int
-    gradients: int
-    optimizer_state: int
-
-
-def count_holdings(model: nn.Module, optimizer: Optimizer | None) -> Holdings:
-    parameters = list(model.parameters())
-    return Holdings(
-        weights=bytes_of([*parameters, *model.buffers()]),
-        gradients=bytes_of([parameter.grad for parameter in parameters]),
-        optimizer_state=0 if optimizer is None else bytes_of(optimizer.state),
-    )
 
 
 def explain_out_of_memory(
@@ -82,20 +65,21 @@ def _judge_fullest(gpus: list[Gpu]) -> list[Finding]:
     )
     found = [item for item in judge(reading) if item.cause]
     if found and found[0].cause == 'other-process':
-        first = found[0]
-        reason = f'GPU {gpu.number} is full. {first.reason} {_NO_USE}'
-        return [Finding(first.cause, reason, first.advice, first.certain)]
+        return [replace(found[0], reason=f'GPU {gpu.number} is full. {found[0].reason} {_NO_USE}')]
     return found
 
 
 def _describe_model(
     model: nn.Module, optimizer: Optimizer | None, activations: dict[str, int], failure: Failure
 ) -> list[str]:
-    held = count_holdings(model, optimizer)
-    fixed = sum(held)
+    parameters = list(model.parameters())
+    weights = bytes_of([*parameters, *model.buffers()])
+    gradients = bytes_of([parameter.grad for parameter in parameters])
+    state = 0 if optimizer is None else bytes_of(optimizer.state)
+    fixed = weights + gradients + state
     line = (
-        f'Weights take {size(held.weights)}, gradients {size(held.gradients)} and optimizer '
-        f'state {size(held.optimizer_state)}.'
+        f'Weights take {size(weights)}, gradients {size(gradients)} and optimizer state '
+        f'{size(state)}.'
     )
     limits = [
         limit

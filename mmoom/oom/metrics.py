@@ -12,7 +12,7 @@ from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
 from mmoom.oom.evaluation import Evaluator
-from mmoom.oom.evaluation_state import input_state, metric_state
+from mmoom.oom.evaluation_state import KeptState, metric_state
 from mmoom.rollback.objects import copy_with
 
 
@@ -28,7 +28,8 @@ class MetricGuard:
         journal = self.journal
         states = None
         with journal.optional("copy a metric's counts"):
-            states = with_second_try(lambda: [metric_state(metric), input_state(args, kwargs)])
+            # A metric may change its batch in place.
+            states = with_second_try(lambda: [metric_state(metric), KeptState([args, kwargs])])
         try:
             return process(*args, **kwargs)
         except Exception as error:

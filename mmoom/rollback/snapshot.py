@@ -27,7 +27,7 @@ from mmoom.utils.tensors import is_small
 _MOST_OBJECTS = 2**15
 
 
-class Snapshot:
+class Snapshot(TensorCopies):
     """Takes objects as `reachable` lists them.
 
     Copying images or weights at every step would be slow, so large values are copied on request.
@@ -35,40 +35,31 @@ class Snapshot:
     """
 
     def __init__(self, objects: Iterable[Any], with_large: bool, on_host: bool = False) -> None:
-        self.large: list[Any] = []
         self.generators: list[tuple[Any, Any]] = []
         self.others: list[Any] = []
         self._containers: list[tuple[Any, list[Any]]] = []
-        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._slots: list[tuple[Any, dict[Any, Any]]] = []
-        tensors = []
+        tensors, arrays = [], []
         for item in objects:
             if is_a(item, CONTAINERS):
                 self._containers.append((item, _contents_of(item)))
             elif is_a(item, Tensor):
                 tensors.append(item)
             elif is_a(item, np.ndarray):
-                self._add_array(item, with_large)
+                arrays.append(item)
             elif is_a(item, GENERATORS):
                 self.generators.append((item, generator_state(item)))
             else:
                 self.others.append(item)
                 self._slots.append((item, slots_of(item)))
-        self._copies = TensorCopies(tensors, with_large, on_host)
-        self.large += self._copies.large
+        super().__init__(tensors, with_large, on_host)
+        arrays = list(filter(can_change, arrays))
+        self.large += [array for array in arrays if not is_small(array)]
+        self._arrays = [(array, array.copy()) for array in arrays if with_large or is_small(array)]
 
     @classmethod
     def of(cls, root: Any, with_large: bool) -> Snapshot:
         return cls(reachable([root], most=_MOST_OBJECTS), with_large)
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return self._copies.tensors
-
-    @property
-    def is_lost(self) -> bool:
-        """A tensor that wasn't copied has been changed in place."""
-        return self._copies.is_lost
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -81,17 +72,9 @@ class Snapshot:
         for array, before in self._arrays:
             if array.tobytes() != before.tobytes():
                 array[...] = before
-        self._copies.restore()
+        super().restore()
         for generator, state in self.generators:
             set_generator_state(generator, state)
-
-    def _add_array(self, array: np.ndarray, with_large: bool) -> None:
-        if not can_change(array):
-            return
-        if not (small := is_small(array)):
-            self.large.append(array)
-        if small or with_large:
-            self._arrays.append((array, array.copy()))
 
 
 @functools.lru_cache(maxsize=4096)

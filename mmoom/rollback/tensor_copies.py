@@ -27,7 +27,7 @@ class TensorCopies:
     @torch.no_grad()
     def __init__(self, tensors: Sequence[Tensor], with_large: bool, on_host: bool) -> None:
         self.tensors = list(tensors)
-        self.large: list[Tensor] = []
+        self.large: list[Any] = []
         self._copies: list[_Copy] = []
         self._uncopied: list[Tensor] = []
         joinable = []

@@ -2,55 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Mapping
 
 from mmoom.commands.fit.schedule import rescaled_schedule
 
 
-@dataclass(frozen=True)
 class BatchAndLR:
-    config: Mapping[str, Any]
-    gpus: int = 1
+    """per_update: the samples of one optimizer update, on one GPU.
+    follows_gradient_scale: true for SGD. Adam and similar optimizers don't depend on that scale.
+    """
 
-    def __post_init__(self) -> None:
+    def __init__(self, config: Mapping[str, Any], gpus: int = 1) -> None:
         for key in ('model', 'train_dataloader', 'train_cfg', 'optim_wrapper'):
-            if not isinstance(self.config.get(key), dict):
+            if not isinstance(config.get(key), dict):
                 raise ValueError(f'the config has no {key}, so there is no training to measure.')
-        if self.config.get('strategy'):
+        if config.get('strategy'):
             raise ValueError("the config has a strategy, and only mmengine's Runner is measured.")
-        for name, value in (('batch_size', self.batch), ('accumulative_counts', self.accumulation)):
+        self.config, self.gpus = config, gpus
+        self.batch: int = config['train_dataloader'].get('batch_size', 1)
+        accumulation = config['optim_wrapper'].get('accumulative_counts', 1)
+        for name, value in (('batch_size', self.batch), ('accumulative_counts', accumulation)):
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f'{name} must be a whole number above 0, not {value!r}.')
-        if not isinstance(self._optimizer.get('lr'), (int, float)):
+        self.per_update: int = self.batch * accumulation
+
+        self._optimizer = optimizer = config['optim_wrapper'].get('optimizer')
+        if not isinstance(optimizer, Mapping) or not isinstance(optimizer.get('lr'), (int, float)):
             raise ValueError('the config must give optim_wrapper.optimizer.lr as a number.')
-
-    @property
-    def batch(self) -> int:
-        return self.config['train_dataloader'].get('batch_size', 1)
-
-    @property
-    def accumulation(self) -> int:
-        return self.config['optim_wrapper'].get('accumulative_counts', 1)
-
-    @property
-    def per_update(self) -> int:
-        """Samples per optimizer update, on one GPU."""
-        return self.batch * self.accumulation
-
-    @property
-    def tuned_for(self) -> int | None:
-        return (self.config.get('auto_scale_lr') or {}).get('base_batch_size')
-
-    @property
-    def scales_itself(self) -> bool:
-        return bool(self.tuned_for and self.config['auto_scale_lr'].get('enable'))
-
-    @property
-    def follows_gradient_scale(self) -> bool:
-        """True for SGD. Adam and similar optimizers don't depend on the gradient's scale."""
-        kind = self._optimizer.get('type', '')
-        return 'SGD' in getattr(kind, '__name__', kind)
+        kind = optimizer.get('type', '')
+        self.follows_gradient_scale = 'SGD' in getattr(kind, '__name__', kind)
+        scaling = config.get('auto_scale_lr') or {}
+        self.tuned_for: int | None = scaling.get('base_batch_size')
+        self.scales_itself = bool(self.tuned_for and scaling.get('enable'))
 
     def largest_divisor(self, most: int) -> int:
         return max(n for n in range(1, min(most, self.per_update) + 1) if not self.per_update % n)
@@ -79,8 +62,3 @@ class BatchAndLR:
             for key in {'max_norm', 'clip_value'} & set(clipping):
                 options[f'optim_wrapper.clip_grad.{key}'] = clipping[key] * growth
         return {**options, **rescaled_schedule(self.config, self.batch / batch, factor / growth)}
-
-    @property
-    def _optimizer(self) -> Mapping[str, Any]:
-        optimizer = self.config['optim_wrapper'].get('optimizer')
-        return optimizer if isinstance(optimizer, Mapping) else {}

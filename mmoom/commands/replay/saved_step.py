@@ -6,7 +6,6 @@ import logging
 import pdb
 import traceback
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any, Callable, ContextManager, Sequence
 
 from mmengine.runner import Runner
@@ -31,7 +30,7 @@ from mmoom.step.recipe import Fault, Outcome, Recipe, Status, Until
 from mmoom.step.transaction import Transaction
 
 
-class SavedStep:
+class SavedStep(Monitor):
     """`place` is where the last run raised an error, and `spikes` are those that it had."""
 
     def __init__(self, runner: Runner, header: dict[str, Any], contents: dict[str, Any]) -> None:
@@ -49,7 +48,7 @@ class SavedStep:
         batch = MMBatch(contents['batch'], contents['metainfo'])
         work = TrainStep(model, model, model.train_step, wrapper, batch, helpers_of(model))
         self._step = Transaction(
-            context, work, [self._non_finite, self._spike_monitor, self._errors]
+            context, work, [self._non_finite, self._spike_monitor, lambda *_: self]
         )
         self.samples = self._step.samples()
         if header['fault']['kind'] == 'spike':
@@ -78,21 +77,10 @@ class SavedStep:
         self._last_spikes = SpikeMonitor(self._history, step, MEASURES)
         return self._last_spikes
 
-    def _errors(self, step: Transaction, recipe: Recipe) -> Monitor:
-        return _ErrorMonitor(self._note_error)
-
-    def _note_error(self, error: Exception) -> None:
+    def on_error(self, error: Exception) -> Fault | None:
         line = traceback.extract_tb(error.__traceback__)[-1]
         part = describe_place(error, self.context.model, with_remedy=False)
         self.place = f'{f"in {part}, " * bool(part)}at {line.filename}:{line.lineno}'
         if self._debugs_errors:
             pdb.post_mortem(error.__traceback__)
-
-
-@dataclass
-class _ErrorMonitor(Monitor):
-    note: Callable[[Exception], None]
-
-    def on_error(self, error: Exception) -> Fault | None:
-        self.note(error)
         return Fault(Status.OUT_OF_MEMORY) if is_out_of_memory(error) else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Callable, List
 
@@ -29,29 +28,23 @@ class Rank(IntEnum):
     SYMPTOM = 10
 
 
-@dataclass(frozen=True, eq=False)
 class Signature:
     """`read` fits the finding to the text around a match. `hook` writes such a message."""
 
-    rank: Rank
-    finding: Finding
-    patterns: tuple[Pattern, ...]
-    read: Reader | None = None
-    hook: str | None = None
+    def __init__(
+        self,
+        rank: Rank,
+        cause: Cause | None,
+        reason: str,
+        advice: tuple[str, ...],
+        *wordings: str | Pattern,
+        certain: bool = False,
+        read: Reader | None = None,
+        hook: str | None = None,
+    ) -> None:
+        self.rank, self.read, self.hook = rank, read, hook
+        self.finding = Finding(cause, reason, advice, certain)
+        self.patterns = tuple(phrase(item) if isinstance(item, str) else item for item in wordings)
 
     def findings(self, site: Site) -> list[Finding]:
         return self.read(self.finding, site) if self.read else [self.finding]
-
-
-def signature(
-    rank: Rank,
-    cause: Cause | None,
-    reason: str,
-    advice: tuple[str, ...],
-    *wordings: str | Pattern,
-    certain: bool = False,
-    read: Reader | None = None,
-    hook: str | None = None,
-) -> Signature:
-    patterns = (phrase(item) if isinstance(item, str) else item for item in wordings)
-    return Signature(rank, Finding(cause, reason, advice, certain), tuple(patterns), read, hook)

@@ -8,12 +8,12 @@ from mmoom.diagnose.remedies import (
     FIND_BAD_SAMPLES,
     FIND_THE_KERNEL,
 )
-from mmoom.diagnose.signatures.base import Rank, signature
+from mmoom.diagnose.signatures.base import Rank, Signature
 
 _LEAVE_IT_OUT = 'Add NaNSkipHook: it names such a sample, and trains on without it.'
 
 SIGNATURES = (
-    signature(
+    Signature(
         Rank.KERNEL_ASSERTION,
         'not-memory',
         'Binary cross-entropy got a target outside 0 to 1.',
@@ -24,7 +24,7 @@ SIGNATURES = (
         'Assertion target_val',
         'all elements of target should be between 0 and 1',
     ),
-    signature(
+    Signature(
         Rank.KERNEL_ASSERTION,
         'not-memory',
         'A kernel got an index or label that is out of range. Any CUDA or memory error after '
@@ -37,7 +37,7 @@ SIGNATURES = (
         'Assertion indexValue',
         certain=True,
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'not-memory',
         'A label or an index is out of range.',
@@ -48,7 +48,7 @@ SIGNATURES = (
         'index out of range in self',
         certain=True,
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'not-memory',
         'An image is missing or damaged.',
@@ -69,7 +69,7 @@ SIGNATURES = (
             for kind in ('jpg', 'jpeg', 'png', 'tif', 'bmp')
         ),
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'not-memory',
         'A box has no width or no height.',
@@ -77,7 +77,7 @@ SIGNATURES = (
         'All bounding boxes should have positive height and width',
         certain=True,
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'not-memory',
         'The dataset has no usable sample, as when every annotation was filtered out.',
@@ -86,7 +86,7 @@ SIGNATURES = (
         'Cannot find valid image after',
         'num_samples should be a positive integer value, but got num_samples=0',
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'not-memory',
         'BatchNorm got a batch of one sample, most often the last batch of an epoch.',
@@ -94,7 +94,7 @@ SIGNATURES = (
         'Expected more than 1 value per channel when training',
         certain=True,
     ),
-    signature(
+    Signature(
         Rank.SYMPTOM,
         'not-memory',
         'The model predicted no object in the whole evaluation.',

@@ -8,7 +8,7 @@ from dataclasses import replace
 from mmoom.diagnose.findings import Finding
 from mmoom.diagnose.places import at_place, judge_bare_error, last_activity, place_of
 from mmoom.diagnose.remedies import FIND_THE_KERNEL, SHRINK_THE_TENSOR, USE_LESS, USE_LESS_RAM
-from mmoom.diagnose.signatures.base import Rank, signature
+from mmoom.diagnose.signatures.base import Rank, Signature
 from mmoom.diagnose.text import Pattern, Site, loose, squeeze
 from mmoom.utils.units import format_bytes, parse_bytes
 
@@ -39,7 +39,7 @@ def _refused_by_the_host(finding: Finding, site: Site) -> list[Finding]:
     return _placed(finding, site)
 
 
-HOST_ALLOCATION = signature(
+HOST_ALLOCATION = Signature(
     Rank.SPECIFIC,
     'host-memory',
     'The host refused to allocate memory.',
@@ -60,7 +60,7 @@ HOST_ALLOCATION = signature(
     read=_refused_by_the_host,
     certain=True,
 )
-BARE_CUDA = signature(
+BARE_CUDA = Signature(
     Rank.BARE_CUDA,
     'other-process',
     'CUDA itself found no room.',
@@ -81,7 +81,7 @@ BARE_CUDA = signature(
 SIGNATURES = (
     HOST_ALLOCATION,
     BARE_CUDA,
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'shared-memory',
         "The shared memory that carries batches from the loader's workers is full.",
@@ -98,14 +98,14 @@ SIGNATURES = (
         'Error while creating shared memory segment',
         'failed to extend /dev/shm',
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'single-allocation',
         "One tensor is over Metal's size limit.",
         SHRINK_THE_TENSOR,
         'Error: Invalid buffer size:',
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'host-memory',
         'The system killed the process because the host or the job ran out of RAM.',
@@ -121,7 +121,7 @@ SIGNATURES = (
         read=_killed,
         certain=True,
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'batch-too-large',
         'The GPU ran out of memory, and torch failed to read the figures for its message. '
@@ -130,7 +130,7 @@ SIGNATURES = (
         'NVML_SUCCESS ... CUDACachingAllocator',
         read=_placed,
     ),
-    signature(
+    Signature(
         Rank.VAGUE,
         None,
         "a GPU ran out of memory, but with no figures the text doesn't say what filled it.",
@@ -145,7 +145,7 @@ SIGNATURES = (
         'Error: Allocation on device',
         read=_placed,
     ),
-    signature(
+    Signature(
         Rank.VAGUE,
         None,
         'a CUDA library failed in a way that a full GPU causes, but so do bad shapes and '
@@ -157,7 +157,7 @@ SIGNATURES = (
         '_STATUS_INTERNAL_ERROR',
         '_STATUS_EXECUTION_FAILED',
     ),
-    signature(
+    Signature(
         Rank.KILLED,
         'host-memory',
         "The process got SIGKILL, which is how Linux ends it when the host's RAM runs out.",

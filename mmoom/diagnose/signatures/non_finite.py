@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from mmoom.diagnose.remedies import FIND_THE_NAN
-from mmoom.diagnose.signatures.base import Rank, signature
+from mmoom.diagnose.signatures.base import Rank, Signature
 
 SIGNATURES = (
-    signature(
+    Signature(
         Rank.KERNEL_ASSERTION,
         'non-finite',
         "Binary cross-entropy got an input outside 0 to 1, which a sigmoid's output is only "
@@ -16,7 +16,7 @@ SIGNATURES = (
         'Assertion input >= 0. && input <= 1.',
         'all elements of input should be between 0 and 1',
     ),
-    signature(
+    Signature(
         Rank.KERNEL_ASSERTION,
         'non-finite',
         'Sampling got NaN, infinite or negative odds.',
@@ -24,7 +24,7 @@ SIGNATURES = (
         'probability tensor contains either',
         'invalid multinomial distribution (encountering probability entry',
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'non-finite',
         "The Hungarian matcher's costs hold NaN or infinity, so the predictions or the target "
@@ -34,7 +34,7 @@ SIGNATURES = (
         'matrix contains invalid numeric entries',
         certain=True,
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'non-finite',
         'A check for NaN or infinity failed.',
@@ -61,14 +61,14 @@ SIGNATURES = (
         'Error: NaN',
         certain=True,
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'non-finite',
         "A check that boxes' corners are in order failed, as it does when they are NaN.",
         FIND_THE_NAN,
         'assert (boxes1[:, 2:] >= boxes1[:, :2]).all() ... AssertionError',
     ),
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'non-finite',
         'A value is too large for fp16, whose largest is 65,504.',

@@ -13,7 +13,7 @@ from mmoom.diagnose import remedies
 from mmoom.diagnose.findings import Cause, Finding
 from mmoom.diagnose.places import at_place, place_of
 from mmoom.diagnose.remedies import FIND_BAD_SAMPLES, LEAVE_FP16, LOWER_THE_RATE, STOP_DIVERGING
-from mmoom.diagnose.signatures.base import Rank, Reader, Signature, signature
+from mmoom.diagnose.signatures.base import Rank, Reader, Signature
 from mmoom.diagnose.text import Site, loose, quote, squeeze
 from mmoom.events.types import LEAKS
 
@@ -53,7 +53,7 @@ def _own(
     kind, action, *_ = codes[0].split('/')
     rank = Rank.OWN_STOP if action == 'stop' else Rank.OWN_WARNING
     tags = (f'[{code}]' for code in codes)
-    return signature(
+    return Signature(
         rank, cause, reason, advice, *tags, certain=certain, read=read, hook=_HOOKS[kind]
     )
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from mmoom.diagnose.remedies import CHECK_LABELS, FIND_BAD_SAMPLES, FIND_THE_KERNEL
-from mmoom.diagnose.signatures.base import Rank, signature
+from mmoom.diagnose.signatures.base import Rank, Signature
 
 SIGNATURES = (
-    signature(
+    Signature(
         Rank.SPECIFIC,
         'not-memory',
         'The process ran out of file descriptors. Each tensor from a loader worker takes one.',
@@ -14,7 +14,7 @@ SIGNATURES = (
         'Too many open files',
         'received 0 items of ancdata',
     ),
-    signature(
+    Signature(
         Rank.BROKEN_CONTEXT,
         'not-memory',
         'A kernel used a bad address. No allocation was refused.',
@@ -23,7 +23,7 @@ SIGNATURES = (
         'error: misaligned address',
         certain=True,
     ),
-    signature(
+    Signature(
         Rank.BROKEN_CONTEXT,
         'not-memory',
         "A kernel's assertion failed, most often for a label out of range or a NaN.",
@@ -34,7 +34,7 @@ SIGNATURES = (
         ),
         'device-side assert triggered',
     ),
-    signature(
+    Signature(
         Rank.VAGUE,
         'not-memory',
         "The scheduler ended the job at the job's time limit.",
@@ -42,7 +42,7 @@ SIGNATURES = (
         'DUE TO TIME LIMIT',
         certain=True,
     ),
-    signature(
+    Signature(
         Rank.AFTERMATH,
         None,
         'this process stopped because another rank or a loader worker did, and the text '

@@ -7,7 +7,6 @@ sample that is left out must keep its place until then.
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, Callable, Sequence
 
@@ -23,32 +22,21 @@ class _Gap:
     """Stands in the results for a sample that was left out."""
 
 
-@dataclass
 class Coverage:
     """`bad` and `scored` are of all ranks, without padding. `own` has this rank's places.
 
     `positions` are those of the bad samples among all.
     """
 
-    size: int
-    bad: list[Sample]
-    scored: int
-    own: Sequence[Sample | None]
-    ranks: int
-    longest: int
-    is_padded: bool
-    positions: list[int]
-
-    @classmethod
-    def of(cls, everyones: Sequence[Sequence[Sample | None]], size: int, rank: int) -> Coverage:
+    def __init__(self, everyones: Sequence[Sequence[Sample | None]], size: int, rank: int) -> None:
         rows = zip_longest(*everyones, fillvalue=_Gap)
         places: list[Any] = [place for row in rows for place in row if place is not _Gap]
-        positions = [at for at, place in enumerate(places[:size]) if place is not None]
-        bad, is_padded = [places[at] for at in positions], len(places) > size
-        scored, longest = len(places[:size]) - len(bad), max(map(len, everyones))
-        return cls(
-            size, bad, scored, everyones[rank], len(everyones), longest, is_padded, positions
-        )
+        self.size, self.is_padded = size, len(places) > size
+        self.positions = [at for at, place in enumerate(places[:size]) if place is not None]
+        self.bad: list[Sample] = [places[at] for at in self.positions]
+        self.scored = len(places[:size]) - len(self.bad)
+        self.own = everyones[rank]
+        self.ranks, self.longest = len(everyones), max(map(len, everyones))
 
 
 def obstacle_to(coverage: Coverage, evaluator: Any, peers: Peers) -> str | None:

@@ -188,7 +188,7 @@ class ValidationSamples:
         if not peers.highest(any(self._places))[0]:
             self._may_steer = is_comparable(runner, None)
             return
-        coverage = Coverage.of(peers.gather(self._places), len(loop.dataloader.dataset), peers.rank)
+        coverage = Coverage(peers.gather(self._places), len(loop.dataloader.dataset), peers.rank)
         obstacle = obstacle_to(coverage, getattr(loop, 'evaluator', None), peers)
         if obstacle:
             message = f'Validation stopped, since {obstacle}. {account_of(coverage.bad)}'
