@@ -27,10 +27,6 @@ def account_of(samples: Sequence[Sample], with_ranks: bool = False, most: int = 
     return ' '.join(sentences + [f'There are {more} more.'] * bool(more))
 
 
-def rejected_with(error: str) -> str:
-    return f'a value that raised "{error[:200]}"'
-
-
 def advice_on(samples: Sequence[Sample], from_a_config: bool) -> str:
     kinds = kinds_of(flaw for sample in samples for flaw in sample.flaws)
     advice = 'Fix or remove those samples.'

@@ -218,7 +218,8 @@ class DataPolicy(Policy, Monitor):
             raise error or self._journal.stop(
                 'error', f'rank {culprit.rank} failed: {culprit.text}'
             )
-        return {row: [messages.rejected_with(fault.text)] for row, fault in found.culprits.items()}
+        texts = {row: fault.text[:200] for row, fault in found.culprits.items()}
+        return {row: [f'a value that raised "{text}"'] for row, text in texts.items()}
 
     def _say_lone(self, action: str, what: str, count: int) -> None:
         message = (

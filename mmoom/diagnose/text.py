@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import string
 from dataclasses import dataclass
@@ -91,13 +92,7 @@ class Window:
 
     def __init__(self, text: str, start: int, end: int) -> None:
         self.text, self.start, self.end = text, start, end
-        self._squeezed = squeeze(text)
-        self._has: dict[bytes, bool] = {}
-
-    def has(self, needle: bytes) -> bool:
-        if needle not in self._has:
-            self._has[needle] = needle in self._squeezed
-        return self._has[needle]
+        self.has = functools.lru_cache(maxsize=None)(squeeze(text).__contains__)
 
     def find(self, pattern: Pattern) -> Iterator[re.Match[str]]:
         if not all(map(self.has, pattern.needles)):

@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import Any, BinaryIO, Iterator
 
+from mmoom.utils.trees import map_children
+
 VERSION = 1
 MAX_FILE_BYTES = 32 * 2**20
 # Kept free for the events that say why a run ended.
@@ -111,8 +113,4 @@ def _strict(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_strict(item) for item in value]
-    return value
+    return map_children(_strict, value)

@@ -13,7 +13,8 @@ from typing import Any, Iterable, Mapping, NamedTuple
 import torch
 
 from mmoom.leaks import references
-from mmoom.leaks.references import SAMPLE, attributes, is_a, is_scalar
+from mmoom.leaks.references import SAMPLE, attributes, is_scalar
+from mmoom.rollback.objects import is_a
 
 SECONDS = 2.0
 _MAX_OBJECTS = 200_000

@@ -19,6 +19,8 @@ from typing import Any, Iterator
 import numpy as np
 import torch
 
+from mmoom.rollback.objects import is_a
+
 # The size of a longer container is estimated from this many evenly spaced items.
 SAMPLE = 128
 _CONTAINERS: tuple[Any, ...] = (dict, list, tuple, deque, set, frozenset)
@@ -31,10 +33,6 @@ _BOUND_WORD = re.compile(r'max|size|len|limit|capacity')
 
 def is_scalar(value: Any) -> bool:
     return id(type(value)) in _SCALARS
-
-
-def is_a(value: Any, kinds: Any) -> bool:
-    return issubclass(type(value), kinds)
 
 
 def attributes(value: Any) -> dict[Any, Any]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mmoom.utils.tensors import is_strided
-from mmoom.utils.torch_private import OperatorMode, storage_id, storage_of
+from mmoom.utils.tensors import storages_of
+from mmoom.utils.torch_private import OperatorMode
 from mmoom.utils.trees import tensors_in
 from mmoom.utils.units import format_bytes
 
@@ -35,15 +35,15 @@ class TensorMeter(OperatorMode):
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         """Count tensors that were made elsewhere."""
-        for key, storage in _storages(tensors).items():
+        for key, storage in storages_of(tensors).items():
             if key not in self._live:
                 self._add(key, storage)
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
-        new = {k: s for k, s in _storages(tensors_in(result)).items() if k not in self._live}
+        new = {k: s for k, s in storages_of(tensors_in(result)).items() if k not in self._live}
         if new and operator is not _FROM_PYTHON_DATA:
-            for key in _storages(tensors_in((args, kwargs))):  # a view allocates nothing
+            for key in storages_of(tensors_in((args, kwargs))):  # a view allocates nothing
                 new.pop(key, None)
         wanted = sum(storage.nbytes() for storage in new.values())
         if wanted and self._at_most + wanted > min(self.limit, self.peak * _PEAK_STEP):
@@ -63,8 +63,3 @@ class TensorMeter(OperatorMode):
     def _add(self, key: int, storage: Any) -> None:
         self._live[key] = StorageWeakRef(storage), storage.nbytes()
         self._at_most += storage.nbytes()
-
-
-def _storages(tensors: Iterable[Tensor]) -> dict[int, Any]:
-    storages = (storage_of(tensor) for tensor in tensors if is_strided(tensor))
-    return {storage_id(storage): storage for storage in storages}

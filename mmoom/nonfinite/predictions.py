@@ -40,7 +40,7 @@ class PredictionWatch:
         self._parts = {
             name: module
             for name, module in self._layers.items()
-            if '.' not in name or (name.count('.') < _DEPTH and _has_weights(module))
+            if '.' not in name or (name.count('.') < _DEPTH and list(module.parameters()))
         }
         self._maxima: list[tuple[str, Tensor]] = []
         self._count = 0
@@ -116,10 +116,6 @@ class PredictionWatch:
                 rows = (~(maximum < torch.inf)).tolist()
                 return Origin(name, f'The first non-finite output came from {label}.', rows)
         return None
-
-
-def _has_weights(module: nn.Module) -> bool:
-    return any(True for _ in module.parameters())
 
 
 def _maxima_of(tree: Any) -> list[Tensor]:

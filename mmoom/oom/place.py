@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import traceback
-from types import FrameType
 from typing import Any, Iterator
 
 from torch import nn
+
+from mmoom.utils.autograd import frames_of
 
 # An attribute of the toolbox's object, and what to do with it.
 _REMEDIES = {
     'gpu_assign_thr': 'set gpu_assign_thr=100 on that assigner, to run crowded images on the CPU',
     'with_cp': 'set with_cp=True there',
 }
-
-
-def frames_of(error: BaseException) -> list[FrameType]:
-    """Outermost first. Reading the catching frame's variables would put the error in a cycle."""
-    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
 
 
 def describe_place(error: Exception, model: nn.Module, with_remedy: bool = True) -> str | None:

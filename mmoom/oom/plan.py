@@ -6,6 +6,8 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any, Dict, Sequence
 
+import numpy as np
+
 from mmoom.batch.base import Part
 from mmoom.utils.text import listed
 from mmoom.utils.units import format_bytes
@@ -50,11 +52,13 @@ class Plan:
         if self.parts == 1:
             return [Part(kept)]
         samples = range(size) if kept is None else kept
+        # The largest parts come first, as they are likeliest to fail.
+        parts = np.array_split(range(len(samples)), min(self.parts, len(samples)))
         return [
             Part([samples[row] for row in rows], share=len(rows) / len(samples))
             if self.early
             else Part(kept, rows, share=len(rows) / len(samples))
-            for rows in _divide(len(samples), self.parts)
+            for rows in map(np.ndarray.tolist, parts)
         ]
 
     def as_data(self) -> dict[str, Any]:
@@ -78,11 +82,3 @@ class Plan:
         return (
             f'{how}, which gives the same weights{"" if self.is_bit_exact else " up to rounding"}'
         )
-
-
-def _divide(rows: int, parts: int) -> list[list[int]]:
-    """Sizes differ by at most one. The largest parts come first, as they are likeliest to fail."""
-    parts = min(parts, rows)
-    size, extra = divmod(rows, parts)
-    starts = [part * size + min(part, extra) for part in range(parts + 1)]
-    return [list(range(start, end)) for start, end in zip(starts, starts[1:])]

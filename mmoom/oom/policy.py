@@ -27,13 +27,7 @@ from mmoom.oom.rescues.host_calls import HostCalls
 from mmoom.oom.rescues.sliced_optimizer import has_room, sliced
 from mmoom.oom.rescues.split import Measurer
 from mmoom.oom.search import Search
-from mmoom.oom.stored_plans import (
-    cache_as_data,
-    cache_from_data,
-    exact_as_data,
-    exact_from_data,
-    from_version_1,
-)
+from mmoom.oom.stored_plans import as_data, from_data, from_version_1
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Monitor
 from mmoom.step.policy import Attempter, Policy
@@ -140,18 +134,17 @@ class OOMPolicy(Policy):
             self._context.journal.record('oom', 'summary', message, logging.INFO, **counters)
 
     def state_dict(self) -> dict[str, Any]:
-        plans = exact_as_data(self._exact.plans)
+        plans = as_data(self._exact.plans, self._cache)
         plans.update(dict(splits_exactly=True) if self._exact.splits_exactly else {})
-        return dict(plans, cache=cache_as_data(self._cache), counters=self.counters())
+        return dict(plans, counters=self.counters())
 
     def load_state_dict(self, state: dict[str, Any], version: int) -> None:
         state = from_version_1(state) if version == 1 else state
         self._counters = Counter(state['counters'])
         modules, exact = dict(self._context.model.named_modules()), state['exact']
         if exact is not None and all(name in modules for blocks in exact for name in blocks):
-            plans = exact_from_data(state)
-            self._cache = cache_from_data(state['cache'], plans)
-            self._exact.plans, self._has_run_out = plans, True
+            self._exact.plans, self._cache = from_data(state)
+            self._has_run_out = True
             self._exact.splits_exactly = state.get('splits_exactly', False)
 
     def _search(

@@ -13,7 +13,7 @@ from mmoom.rollback.forward_state import RandomState
 from mmoom.utils import torch_private
 from mmoom.utils.models import device_of, eager_modules
 from mmoom.utils.patching import entered, wrapped_forwards
-from mmoom.utils.tensors import bytes_of, is_strided
+from mmoom.utils.tensors import bytes_of, storages_of
 from mmoom.utils.trees import leaves, tensors_in
 
 Storages = Dict[int, int]  # id to bytes
@@ -63,8 +63,7 @@ class Profiler:
         self._stack = [self.root]
         self._alive: dict[int, StorageWeakRef] = {}  # so that ids are not used again
         self._used: set[int] = set()
-        self._weights: Storages = {}
-        self._weights = self._storages([*model.parameters(), *model.buffers()])
+        self._weights = storages_of([*model.parameters(), *model.buffers()])
 
     def recording(self) -> ContextManager[None]:
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _refuse_to_unpack)
@@ -107,13 +106,10 @@ class Profiler:
 
     def _storages(self, tensors: list[Tensor]) -> Storages:
         found = {}
-        for tensor in tensors:
-            if is_strided(tensor):
-                storage = torch_private.storage_of(tensor)
-                key = torch_private.storage_id(storage)
-                if key not in self._weights:
-                    self._alive.setdefault(key, StorageWeakRef(storage))
-                    found[key] = storage.nbytes()
+        for key, storage in storages_of(tensors).items():
+            if key not in self._weights:
+                self._alive.setdefault(key, StorageWeakRef(storage))
+                found[key] = storage.nbytes()
         return found
 
     def _state(self, module: nn.Module) -> Any:

@@ -10,33 +10,26 @@ from mmoom.oom.plan import Blocks, Plan
 from mmoom.oom.plan_cache import Entry, Load, PlanCache
 
 
-def cache_as_data(cache: PlanCache) -> list[dict[str, Any]]:
-    return [
+def as_data(plans: Sequence[Plan] | None, cache: PlanCache) -> dict[str, Any]:
+    data: dict[str, Any] = dict(exact=None if plans is None else [one.recompute for one in plans])
+    if plans and any(one.on_device is not None for one in plans):
+        data['on_device'] = [one.on_device for one in plans]
+    data['cache'] = [
         dict(load._asdict(), plan=entry.plan.as_data(), wait=entry.wait, uses=entry.uses)
         for load, entry in cache.entries.items()
     ]
+    return data
 
 
-def exact_as_data(plans: Sequence[Plan] | None) -> dict[str, Any]:
-    if plans is None:
-        return dict(exact=None)
-    allowances = [one.on_device for one in plans]
-    offloading = dict(on_device=allowances) if any(one is not None for one in allowances) else {}
-    return dict(exact=[one.recompute for one in plans], **offloading)
-
-
-def exact_from_data(state: dict[str, Any]) -> list[Plan]:
+def from_data(state: dict[str, Any]) -> tuple[list[Plan], PlanCache]:
     allowances = state.get('on_device') or repeat(None)
-    return [Plan(blocks, on_device=kept) for blocks, kept in zip(state['exact'], allowances)]
-
-
-def cache_from_data(rows: Sequence[dict[str, Any]], exact_plans: Sequence[Plan]) -> PlanCache:
-    cache, known = PlanCache(), [(one.recompute, one.on_device) for one in (Plan(), *exact_plans)]
-    for row in rows:
+    plans = [Plan(blocks, on_device=kept) for blocks, kept in zip(state['exact'], allowances)]
+    cache, known = PlanCache(), [(one.recompute, one.on_device) for one in (Plan(), *plans)]
+    for row in state['cache']:
         plan = Plan(**row['plan'])
         plan = replace(plan, depth=known.index((plan.recompute, plan.on_device)))
         cache.entries[Load(row['pixels'], row['instances'])] = Entry(plan, row['wait'], row['uses'])
-    return cache
+    return plans, cache
 
 
 def from_version_1(state: dict[str, Any]) -> dict[str, Any]:

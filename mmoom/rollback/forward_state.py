@@ -8,7 +8,6 @@ from typing import Any, Callable, ContextManager, Iterable, Iterator
 
 import numpy as np
 import torch
-from torch import nn
 from torch.jit import ScriptModule
 
 from mmoom.utils.torch_private import own_attributes
@@ -41,10 +40,6 @@ class RandomState:
         python, numpy, *generators = self.values.values()
         arrays = [numpy[1], *(state.numpy() for state in generators)]
         return (python, numpy[2:], *(array.tobytes() for array in arrays))
-
-
-def attributes_of(owner: Any) -> dict[str, Any]:
-    return own_attributes(owner) if isinstance(owner, nn.Module) else dict(vars(owner))
 
 
 class Attributes:

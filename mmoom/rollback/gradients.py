@@ -15,11 +15,6 @@ from mmoom.utils.torch_private import copies, version
 Zeros = Mapping[int, int]  # the id and version of each gradient that is known to be zero
 
 
-def zeros_among(parameters: Sequence[Tensor]) -> Zeros:
-    """Call it after `zero_grad`, which on torch 1.13 keeps the tensors."""
-    return {id(grad): version(grad) for p in parameters if (grad := p.grad) is not None}
-
-
 class Gradients:
     """Those that are neither None nor zero are copied. Most runs have them only in accumulation."""
 

@@ -12,11 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mmoom.rollback.fingerprints import holds_an_iterator
-from mmoom.rollback.forward_state import Attributes, attributes_of
+from mmoom.rollback.forward_state import Attributes
 from mmoom.rollback.objects import ARRAYS, ATOMS, GENERATORS, is_a, reachable
 from mmoom.rollback.variables import Variable
 from mmoom.utils.tensors import is_strided, size_of
-from mmoom.utils.torch_private import buffers_of
+from mmoom.utils.torch_private import buffers_of, own_attributes
 
 _FUNCTIONS = frozenset({FunctionType, MethodType, partial})
 _LARGEST_VARIABLE = 2**26  # bytes. Larger tensors of a user's loop are its data.
@@ -35,7 +35,8 @@ class Owner:
         self.written: set[str] = set()
 
     def attributes(self) -> dict[str, Any]:
-        found = attributes_of(self.item)
+        is_module = isinstance(self.item, nn.Module)
+        found = own_attributes(self.item) if is_module else dict(vars(self.item))
         if self.is_in_model:
             for name, buffer in buffers_of(self.item).items():
                 if type(buffer) is Tensor and is_strided(buffer):

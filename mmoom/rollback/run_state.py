@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mmoom.rollback.buffers import Buffers
-from mmoom.rollback.gradients import Zeros, zeros_among
+from mmoom.rollback.gradients import Zeros
 from mmoom.rollback.model_state import ModelState
 from mmoom.utils.models import device_of
+from mmoom.utils.torch_private import version
 
 
 class RunState:
@@ -41,4 +42,6 @@ class RunState:
         return self._all_parameters[2]
 
     def note_zero_grad(self) -> None:
-        self.zero_gradients = zeros_among(self.parameters())
+        """On torch 1.13, `zero_grad` keeps the tensors."""
+        gradients = (parameter.grad for parameter in self.parameters())
+        self.zero_gradients = {id(one): version(one) for one in gradients if one is not None}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from contextlib import suppress
+from types import FrameType
 from typing import Any, Container, Iterable, Iterator, NoReturn
 
 import torch
@@ -56,10 +57,14 @@ def flush_failed_backward(device: torch.device) -> None:
         empty.backward(empty.detach())
 
 
+def frames_of(error: BaseException) -> list[FrameType]:
+    """Outermost first. Reading the catching frame's variables would put the error in a cycle."""
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+
+
 def locals_of(error: BaseException, frames: int | None = None) -> Iterator[Any]:
     """The local values of the traceback's frames, innermost first, without the catching frame."""
-    walked = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
-    for frame in walked[::-1][:frames]:
+    for frame in frames_of(error)[::-1][:frames]:
         for value in list(frame.f_locals.values()):
             try:
                 yield from leaves(value)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
-from mmoom.utils.torch_private import flatten, norms
+from mmoom.utils.torch_private import flatten, norms, storage_id, storage_of
 from mmoom.utils.trees import tensors_in
 
 _FEW_VALUES = 2**20
@@ -132,6 +132,12 @@ def bytes_of(tree: Any) -> int:
     """Only ordinary tensors count: a sparse one's size can't be read without allocating."""
     sized = {id(one): one for one in tensors_in(tree) if is_strided(one) or one.is_meta}
     return sum(tensor.numel() * tensor.element_size() for tensor in sized.values())
+
+
+def storages_of(tensors: Iterable[Tensor]) -> dict[int, Any]:
+    """Those of the ordinary ones, by their ids."""
+    storages = (storage_of(tensor) for tensor in tensors if is_strided(tensor))
+    return {storage_id(storage): storage for storage in storages}
 
 
 def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:

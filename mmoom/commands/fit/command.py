@@ -26,7 +26,7 @@ def fit(path: str, given: Sequence[str], memory_limit: str | None, gpus: int) ->
         with redirect_stdout(sys.stderr):  # datasets and checkpoint loaders print
             config = load_config(path, given)
             setup, limit = BatchAndLR(config, gpus), limit or _hook_memory_limit(config)
-            found = with_runner(config, lambda runner: measure(runner, config, setup, limit, print))
+            found = with_runner(config, lambda runner: measure(runner, config, setup, limit))
         return answer(found, setup, given)
     except (OSError, ValueError):
         raise

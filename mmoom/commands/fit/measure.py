@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Callable
 
 import torch
 from mmengine import Config
@@ -37,7 +36,7 @@ _LARGEST_BATCH = 4096
 @dataclass
 class Measurement:
     largest: int
-    is_capped: bool  # the search reached its maximum batch size without running out of memory
+    most: int  # the search tries no larger batch
     peak: int
     limit: int
     limit_name: str
@@ -46,20 +45,13 @@ class Measurement:
     loss_is_summed: bool
     has_live_batch_norm: bool
     exact: ExactBatch | None
-    exact_is_capped: bool
 
 
-def measure(
-    runner: Runner,
-    config: Config,
-    setup: BatchAndLR,
-    limit: int | None,
-    say: Callable[[str], None],
-) -> Measurement:
+def measure(runner: Runner, config: Config, setup: BatchAndLR, limit: int | None) -> Measurement:
     dataset_size = len(runner.train_dataloader.dataset)
     if not dataset_size:
         raise ValueError('the training set is empty.')
-    say('Looking for the heaviest samples.')
+    print('Looking for the heaviest samples.')
     survey = _survey(runner, config)
     device = device_of(runner.model)
     limit, limit_name = _limit(device, limit, setup.gpus > 1)
@@ -72,7 +64,7 @@ def measure(
     def search(rescue: Context = nullcontext) -> int:
         def peak_of(size: int) -> int | None:
             peak = peaks[size] = trials.peak(survey.batches(size), size < setup.per_update, rescue)
-            say(f'Batch {size}: {"out of memory" if peak is None else format_bytes(peak)}.')
+            print(f'Batch {size}: {"out of memory" if peak is None else format_bytes(peak)}.')
             return peak
 
         return largest_fitting(peak_of, usable, most)
@@ -87,11 +79,11 @@ def measure(
     crowded = max(survey.extremes(), key=lambda draw: draw.weight.instances)
     peak, exact = peaks[largest] or 0, None
     if largest < most:
-        say('Now with the rescue that saves the most and keeps the weights.')
+        print('Now with the rescue that saves the most and keeps the weights.')
         exact = largest_exact(runner.model, trials, next(iter(survey.batches(2))), search, largest)
     return Measurement(
         largest,
-        largest == most,
+        most,
         peak,
         limit,
         limit_name,
@@ -100,7 +92,6 @@ def measure(
         setup.follows_gradient_scale and trials.loss_is_summed(crowded.sample),
         any(isinstance(m, BatchNorm) and m.training for m in runner.model.modules()),
         exact,
-        exact is not None and exact.largest == most,
     )
 
 

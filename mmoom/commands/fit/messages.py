@@ -22,8 +22,8 @@ def answer(found: Measurement, setup: BatchAndLR, given: Sequence[str]) -> str:
 
     divisor = setup.largest_divisor(found.largest)
     paragraphs = [
-        f'Largest batch: {found.largest}{" or more" if found.is_capped else ""}. It peaks at '
-        f'{format_bytes(found.peak)} of {format_bytes(found.limit)} ({found.limit_name}).\n'
+        f'Largest batch: {found.largest}{" or more" * (found.largest == found.most)}. It peaks '
+        f'at {format_bytes(found.peak)} of {format_bytes(found.limit)} ({found.limit_name}).\n'
         + _samples(found),
         choice("To keep the config's effective batch", divisor),
     ]
@@ -52,8 +52,9 @@ def _notes(found: Measurement, setup: BatchAndLR, divisor: int) -> Iterator[str]
         means = (
             'recomputing' if exact.plan.on_device is None else 'offloading activations to the host'
         )
+        or_more = ' or more' * (exact.largest == found.most)
         yield (
-            f'With AutoBatchHook, a batch of {exact.largest}{" or more" * found.exact_is_capped} '
+            f'With AutoBatchHook, a batch of {exact.largest}{or_more} '
             f'trains with the same weights as on a larger device, by {means}. A sample then took '
             f'{exact.slowdown:.1f} times as long. A smaller batch gets a faster plan.'
         )

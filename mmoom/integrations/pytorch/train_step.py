@@ -34,13 +34,7 @@ class Optimisation:
     def backward(self, loss: Tensor) -> None:
         (loss if self.scaler is None else self.scaler.scale(loss)).backward()
 
-    def update(self) -> None:
-        try:
-            self._clip_and_step()
-        finally:  # after Ctrl-C too, or these gradients would join the next update
-            self.optimizer.zero_grad()
-
-    def _clip_and_step(self) -> None:
+    def clip_and_step(self) -> None:
         if self.clip_grad_norm is not None:
             if self.scaler is not None:
                 self.scaler.unscale_(unprepared(self.optimizer))
@@ -86,7 +80,10 @@ class LossStep(Work):
 
     def update(self, is_healthy: bool) -> None:
         self.has_updated = True
-        self._setup.update()
+        try:
+            self._setup.clip_and_step()
+        finally:  # after Ctrl-C too, or these gradients would join the next update
+            self._setup.optimizer.zero_grad()
 
     def skip(self) -> None:
         return None

@@ -21,11 +21,10 @@ from mmoom.diagnose.allocator import Reading, reading_in
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.budget import Budget
 from mmoom.memory.host_copies import is_apart_from_host
-from mmoom.oom.place import frames_of
 from mmoom.rollback.fingerprints import fingerprints
 from mmoom.rollback.forward_state import Attributes, RandomState
 from mmoom.rollback.objects import copy_with, is_a, reachable
-from mmoom.utils.autograd import locals_of
+from mmoom.utils.autograd import frames_of, locals_of
 from mmoom.utils.patching import entered, patched
 from mmoom.utils.tensors import bytes_of
 from mmoom.utils.torch_private import OperatorMode, versions

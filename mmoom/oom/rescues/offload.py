@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from mmoom.memory.host_copies import copy_to_host
 from mmoom.memory.host_limits import share_of_free_memory
 from mmoom.utils.models import device_of
-from mmoom.utils.tensors import is_strided
+from mmoom.utils.tensors import is_strided, storages_of
 from mmoom.utils.torch_private import is_shared, storage_id, storage_of, version
 
 _SMALLEST = 2**12  # bytes. Moving less costs more time than it is worth.
@@ -45,23 +45,20 @@ class Saved:
             )
         if self._block is None or self._layout is None:
             return self.alias
-        return self.alias.new_empty(0).set_(self._block.fetch(), *self._layout)
+        return self.alias.new_empty(0).set_(self._block.owner.fetch(self._block), *self._layout)
 
 
 class _Block:
     """One storage, however many saved tensors view it."""
 
     def __init__(self, storage: Any, owner: Offloader) -> None:
-        self.storage, self.size, self._owner = storage, storage.nbytes(), owner
+        self.storage, self.size, self.owner = storage, storage.nbytes(), owner
         self.on_host: Tensor | None = None
         self.key = storage_id(storage)
 
-    def fetch(self) -> Any:
-        return self._owner.fetch(self)
-
     def __del__(self) -> None:
         if self.storage is not None:
-            self._owner.on_device -= self.size
+            self.owner.on_device -= self.size
 
 
 class Offloader:
@@ -83,8 +80,7 @@ class Offloader:
     @contextmanager
     def applied(self, allowance: int) -> Iterator[None]:
         """Keep about `allowance` bytes of saved tensors on the device. Backward must run inside."""
-        weights = (*self._model.parameters(), *self._model.buffers())
-        self._weights = {storage_id(storage_of(one)) for one in weights if is_strided(one)}
+        self._weights = set(storages_of([*self._model.parameters(), *self._model.buffers()]))
         self._allowance, self._host_room = allowance, self.host_room()
         self.moved = self._pinned = 0
         if self._stream is None and self._device.type == 'cuda':
