@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mmoom.utils.tensors import is_strided, kind_of
-from mmoom.utils.torch_private import BatchNorm, all_modules, buffers_of, children_of
+from mmoom.utils.torch_private import BatchNorm, buffers_of, children_of
 
 
 class Place(NamedTuple):
@@ -25,7 +25,7 @@ class BufferLayout:
     """Each of `groups` holds the places whose buffers can be joined into one vector."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, modules = model, all_modules(model)
+        self._model, modules = model, list(model.modules())
         self._children = _Tables(list(map(children_of, modules)))
         # Deleting from these replaces their table, even if it deletes nothing.
         self._lists = [one for one in modules if isinstance(one, (nn.Sequential, nn.ModuleList))]

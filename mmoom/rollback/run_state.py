@@ -27,19 +27,14 @@ class RunState:
         self.zero_gradients: Zeros = {}
         self.copies_gradients_to_host = False
         self.changes_images = False
-        self._all_parameters: tuple[object, int, list[Tensor]] = (None, 0, [])
 
     def parameters(self) -> list[Tensor]:
         return list(chain.from_iterable(group['params'] for group in self.optimizer.param_groups))
 
     def all_parameters(self) -> list[Tensor]:
         """Also those of the model that are frozen, or that another optimizer trains."""
-        layout = self.buffers.layout
-        count = sum(len(group['params']) for group in self.optimizer.param_groups)
-        if self._all_parameters[:2] != (layout, count):
-            found = {id(p): p for p in (*self.parameters(), *layout.parameters)}
-            self._all_parameters = layout, count, list(found.values())
-        return self._all_parameters[2]
+        found = {id(one): one for one in (*self.parameters(), *self.buffers.layout.parameters)}
+        return list(found.values())
 
     def note_zero_grad(self) -> None:
         """On torch 1.13, `zero_grad` keeps the tensors."""

@@ -20,7 +20,6 @@ _FEW_VALUES = 2**20
 # Targets and statistics have fewer values than this, and images and most weights more.
 _SMALL = 2**15
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_GRADIENT, _LAYOUT = attrgetter('grad'), attrgetter('layout')
 _OWN_DISPATCH = getattr(Tensor, '__torch_dispatch__', None)
 # A group key. Foreach kernels need one device and dtype, and 1-D tensors are concatenated.
 kind_of = attrgetter('device', 'dtype', 'ndim')
@@ -83,8 +82,7 @@ def dense(tensor: Tensor) -> Tensor:
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Of a sparse one, its stored values."""
-    found = [gradient for gradient in map(_GRADIENT, parameters) if gradient is not None]
-    return found if set(map(_LAYOUT, found)) <= {torch.strided} else list(map(dense, found))
+    return [dense(gradient) for one in parameters if (gradient := one.grad) is not None]
 
 
 def floats_in(tree: Any) -> list[Tensor]:
@@ -158,9 +156,7 @@ def joined(group: list[Tensor]) -> Tensor:
 def summed(values: Any, device: torch.device) -> Tensor:
     """A float32 scalar on the device. Most losses are one already, and each operator takes time."""
     total = values if isinstance(values, Tensor) else torch.as_tensor(values)
-    total = total.sum() if total.ndim else total
-    is_ready = total.dtype is torch.float32 and total.device == device
-    return total if is_ready else total.to(device, torch.float32)
+    return (total.sum() if total.ndim else total).to(device, torch.float32)
 
 
 def norms_of(groups: Iterable[list[Tensor]], device: torch.device, order: int = 2) -> list[Tensor]:

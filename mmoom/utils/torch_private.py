@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack, contextmanager, nullcontext
-from operator import attrgetter
 from typing import Any, Iterable, Iterator, Sequence
 
 import torch
@@ -20,7 +19,6 @@ BUFFERS = '_buffers'
 _TABLES = ('_parameters', BUFFERS, '_modules')
 _HOOK_TABLES = ('_forward_hooks', '_forward_pre_hooks', '_backward_hooks')
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {'training'}
-_VERSION = attrgetter('_version')
 _IS_TORCH_1 = torch.__version__.startswith('1.')
 # Older torch has foreach kernels only for some devices, and Apple's MPS is not among them.
 _FOREACH_RUNS_ANYWHERE = all(
@@ -88,10 +86,7 @@ def version(tensor: Tensor) -> int:
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
-    try:
-        return list(map(_VERSION, tensors))
-    except RuntimeError:  # an inference tensor has none
-        return list(map(version, tensors))
+    return list(map(version, tensors))
 
 
 def norms(tensors: Sequence[Tensor], order: int = 2) -> Sequence[Tensor]:
@@ -117,17 +112,6 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
     if len(tensors) == 1:  # torch would return a view
         return tensors[0].flatten().clone()
     return torch._utils._flatten_dense_tensors(tensors)
-
-
-def all_modules(root: nn.Module) -> list[nn.Module]:
-    """`root.modules()` in another order, several times faster because it builds no names."""
-    found, seen = [root], {id(root)}
-    for module in found:
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:

@@ -21,7 +21,6 @@ from mmoom.rollback.step_state import Beside
 from mmoom.step.attempt import Attempt
 from mmoom.step.work import Work
 from mmoom.utils.patching import patched
-from mmoom.utils.torch_private import all_modules
 
 
 class SkippedOutputs(dict):
@@ -45,7 +44,7 @@ class TrainStep(Work):
         self.closes_window = self.wrapper.should_sync()
         self.stepped_wrapper = False
         self._preprocessor = getattr(self.unwrapped, 'data_preprocessor', None)
-        resizers = [] if self._preprocessor is None else all_modules(self._preprocessor)
+        resizers = [] if self._preprocessor is None else list(self._preprocessor.modules())
         self.beside = Beside(helpers=[*self.helpers, *resizers], resizers=resizers)
         # A custom train_step may call the preprocessor twice, or not at all.
         owner = type(self.model).train_step  # type: ignore[attr-defined]

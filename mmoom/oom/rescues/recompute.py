@@ -21,7 +21,7 @@ from mmoom.rollback.forward_state import Attributes, RandomState
 from mmoom.utils.models import autocast_dtype, device_of
 from mmoom.utils.patching import entered, patched, wrapped_forwards
 from mmoom.utils.tensors import is_small
-from mmoom.utils.torch_private import BUFFERS, BatchNorm, all_modules
+from mmoom.utils.torch_private import BUFFERS, BatchNorm
 from mmoom.utils.trees import map_tensors, tensors_in
 
 
@@ -112,7 +112,7 @@ class _Frame:
         self._inputs: dict[int, tuple[Saved, bool]] = {}
         self._arguments = map_tensors(self._keep, arguments)
         self._surroundings: list[Any] = [
-            Attributes(all_modules(owner.model.get_submodule(name)), _copy_buffers).revisited(),
+            Attributes(owner.model.get_submodule(name).modules(), _copy_buffers).revisited(),
             RandomState(owner.device).revisited(),
             torch.enable_grad(),
             *_current_autocast(owner.device),

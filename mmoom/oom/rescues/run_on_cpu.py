@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from mmoom.rollback.forward_state import Attributes
-from mmoom.utils.torch_private import all_modules
 from mmoom.utils.trees import map_tensors, tensors_in
 
 
@@ -31,4 +30,4 @@ def moved_to(model: nn.Module, device: torch.device) -> ContextManager[None]:
             elif tensors_in(value):
                 attributes[name] = map_tensors(move, value)
 
-    return Attributes(all_modules(model), edit).revisited()
+    return Attributes(model.modules(), edit).revisited()
