@@ -69,7 +69,7 @@ class Trials:
             return self._inner(recipe).status if is_ready else None
 
     def harm_of_update(self, earlier: KeptState | None) -> str | None:
-        """Make the step's update. If the same batch's loss is then far higher than before, say so."""
+        """Make the step's update. If the same batch's loss is then far higher, say so."""
         gradients: dict[Tensor, Tensor] = {}
         recipe = replace(self._recipe, until=Until.BACKWARD)
         outcome = self._inner(recipe.within(functools.partial(self._copying, gradients)))

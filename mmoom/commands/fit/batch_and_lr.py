@@ -26,10 +26,10 @@ class BatchAndLR:
                 raise ValueError(f'{name} must be a whole number above 0, not {value!r}.')
         self.per_update: int = self.batch * accumulation
 
-        self._optimizer = optimizer = config['optim_wrapper'].get('optimizer')
+        optimizer = config['optim_wrapper'].get('optimizer')
         if not isinstance(optimizer, Mapping) or not isinstance(optimizer.get('lr'), (int, float)):
             raise ValueError('the config must give optim_wrapper.optimizer.lr as a number.')
-        kind = optimizer.get('type', '')
+        self._optimizer, kind = optimizer, optimizer.get('type', '')
         self.follows_gradient_scale = 'SGD' in getattr(kind, '__name__', kind)
         scaling = config.get('auto_scale_lr') or {}
         self.tuned_for: int | None = scaling.get('base_batch_size')
