@@ -17,11 +17,10 @@ from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.memory.budget import budget_for
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
-from mmoom.oom.evaluation_state import KeptState, are_close, model_state, numbers_in
+from mmoom.oom.evaluation_state import KeptState, are_close, model_state, moved_to, numbers_in
 from mmoom.oom.explain import explain_out_of_memory
 from mmoom.oom.plan_cache import Load, PlanCache
 from mmoom.oom.planner import candidates, level_of
-from mmoom.oom.rescues.run_on_cpu import moved_to
 from mmoom.rollback.snapshot import Snapshot
 from mmoom.utils.models import device_of
 from mmoom.utils.units import format_bytes

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Sequence
+from typing import Any, ContextManager, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from mmoom.rollback.fingerprints import fingerprints
+from mmoom.rollback.forward_state import Attributes
 from mmoom.rollback.objects import can_change, is_a, reachable
 from mmoom.rollback.snapshot import Snapshot
 from mmoom.utils.tensors import is_small
 from mmoom.utils.torch_private import module_tables, own_attributes
+from mmoom.utils.trees import map_tensors, tensors_in
 
 # Copying more for each batch would be slow.
 _MOST_OBJECTS = 2**14
@@ -70,6 +73,28 @@ def metric_state(metric: Any) -> KeptState:
     held = [one for one in (metric, *vars(metric).values()) if is_a(one, nn.Module)]
     modules = [module for one in held for module in _with_state(one) if module is not metric]
     return KeptState(roots + _values_of(modules), [metric, *modules], shallow + _tables_of(modules))
+
+
+def moved_to(model: nn.Module, device: torch.device) -> ContextManager[None]:
+    """For a while, on copies. It also moves what `Module.to` misses, such as mmyolo's priors."""
+    moved: dict[int, Tensor] = {}
+
+    def move(tensor: Tensor) -> Tensor:
+        if id(tensor) not in moved:  # tied weights are copied once
+            copy = tensor.detach().to(device)
+            moved[id(tensor)] = (
+                nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
+            )
+        return moved[id(tensor)]
+
+    def edit(_: nn.Module, attributes: dict[str, Any]) -> None:
+        for name, value in attributes.items():
+            if isinstance(value, torch.device):
+                attributes[name] = device
+            elif tensors_in(value):
+                attributes[name] = map_tensors(move, value)
+
+    return Attributes(model.modules(), edit).revisited()
 
 
 def numbers_in(outputs: Any) -> np.ndarray:

@@ -20,13 +20,12 @@ from mmoom.oom.messages import OOMMessages, Rescue, Shortage
 from mmoom.oom.monitor import OOMMonitor, needs_another_plan, samples_behind
 from mmoom.oom.plan import Plan
 from mmoom.oom.plan_cache import Load, PlanCache, pixels_of
-from mmoom.oom.planner import first_fitting, level_of, opening_levels
+from mmoom.oom.planner import Search, first_fitting, level_of, opening_levels
 from mmoom.oom.rescues.comparisons import compares_samples, stop_message
-from mmoom.oom.rescues.exact import ExactRescues
 from mmoom.oom.rescues.host_calls import HostCalls
+from mmoom.oom.rescues.recompute import ExactRescues
 from mmoom.oom.rescues.sliced_optimizer import has_room, sliced
 from mmoom.oom.rescues.split import Measurer
-from mmoom.oom.search import Search
 from mmoom.oom.stored_plans import as_data, from_data, from_version_1
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Monitor

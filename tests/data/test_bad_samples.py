@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmoom import TrainingStopped
-from mmoom.data.limit import SampleLimit
+from mmoom.data.left_out import SampleLimit
 from mmoom.step.group_testing import GroupTest, Result
 from tests.support import faults
 from tests.support.bad_data import Without, poisoned_by

@@ -2,7 +2,7 @@ import torch
 from mmengine.model import BaseDataPreprocessor
 from torch import nn
 
-from mmoom.oom.rescues.run_on_cpu import moved_to
+from mmoom.oom.evaluation_state import moved_to
 
 
 def test_weights_cached_priors_and_the_preprocessor_move_and_come_back():

@@ -14,8 +14,7 @@ from mmoom.memory.host_copies import is_apart_from_host
 from mmoom.oom.plan import Plan
 from mmoom.oom.profile import Profiler
 from mmoom.oom.rescues.choose_blocks import Unfit, choose_exact_plans
-from mmoom.oom.rescues.exact import ExactRescues
-from mmoom.oom.rescues.recompute import UnfitBlock
+from mmoom.oom.rescues.recompute import ExactRescues, UnfitBlock
 from mmoom.utils.models import device_of
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Callable
 
 import torch
 from mmengine import Config
@@ -14,7 +15,6 @@ from mmoom.commands.config import hooks_of
 from mmoom.commands.fit.batch_and_lr import BatchAndLR
 from mmoom.commands.fit.exact_batch import ExactBatch, largest_exact
 from mmoom.commands.fit.heaviest_samples import Survey
-from mmoom.commands.fit.search import largest_fitting
 from mmoom.commands.fit.trial import Context, Trials
 from mmoom.memory.budget import CudaBudget
 from mmoom.memory.host_limits import HostLimits
@@ -31,6 +31,10 @@ _USABLE_ON_CUDA = 0.95
 _HOST_SHARE = 0.5
 _NCCL_BUFFERS = 512 * 2**20
 _LARGEST_BATCH = 4096
+# A trial costs several steps, so the search stops at this relative precision.
+_RESOLUTION = 0.03
+# The limit is checked after an operator allocates, so a trial must stay near a size that fitted.
+_MAX_GROWTH = 4
 
 
 @dataclass
@@ -93,6 +97,33 @@ def measure(runner: Runner, config: Config, setup: BatchAndLR, limit: int | None
         any(isinstance(m, BatchNorm) and m.training for m in runner.model.modules()),
         exact,
     )
+
+
+def largest_fitting(peak_of: Callable[[int], int | None], limit: int, most: int) -> int:
+    """`peak_of` returns None for a size that doesn't fit. Returns a size that was tried, or 0."""
+    peaks: dict[int, int] = {}
+    fits, fails = 0, most + 1
+    size = min(2, most)  # BatchNorm may refuse a single sample
+    while True:
+        peak = peak_of(size)
+        if peak is None:
+            fails = size
+        else:
+            fits, peaks[size] = size, peak
+        step = max(1, int(fits * _RESOLUTION))
+        if fails - fits <= (step if fails <= most else 1):
+            return fits
+        size = min(max(_extrapolate(peaks, limit), fits + step), most)
+        if size >= fails:
+            size = (fits + fails) // 2
+
+
+def _extrapolate(peaks: dict[int, int], limit: int) -> int:
+    if len(peaks) < 2:
+        return 2 * max(peaks, default=0)
+    small, large = sorted(peaks)[-2:]
+    per_sample = max(peaks[large] - peaks[small], 1) / (large - small)
+    return min(large + int((limit - peaks[large]) / per_sample), large * _MAX_GROWTH)
 
 
 def _survey(runner: Runner, config: Config) -> Survey:

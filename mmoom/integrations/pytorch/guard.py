@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import logging
 import os
+import sys
+from multiprocessing import util
 from pathlib import Path
 from types import FrameType
 from typing import Any, Callable
@@ -19,7 +21,6 @@ from mmoom.divergence.policy import DivergenceOptions
 from mmoom.events.journal import Journal
 from mmoom.guarded_run import GuardedRun, Trainer
 from mmoom.integrations.pytorch.batch import Arguments
-from mmoom.integrations.pytorch.ending import record_end_of
 from mmoom.integrations.pytorch.prepared import Windows, scaler_for, unprepared
 from mmoom.integrations.pytorch.train_step import LossStep, Optimisation
 from mmoom.leaks.watch import LeakOptions
@@ -103,7 +104,7 @@ class Guard:
         context.drop_gradients()
         trim_forked_workers()
         if folder is not None:
-            record_end_of(self, self._journal)
+            _record_end_of(self, self._journal)
 
     def step(self, compute_loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
         """Run `compute_loss(*args, **kwargs)`, backward and, when it is due, the update.
@@ -166,3 +167,24 @@ class Guard:
         variables = dict(self._caller.f_locals) if self._caller else {}
         others = {name: value for name, value in variables.items() if value is not self}
         return {'model': self._setup.model, 'optimizer': self._setup.optimizer, **others}
+
+
+def _record_end_of(guard: object, journal: Journal) -> None:
+    """A hand-written loop doesn't say how it ended, so its Guard's own end stands in.
+
+    Unlike `atexit`, this finalizer also runs in a process that `multiprocessing` started.
+    """
+    util.Finalize(guard, _end, (journal, id(_last_uncaught())), exitpriority=0)
+
+
+def _end(journal: Journal, earlier_error: int) -> None:
+    if journal.is_running and journal.has_file():  # a folder that was removed stays so
+        # A notebook keeps its last error, also one from before the Guard.
+        uncaught = None if id(_last_uncaught()) == earlier_error else _last_uncaught()
+        error = (sys.exc_info()[1] or uncaught) if util.is_exiting() else None
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        journal.note_end(None if is_clean_exit else error, is_seen=False)
+
+
+def _last_uncaught() -> BaseException | None:
+    return getattr(sys, 'last_value', None)

@@ -7,15 +7,16 @@ random numbers, and on torch 1.13 not notice an input that was changed in place.
 from __future__ import annotations
 
 import weakref
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from mmoom.memory.allocation_errors import is_out_of_memory
+from mmoom.oom.plan import Plan
 from mmoom.oom.rescues.chunks import is_separable, run_in_chunks
-from mmoom.oom.rescues.offload import Saved
+from mmoom.oom.rescues.offload import Offloader, Saved
 from mmoom.oom.rescues.output_check import OutputSummary
 from mmoom.rollback.forward_state import Attributes, RandomState
 from mmoom.utils.models import autocast_dtype, device_of
@@ -95,6 +96,24 @@ class Recomputer:
         if random_state != RandomState(self.device).fingerprint():
             raise UnfitBlock(name, 'draws random numbers', only_chunked=True)
         return output
+
+
+class ExactRescues:
+    """Applies the exact part of a plan: offloading and recomputing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.offloader = Offloader(model)
+        self.recomputer = Recomputer(model, self.offloader.save)
+
+    @contextmanager
+    def applied(self, plan: Plan, *read_state: Callable[[], Any]) -> Iterator[None]:
+        """`read_state` is as for `Recomputer.applied`."""
+        with ExitStack() as stack:
+            if plan.on_device is not None:
+                stack.enter_context(self.offloader.applied(plan.on_device))
+            if plan.recompute:
+                stack.enter_context(self.recomputer.applied(plan.recompute, *read_state))
+            yield
 
 
 class _Slot:

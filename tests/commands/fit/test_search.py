@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmoom.commands.fit.search import largest_fitting
+from mmoom.commands.fit.measure import largest_fitting
 
 
 @given(st.integers(0, 5000), st.integers(1, 300), st.floats(0.5, 2), st.integers(1, 3000))
