@@ -64,6 +64,9 @@ class Batch(ABC):
     def holding(self, data: Any) -> Batch:
         """A batch like this one, with the `data` of another rank's."""
 
+    def forget(self) -> None:  # noqa: B027
+        """Drop whatever the passes so far have left."""
+
     def class_names(self) -> Sequence[str]:
         """Those of the dataset that it came from, if they are known."""
         return ()

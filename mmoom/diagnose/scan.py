@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import re
 from typing import Iterator, TextIO
@@ -157,7 +156,3 @@ def _signs_in(losses: list[Loss]) -> Iterator[tuple[int, str]]:
 
 def explain_stream(stream: TextIO) -> Diagnosis:
     return Scan(stream).diagnosis()
-
-
-def explain(text: str) -> Diagnosis:
-    return explain_stream(io.StringIO(text))

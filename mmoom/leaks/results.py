@@ -87,12 +87,5 @@ class ResultsWatch:
             f'{place}, with {left:,} batches to go. {outlook} {_ADVICE}'
         )
         details: dict[str, Any] = dict(gauge=self._memory, rate=round(rate), holder=holder)
-        self._journal.record(
-            'leak',
-            'report',
-            message,
-            cause='results',
-            per=['batch'],
-            ranks=[self._journal.rank],
-            **details,
-        )
+        details.update(cause='results', per=['batch'], ranks=[self._journal.rank])
+        self._journal.record('leak', 'report', message, **details)

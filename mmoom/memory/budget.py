@@ -103,8 +103,7 @@ class MeteredBudget(Budget):
         return self._meter
 
     def begin_measuring(self) -> int:
-        self._meter.adopt(self._resident())
-        self._meter.peak = self._meter.in_use()
+        self._meter.peak = self.in_use()
         return self._meter.peak
 
     def peak(self) -> int:

@@ -34,7 +34,7 @@ class Culprits:
         if self._in_vain < _MOST_IN_VAIN:
             found = self._find(step, failed, self._search.suspects_among(samples))
             self._in_vain = 0 if found.any_passed else self._in_vain + 1
-        bad = _marked(self._search, found, samples)
+        bad = self._mark(found, samples)
         # A batch of one has no other sample to show it, but the earlier ones lacked its flaw.
         is_single = step.context.peers.size == len(samples) == 1 and step.work.batch.is_understood
         if is_single and self._has_trained and found.culprits and samples[0].flaws:
@@ -49,23 +49,20 @@ class Culprits:
         trial = replace(failed.recipe, parts=parts, until=Until.BACKWARD)
         return self._search.find(step, trial, lambda fault: fault.status in faults, suspects)
 
-
-def _marked(
-    search: SampleSearch, found: Findings, samples: Sequence[Sample]
-) -> dict[int, list[str]] | None:
-    if found.is_proof:
-        search.note_sound(sample for row, sample in enumerate(samples) if row in found.sound)
-    flaws = [search.telling(sample.flaws) for sample in samples]
-    # If all fail, a flaw that some of them lack is not the cause.
-    do_all_have_one = not found.sound and all(flaws)
-    for row, sample in enumerate(samples):
-        if found.is_proof and row in found.culprits:
-            sample.flaws = flaws[row] or [effect_of(found.culprits[row])]
-        else:
-            sample.flaws = flaws[row] if do_all_have_one else []
-    if not found.is_proof:
-        return None
-    return {
-        row: samples[row].flaws if row < len(samples) else [effect_of(fault)]
-        for row, fault in found.culprits.items()
-    }
+    def _mark(self, found: Findings, samples: Sequence[Sample]) -> dict[int, list[str]] | None:
+        if found.is_proof:
+            self._search.note_sound(one for row, one in enumerate(samples) if row in found.sound)
+        flaws = [self._search.telling(sample.flaws) for sample in samples]
+        # If all fail, a flaw that some of them lack is not the cause.
+        do_all_have_one = not found.sound and all(flaws)
+        for row, sample in enumerate(samples):
+            if found.is_proof and row in found.culprits:
+                sample.flaws = flaws[row] or [effect_of(found.culprits[row])]
+            else:
+                sample.flaws = flaws[row] if do_all_have_one else []
+        if not found.is_proof:
+            return None
+        return {
+            row: samples[row].flaws if row < len(samples) else [effect_of(fault)]
+            for row, fault in found.culprits.items()
+        }

@@ -92,7 +92,8 @@ class NonFinitePolicy(Policy):
         self._raise_unless_proven(step, outcome)
         if outcome.status is Status.OVERFLOW and not outcome.done:
             # Multiplying the loss by 0 removes an overflow. A true NaN stays, at any loss scale.
-            trial = step.attempt(replace(outcome.recipe.reweighted(0), until=Until.BACKWARD))
+            parts = [replace(part, weight=0.0) for part in outcome.recipe.parts]
+            trial = step.attempt(replace(outcome.recipe, parts=parts, until=Until.BACKWARD))
             if trial.status not in _NON_FINITE:
                 self._scaler.before_overflow()
                 outcome = inner(replace(recipe, tolerated=Status.OVERFLOW))

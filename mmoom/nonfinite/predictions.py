@@ -57,10 +57,7 @@ class PredictionWatch:
             yield
 
     def judge(
-        self,
-        predictions: Sequence[Any],
-        samples: Callable[[], list[Sample]],
-        advice: str,
+        self, predictions: Sequence[Any], samples: Callable[[], list[Sample]], advice: str
     ) -> None:
         """`predictions` has each sample's tensors."""
         maxima, self._maxima = self._maxima, []

@@ -37,9 +37,6 @@ class Inference(ABC):
     @abstractmethod
     def join(self, outputs: Sequence[Any], parts: Sequence[Part]) -> Any: ...
 
-    def forget(self) -> None:  # noqa: B027
-        """Drop whatever the passes so far have left."""
-
 
 class Evaluator:
     """Ranks don't wait for each other here, since prediction holds no collectives."""
@@ -171,7 +168,7 @@ class Evaluator:
         self._has_just_run_out = not outputs
         if not outputs:
             self._put_back(state, copy)
-        work.forget()
+        work.batch.forget()
         return outputs
 
     def _run_alone(self, work: Inference, part: Part, copy: Snapshot) -> Any:

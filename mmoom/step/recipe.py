@@ -63,9 +63,6 @@ class Recipe:
     def without_gradients(self, parts: Sequence[Part]) -> Recipe:
         return replace(self, parts=parts, until=Until.LOSS).within(torch.no_grad)
 
-    def reweighted(self, factor: float) -> Recipe:
-        return replace(self, parts=[replace(p, weight=p.weight * factor) for p in self.parts])
-
 
 class Loss(NamedTuple):
     """What one pass gave to backward, the named values that it logs, and its part's weight."""

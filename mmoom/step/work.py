@@ -36,6 +36,5 @@ class Work(ABC):
     def update(self, is_healthy: bool) -> None:
         """Apply and clear the gradients that earlier batches left."""
 
-    @abstractmethod
-    def skip(self) -> Any:
+    def skip(self) -> Any:  # noqa: B027
         """Count the batch as passed, and return outputs for it."""

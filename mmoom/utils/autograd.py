@@ -33,8 +33,6 @@ def nodes_behind(tensors: Iterable[Tensor], known: Container[Any] = ()) -> list[
 def leaves_behind(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Those that get a gradient when these tensors do."""
     tensors = [tensor for tensor in tensors if tensor.requires_grad]
-    if not tensors:
-        return []
     behind = [node.variable for node in nodes_behind(tensors) if hasattr(node, 'variable')]
     return [*(tensor for tensor in tensors if tensor.is_leaf), *behind]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Iterable, Iterator, Sequence
 
@@ -182,15 +181,9 @@ def is_shared(storage: Any) -> bool:
 
 def saved_slots(node: Any) -> Iterator[Any]:
     """An autograd node's saved tensors, as objects that have `register_hooks`."""
-    kind: Any = type(node)
-    for name in _saved_names(kind):
+    for name in (name for name in dir(type(node)) if name.startswith('_raw_saved_')):
         try:
             slots = getattr(node, name)
         except RuntimeError:  # backward has freed them
             continue
         yield from slots if isinstance(slots, tuple) else (slots,)
-
-
-@functools.lru_cache(maxsize=None)
-def _saved_names(node_type: type) -> list[str]:
-    return [name for name in dir(node_type) if name.startswith('_raw_saved_')]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from mmoom.diagnose.scan import explain
+from tests.support.explaining import explain
 
 
 def truncated_image():

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from mmoom.diagnose import text
-from mmoom.diagnose.scan import explain
 from tests.diagnose.cases import CASES, FULL, detector_log, log_of, yolo_rows
 from tests.diagnose.pastings import PASTINGS
+from tests.support.explaining import explain
 
 EMPTY = '05/02 11:55:00 - mmengine - ERROR - The testing results of the whole dataset is empty.\n'
 TABLES = {

@@ -1,8 +1,8 @@
 import pytest
 
-from mmoom.diagnose.scan import explain
 from tests.diagnose.cases import CASES, FULL, log_of, traceback
 from tests.diagnose.pastings import PASTINGS
+from tests.support.explaining import explain
 
 CALLS_FOR = {
     'NaNSkipHook': log_of('1.2', 'nan'),

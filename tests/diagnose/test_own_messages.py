@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from mmoom import TrainingStopped
-from mmoom.diagnose.scan import explain
 from tests.diagnose.pastings import PASTINGS
 from tests.leaks import faults as leaks
 from tests.support import faults, runs
+from tests.support.explaining import explain
 from tests.support.runs import DIVERGENCE, Call
 
 NAN_SKIP = dict(type='NaNSkipHook')

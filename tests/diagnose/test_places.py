@@ -1,7 +1,7 @@
 import pytest
 
-from mmoom.diagnose.scan import explain
 from tests.diagnose.cases import CASES, FULL, MIG, SIGKILL, progress, traceback
+from tests.support.explaining import explain
 
 HOST = 'MemoryError\n'
 VALIDATING = '05/02 11:52:07 - mmengine - INFO - Epoch(val) [3][4150/5000]  eta: 0:01:02\n'

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmoom.diagnose import text
-from mmoom.diagnose.scan import explain, explain_stream
+from mmoom.diagnose.scan import explain_stream
 from tests.diagnose.cases import (
     BARE,
     CASES,
@@ -22,6 +22,7 @@ from tests.diagnose.cases import (
     traceback,
 )
 from tests.diagnose.pastings import PASTINGS
+from tests.support.explaining import explain
 
 
 @pytest.mark.parametrize('pasting', PASTINGS)

@@ -13,6 +13,7 @@ from mmoom.commands.report.fields import checked_fields
 from mmoom.events.advice import Advice
 from mmoom.events.file import MAX_FILE_BYTES, numbered_lines, parse_event
 from mmoom.events.types import LEAKS, type_of
+from mmoom.utils.text import counted
 
 MAX_RUNS = 20
 _LARGEST_FILE = 8 * MAX_FILE_BYTES
@@ -135,10 +136,10 @@ class Run:
         """A sentence for each part of the files that could not be read."""
         notes = list(self.bad_files)
         if self.bad_lines:
-            lines = f'{self.bad_lines:,} unreadable line{"s" * (self.bad_lines > 1)}'
+            lines = counted(self.bad_lines, 'unreadable line')
             notes.append(f'{lines}. The first is {self.first_bad_line}')
         if count := max((event.get('unwritten', 0) for event in self.states.values()), default=0):
-            notes.append(f'{count:,} event{"s" * (count > 1)} that the run could not write')
+            notes.append(f'{counted(count, "event")} that the run could not write')
         return [f'Left out: {note}.' for note in notes]
 
     def read(self, path: Path) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from mmoom.diagnose.remedies import (
     CHECK_CLASS_NAMES,
     CHECK_LABELS,
@@ -11,6 +13,7 @@ from mmoom.diagnose.remedies import (
 from mmoom.diagnose.signatures.base import Rank, Signature
 
 _LEAVE_IT_OUT = 'Add NaNSkipHook: it names such a sample, and trains on without it.'
+_data_error = functools.partial(Signature, Rank.SPECIFIC, 'not-memory')
 
 SIGNATURES = (
     Signature(
@@ -37,9 +40,7 @@ SIGNATURES = (
         'Assertion indexValue',
         certain=True,
     ),
-    Signature(
-        Rank.SPECIFIC,
-        'not-memory',
+    _data_error(
         'A label or an index is out of range.',
         (CHECK_LABELS, FIND_BAD_SAMPLES),
         'IndexError: Target ... is out of bounds',
@@ -48,9 +49,7 @@ SIGNATURES = (
         'index out of range in self',
         certain=True,
     ),
-    Signature(
-        Rank.SPECIFIC,
-        'not-memory',
+    _data_error(
         'An image is missing or damaged.',
         (
             FIND_BAD_SAMPLES,
@@ -69,26 +68,20 @@ SIGNATURES = (
             for kind in ('jpg', 'jpeg', 'png', 'tif', 'bmp')
         ),
     ),
-    Signature(
-        Rank.SPECIFIC,
-        'not-memory',
+    _data_error(
         'A box has no width or no height.',
         ('Fix or filter such boxes in the annotations.', FIND_BAD_SAMPLES),
         'All bounding boxes should have positive height and width',
         certain=True,
     ),
-    Signature(
-        Rank.SPECIFIC,
-        'not-memory',
+    _data_error(
         'The dataset has no usable sample, as when every annotation was filtered out.',
         (CHECK_CLASS_NAMES, FIND_BAD_SAMPLES),
         'need at least one array to concatenate',
         'Cannot find valid image after',
         'num_samples should be a positive integer value, but got num_samples=0',
     ),
-    Signature(
-        Rank.SPECIFIC,
-        'not-memory',
+    _data_error(
         'BatchNorm got a batch of one sample, most often the last batch of an epoch.',
         ('Set drop_last=True in the training loader, with a batch size of at least 2.',),
         'Expected more than 1 value per channel when training',

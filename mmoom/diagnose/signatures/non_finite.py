@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 from mmoom.diagnose.remedies import FIND_THE_NAN
 from mmoom.diagnose.signatures.base import Rank, Signature
+
+_non_finite = functools.partial(Signature, Rank.SPECIFIC, 'non-finite')
 
 SIGNATURES = (
     Signature(
@@ -24,9 +28,7 @@ SIGNATURES = (
         'probability tensor contains either',
         'invalid multinomial distribution (encountering probability entry',
     ),
-    Signature(
-        Rank.SPECIFIC,
-        'non-finite',
+    _non_finite(
         "The Hungarian matcher's costs hold NaN or infinity, so the predictions or the target "
         'boxes did before it.',
         FIND_THE_NAN,
@@ -34,9 +36,7 @@ SIGNATURES = (
         'matrix contains invalid numeric entries',
         certain=True,
     ),
-    Signature(
-        Rank.SPECIFIC,
-        'non-finite',
+    _non_finite(
         'A check for NaN or infinity failed.',
         FIND_THE_NAN,
         'assert ... isnan( ... AssertionError',
@@ -61,16 +61,12 @@ SIGNATURES = (
         'Error: NaN',
         certain=True,
     ),
-    Signature(
-        Rank.SPECIFIC,
-        'non-finite',
+    _non_finite(
         "A check that boxes' corners are in order failed, as it does when they are NaN.",
         FIND_THE_NAN,
         'assert (boxes1[:, 2:] >= boxes1[:, :2]).all() ... AssertionError',
     ),
-    Signature(
-        Rank.SPECIFIC,
-        'non-finite',
+    _non_finite(
         'A value is too large for fp16, whose largest is 65,504.',
         ('Use torch.finfo(x.dtype).min for masks, or run that layer in fp32 or bfloat16.',),
         'Half without overflow',

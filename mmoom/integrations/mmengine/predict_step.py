@@ -46,9 +46,6 @@ class PredictStep(Inference):
             predictions.append(BaseDataElement(loss=mean))
         return predictions
 
-    def forget(self) -> None:
-        self.batch.forget()
-
 
 def _mean(loss: Any) -> Any:
     return sum(loss) / len(loss) if isinstance(loss, list) else loss

@@ -29,10 +29,8 @@ class Targets:
 def targets_of(data: Any) -> Targets:
     elements = [leaf for leaf in leaves(data) if hasattr(leaf, 'metainfo')]
     instances = [element.gt_instances for element in elements if 'gt_instances' in element]
-    boxes, count = (
-        _boxes_of(instances[0]) if len(instances) == 1 else None,
-        sum(map(len, instances)),
-    )
+    boxes = _boxes_of(instances[0]) if len(instances) == 1 else None
+    count = sum(map(len, instances))
     if (table := _table_of(data)) is not None:
         boxes, count = table[:, 2:], len(table)
     boxes = boxes if isinstance(boxes, Tensor) else None

@@ -50,14 +50,11 @@ class Windows:
             closes = state.sync_gradients = bool(state.sync_gradients)
             self._follows |= not closes or (was_set and state.num_steps > 1)
             self._has_stepped = True
-            if self._follows:
-                return self._agreed_length(state.num_steps), closes
-        return self._accumulate, (index + 1) % self._accumulate == 0
-
-    def _agreed_length(self, steps: int) -> int:
-        if 1 not in (steps, self._accumulate) and steps != self._accumulate:
+        if state is None or not self._follows:
+            return self._accumulate, (index + 1) % self._accumulate == 0
+        if state.num_steps != 1 and self._accumulate not in (1, state.num_steps):
             raise TrainingStopped(
                 f'Guard has accumulate={self._accumulate}, but accelerator.accumulate makes an '
-                f'update every {steps} batches. Leave out accumulate.'
+                f'update every {state.num_steps} batches. Leave out accumulate.'
             )
-        return max(steps, self._accumulate)
+        return max(state.num_steps, self._accumulate), closes

@@ -112,7 +112,7 @@ def _join_object(results: Sequence[Any], sizes: list[int]) -> Any:
         joined = copy.copy(first)  # constructors differ, and `__post_init__` must not run twice
         for key, item in items.items():
             joined[key] = item
-        done = {name for name, value in attributes[0].items() if _is_item(first, name, value)}
+        done = {name for name, one in attributes[0].items() if name in items and first[name] is one}
         for name in done:
             object.__setattr__(joined, name, items[name])
     else:
@@ -140,10 +140,6 @@ def _check_distinct(results: Sequence[Any]) -> None:
 
 def _is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace)
-
-
-def _is_item(holder: Any, name: str, value: Any) -> bool:
-    return isinstance(holder, Mapping) and name in holder and holder[name] is value
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -31,9 +31,6 @@ class Optimisation:
     windows: Windows
     clip_grad_norm: float | None
 
-    def backward(self, loss: Tensor) -> None:
-        (loss if self.scaler is None else self.scaler.scale(loss)).backward()
-
     def clip_and_step(self) -> None:
         if self.clip_grad_norm is not None:
             if self.scaler is not None:
@@ -66,7 +63,8 @@ class LossStep(Work):
             loss, terms = _total(self._compute_loss(*args, **kwargs))
             self._losses.append(loss.detach() * part.weight)
             scaled = loss if self._window == 1 else loss / self._window
-            setup.backward(attempt.before_backward(scaled, {**terms, 'loss': loss}))
+            scaled = attempt.before_backward(scaled, {**terms, 'loss': loss})
+            (scaled if setup.scaler is None else setup.scaler.scale(scaled)).backward()
         total = torch.stack(self._losses).sum()
         if self.closes_window:
             with attempt.update():
@@ -84,9 +82,6 @@ class LossStep(Work):
             self._setup.clip_and_step()
         finally:  # after Ctrl-C too, or these gradients would join the next update
             self._setup.optimizer.zero_grad()
-
-    def skip(self) -> None:
-        return None
 
 
 def _variables(compute_loss: Callable[..., Any], arguments: Any) -> Iterable[Variable]:

@@ -7,7 +7,7 @@ import pytest
 from mmoom import TrainingStopped
 from mmoom.commands.report.runs import find_runs
 from mmoom.commands.report.write import write_report
-from mmoom.diagnose.scan import explain
+from tests.support.explaining import explain
 from tests.support.runs import ALL_HOOKS
 
 
