@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mmoom.memory.cuda import read_gpus
-from mmoom.oom.explain import Holdings, count_holdings
+from mmoom.oom.explain import explain_out_of_memory
 
 GIB = 2**30
 
@@ -66,22 +66,27 @@ def data_parallel(model, device_ids):
     return wrapper
 
 
+def assert_holds(model, optimizer, sizes):
+    line = 'Weights take {} bytes, gradients {} bytes and optimizer state {} bytes.'
+    assert line.format(*sizes) in explain_out_of_memory('', model, optimizer, {})
+
+
 def test_weights_gradients_and_optimizer_state_are_counted_once():
     layer = nn.Linear(10, 10, bias=False)
     model = nn.Sequential(layer, layer)
     model.register_buffer('table', torch.zeros(8, dtype=torch.float16))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    assert count_holdings(model, optimizer) == Holdings(416, 0, 0)
+    assert_holds(model, optimizer, (416, 0, 0))
     model(torch.ones(10)).sum().backward()
     optimizer.step()
-    assert count_holdings(model, optimizer) == Holdings(416, 400, 400)
+    assert_holds(model, optimizer, (416, 400, 400))
 
 
 @pytest.mark.filterwarnings('ignore:Lazy modules')
 def test_lazy_weights_and_sparse_gradients_are_left_out():
     model = nn.ModuleList([nn.Embedding(5, 2, sparse=True), nn.LazyLinear(3)])
     model[0](torch.tensor([1])).sum().backward()
-    assert count_holdings(model, None) == Holdings(40, 0, 0)
+    assert_holds(model, None, (40, 0, 0))
 
 
 def test_no_gpu_is_asked_before_cuda_has_started(monkeypatch):

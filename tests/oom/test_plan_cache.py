@@ -1,7 +1,7 @@
 from mmoom.oom.plan import Plan
 from mmoom.oom.plan_cache import Load, PlanCache
 from mmoom.oom.planner import candidates
-from mmoom.oom.stored_plans import cache_as_data, cache_from_data
+from mmoom.oom.stored_plans import as_data, from_data
 
 SMALL, LARGE = Load.of([(100, 1)] * 2), Load.of([(100, 1), (400, 1)])
 CROWDED = Load.of([(100, 1), (100, 600)])
@@ -29,4 +29,4 @@ def test_when_one_load_needs_less_the_others_are_due_for_a_try():
         cache.record(load, PLANS[level])
     assert not cache.is_due(CROWDED)
     cache.record(LARGE, PLANS[0])
-    assert cache.is_due(CROWDED) and cache_from_data(cache_as_data(cache), EXACT) == cache
+    assert cache.is_due(CROWDED) and from_data(as_data(EXACT, cache)) == (EXACT, cache)

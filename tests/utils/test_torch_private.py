@@ -23,7 +23,6 @@ def test_versions_copies_and_norms():
 
 def test_modules_buffers_and_hooks():
     shared = nn.BatchNorm1d(2)
-    model = nn.Sequential(shared, nn.Sequential(nn.ReLU(), shared))
     assert private.buffers_of(shared) is vars(shared)[private.BUFFERS]
     assert private.buffers_of(shared)['running_var'] is shared.running_var
     assert isinstance(nn.SyncBatchNorm(2), private.BatchNorm) and not private.has_hooks(shared)

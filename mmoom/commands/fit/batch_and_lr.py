@@ -30,7 +30,7 @@ class BatchAndLR:
         if not isinstance(optimizer, Mapping) or not isinstance(optimizer.get('lr'), (int, float)):
             raise ValueError('the config must give optim_wrapper.optimizer.lr as a number.')
         self._optimizer, kind = optimizer, optimizer.get('type', '')
-        self.follows_gradient_scale = 'SGD' in getattr(kind, '__name__', kind)
+        self.follows_gradient_scale = 'SGD' in str(getattr(kind, '__name__', kind))
         scaling = config.get('auto_scale_lr') or {}
         self.tuned_for: int | None = scaling.get('base_batch_size')
         self.scales_itself = bool(self.tuned_for and scaling.get('enable'))
