@@ -8,7 +8,9 @@ from __future__ import annotations
 import math
 from collections import deque
 from statistics import median
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
+
+from mmoom.batch.samples import Sample
 
 WINDOW = 50
 FEWEST = 10
@@ -19,6 +21,9 @@ _SUSPICIOUS = 5
 # A model that has converged has tiny medians. What it has trained on before can't be a spike.
 _BEYOND_THE_HIGHEST = 4
 _MOST_KINDS = 16
+# A 12-bit image has 16 times the values of an 8-bit one, and a 16-bit image 257 times.
+_BEYOND_8_BITS, _BEYOND_FLOATS = 15, 100
+_SMALLEST_IMAGE = 8
 
 
 class Reading(NamedTuple):
@@ -99,6 +104,24 @@ class History:
                 name = self._term_behind(reading) if measure == 'loss' else ''
                 found.append(Spike(measure, value, usual, name))
         return found
+
+    def mark_bright(self, samples: Sequence[Sample]) -> bool:
+        """Leave a flaw only on images beyond the range that has trained. Are there any?
+
+        Only images have a range to keep to. Other inputs may be heavy-tailed.
+        """
+        usual = self.largest_input
+        if usual > 1 and usual == int(usual):  # also if the first batch was too dark for 255
+            limit = _BEYOND_8_BITS * max(usual, 255)
+        else:  # if all of a batch's samples are larger, the data has changed
+            least = min(one.largest for one in samples) if len(samples) > 1 else 0
+            limit = _BEYOND_FLOATS * max(usual, least, 1)
+        for sample in samples:
+            is_an_image = len(sample.size) == 2 and min(sample.size) >= _SMALLEST_IMAGE
+            is_bright = is_an_image and usual > 0 and sample.largest > limit
+            flaw = f'values up to {sample.largest:,.6g}, where others reach {usual:,.6g}'
+            sample.flaws = [flaw] * is_bright
+        return any(sample.flaws for sample in samples)
 
     def state_dict(self, steps: int = WINDOW) -> dict[str, Any]:
         by_kind = {kind: list(map(list, ones))[-steps:] for kind, ones in self._by_kind.items()}

@@ -9,7 +9,6 @@ from typing import Callable, ContextManager, Iterator, Sequence
 
 from mmoom.divergence.history import History, Reading, Spike
 from mmoom.divergence.statistics import GROWTH, Variances
-from mmoom.divergence.suspects import mark_bright
 from mmoom.step.monitor import Check, Monitor, summing
 from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.step.transaction import Transaction
@@ -75,4 +74,4 @@ class SpikeMonitor(Monitor):
         return self.update_context()
 
     def _is_bright(self) -> bool:
-        return mark_bright(self.step.samples(), self.history.largest_input)
+        return self.history.mark_bright(self.step.samples())

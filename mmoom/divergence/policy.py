@@ -12,7 +12,6 @@ from mmoom.divergence.history import FEWEST, History, Spike
 from mmoom.divergence.messages import RankReport, SpikeReport
 from mmoom.divergence.monitor import MEASURES
 from mmoom.divergence.rewinds import Divergence, Logs, Rewinds
-from mmoom.divergence.suspects import mark_bright
 from mmoom.divergence.trials import Trials
 from mmoom.divergence.watch import SpikeWatch
 from mmoom.step.context import RunContext
@@ -152,7 +151,7 @@ class DivergencePolicy(SpikeWatch):
         self, step: Transaction, recipe: Recipe, inner: Attempter, trials: Trials, failed: Outcome
     ) -> Outcome:
         spikes, samples = self._monitor.spikes if self._monitor else [], step.samples()
-        is_flawed = self._peers.highest(mark_bright(samples, self._history.largest_input))[0]
+        is_flawed = self._peers.highest(self._history.mark_bright(samples))[0]
         harm = None
         if not is_flawed:
             self._rewinds.look_for_edits()

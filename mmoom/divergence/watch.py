@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Sequence
 from mmoom.divergence.history import WINDOW, History, Spike
 from mmoom.divergence.messages import RankReport, SpikeReport
 from mmoom.divergence.monitor import SpikeMonitor
-from mmoom.divergence.suspects import mark_bright
 from mmoom.step.context import Listener, RunContext
 from mmoom.step.monitor import Monitor
 from mmoom.step.policy import Attempter, Policy
@@ -75,7 +74,7 @@ class SpikeWatch(Policy, Listener):
 
     def _note_doubt(self, step: Transaction, spikes: list[Spike]) -> None:
         context, samples, at = self._context, step.samples(), self._context.journal.iteration
-        is_flawed = mark_bright(samples, self._history.largest_input)
+        is_flawed = self._history.mark_bright(samples)
         report = SpikeReport([RankReport(spikes, samples)])
         on_rank = f' on rank {context.peers.rank}' * (context.peers.size > 1)
         text = f'Iteration {at} trained on a spike{on_rank}: {report.account()}'

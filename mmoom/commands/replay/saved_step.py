@@ -14,7 +14,6 @@ from mmoom.batch.base import Part
 from mmoom.distributed.peers import Replicas
 from mmoom.divergence.history import History, Spike
 from mmoom.divergence.monitor import MEASURES, SpikeMonitor
-from mmoom.divergence.suspects import mark_bright
 from mmoom.events.journal import Journal
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.model_state import helpers_of
@@ -52,7 +51,7 @@ class SavedStep(Monitor):
         )
         self.samples = self._step.samples()
         if header['fault']['kind'] == 'spike':
-            mark_bright(self.samples, self._history.largest_input)
+            self._history.mark_bright(self.samples)
 
     @property
     def spikes(self) -> list[Spike]:
