@@ -9,9 +9,8 @@ from typing import Any, Iterator, NamedTuple
 from mmoom.divergence.edits import Edits
 from mmoom.divergence.history import FEWEST, History, exceeds
 from mmoom.divergence.kept_states import KeptState, KeptStates
-from mmoom.divergence.probation import Probation
-from mmoom.divergence.slow_rise import DIVERGED, Losses, SlowRise
-from mmoom.divergence.trials import Trials
+from mmoom.divergence.slow_rise import DIVERGED, RUINED, Losses, SlowRise
+from mmoom.divergence.trials import HARM, Trials
 from mmoom.memory.allocation_errors import with_second_try
 from mmoom.nonfinite.checks import non_finite_weights
 from mmoom.step.context import RunContext
@@ -24,6 +23,8 @@ _MOST_INTERVALS_WAITED = 10
 _SOON = 2000
 _MOST_HALVINGS = 8
 _WATCHING = 'watch for changes to the weights between steps'
+# One batch may have an odd input that the early weights ignored.
+_BATCHES_BEFORE_A_REWIND = 2
 
 
 class Divergence(NamedTuple):
@@ -44,6 +45,33 @@ class Logs:
 
     def forget_since(self, iteration: int) -> None:
         """The steps from this iteration on were rewound."""
+
+
+class Probation:
+    """Follows a spike that trained. `state` is from just before it, if the host had room.
+
+    A wrong target can ruin the model, though its own loss falls. Only the next batches show that.
+    """
+
+    def __init__(self, since: int, state: KeptState | None) -> None:
+        self.since, self.state = since, state
+        self.is_over = False
+        self.loss = math.nan
+        self._batches = 0
+
+    def state_to_go_back_to(self, trials: Trials, older: KeptState | None) -> KeptState | None:
+        """Call it before each batch until it `is_over`. All ranks call it together."""
+        self.loss, blank = trials.loss(), trials.blank_loss(self.state or older)
+        self.is_over = not exceeds(self.loss, blank, RUINED)
+        if self.is_over:
+            return None
+        self._batches += 1
+        self.is_over = self._batches == _BATCHES_BEFORE_A_REWIND
+        for state in filter(None, (self.state, older if self.is_over else None)):
+            earlier = trials.loss_with(state)
+            if math.isfinite(earlier) and not exceeds(earlier, blank, HARM):
+                return state
+        return None
 
 
 class Rewinds:

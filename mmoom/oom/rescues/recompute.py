@@ -7,8 +7,8 @@ random numbers, and on torch 1.13 not notice an input that was changed in place.
 from __future__ import annotations
 
 import weakref
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Callable, ContextManager, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -105,15 +105,12 @@ class ExactRescues:
         self.offloader = Offloader(model)
         self.recomputer = Recomputer(model, self.offloader.save)
 
-    @contextmanager
-    def applied(self, plan: Plan, *read_state: Callable[[], Any]) -> Iterator[None]:
+    def applied(self, plan: Plan, *read_state: Callable[[], Any]) -> ContextManager[None]:
         """`read_state` is as for `Recomputer.applied`."""
-        with ExitStack() as stack:
-            if plan.on_device is not None:
-                stack.enter_context(self.offloader.applied(plan.on_device))
-            if plan.recompute:
-                stack.enter_context(self.recomputer.applied(plan.recompute, *read_state))
-            yield
+        contexts = [] if plan.on_device is None else [self.offloader.applied(plan.on_device)]
+        if plan.recompute:
+            contexts.append(self.recomputer.applied(plan.recompute, *read_state))
+        return entered(contexts)
 
 
 class _Slot:
