@@ -81,7 +81,10 @@ def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
 
 def version(tensor: Tensor) -> int:
     """A count that rises with each in-place change."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has none
+        return 0
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
