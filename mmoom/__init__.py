@@ -1,4 +1,4 @@
-"""MMEngine hooks that carry training through NaNs, spikes, out-of-memory errors and leaks."""
+"""MMEngine hooks that carry training through NaNs, spikes, a lack of memory, leaks and kills."""
 
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.pytorch.guard import Guard
@@ -12,6 +12,7 @@ __all__ = [
     'Guard',
     'MemoryLeakHook',
     'NaNSkipHook',
+    'ResumeHook',
     'TrainingStopped',
     '__version__',
     'split_on_oom',
@@ -22,6 +23,7 @@ if (_lack := _lack_of_mmengine()) is None:
     from mmoom.hooks.divergence import DivergenceHook
     from mmoom.hooks.memory_leak import MemoryLeakHook
     from mmoom.hooks.nan_skip import NaNSkipHook
+    from mmoom.hooks.resume import ResumeHook
 else:
     # All but the hooks work in plain PyTorch.
     def __getattr__(name: str) -> object:

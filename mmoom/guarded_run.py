@@ -50,6 +50,7 @@ class Trainer:
     roots: the objects to search for a leak, by their names.
     bounded_types: their instances grow only up to a limit, which is no leak.
     averages: modules that follow the model's weights, such as its EMA.
+    restart: outlives a leak, whose holder it is told. All ranks call it together.
     surroundings: without them, no step is saved for a replay.
     """
 
@@ -63,6 +64,7 @@ class Trainer:
     scaler: Any = None
     averages: Sequence[nn.Module] = ()
     checkpoints: Checkpoints | None = None
+    restart: Callable[[str], None] | None = None
     surroundings: Surroundings | None = None
     logs: Logs = field(default_factory=Logs)
     last_iteration: int | None = None
@@ -150,6 +152,7 @@ def _leak_watch(trainer: Trainer, options: Options) -> LeakWatch:
         last_iteration=trainer.last_iteration,
         stop_on_leak=options[LeakOptions].stop_on_leak,
         bounded_types=trainer.bounded_types,
+        restart=trainer.restart,
     )
     if (checkpoints := trainer.checkpoints) is not None:
         watch.save_checkpoint = lambda: checkpoints.save('low_memory.pth', for_resume=True)

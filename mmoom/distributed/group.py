@@ -57,6 +57,12 @@ class GroupPeers(Peers):
             dist.all_gather_object(items, item, self.group)
         return items
 
+    def collect(self, item: Item) -> list[Item]:
+        items: list[Any] = [None] * self.size * (self.rank == 0)
+        with self._talking():
+            dist.gather_object(item, items or None, 0, self.group)
+        return items
+
     def give_up(self, reason: str) -> TrainingStopped:
         """The ranks can't agree any more, so later votes fail at once instead of waiting."""
         self._failure = reason

@@ -30,6 +30,10 @@ class Peers:
         """Every rank's item. Its cost grows with the ranks, so healthy steps don't call it."""
         return [item]
 
+    def collect(self, item: Item) -> list[Item]:
+        """As `gather`, for large items. Only rank 0 gets them, and the others get none."""
+        return [item]
+
 
 class PeerFailed(BaseException):
     """Ends a healthy rank's attempt. It is not an Exception, so models don't catch it."""

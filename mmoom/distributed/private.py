@@ -41,8 +41,13 @@ def arm_reducer(ddp: DistributedDataParallel, outputs: list[Tensor], rebuilds: b
     """
     ddp.reducer.prepare_for_forward()
     if rebuilds:
-        ddp.reducer._rebuild_buckets()
+        rebuild_buckets(ddp)
     ddp.reducer.prepare_for_backward(outputs)
+
+
+def rebuild_buckets(ddp: DistributedDataParallel) -> None:
+    """It does something only once, after DDP's first round."""
+    ddp.reducer._rebuild_buckets()
 
 
 def parameters_by_bucket(ddp: DistributedDataParallel) -> list[list[Tensor]]:

@@ -12,7 +12,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mmoom.distributed.private import after_backward, arm_reducer, parameters_by_bucket
+from mmoom.distributed.private import (
+    after_backward,
+    arm_reducer,
+    parameters_by_bucket,
+    rebuild_buckets,
+)
 from mmoom.utils.autograd import nodes_behind
 from mmoom.utils.tensors import group_by_kind
 from mmoom.utils.torch_private import flatten
@@ -144,6 +149,18 @@ class Reducer:
         with torch.enable_grad():
             arm_reducer(self._ddp, [p.view_as(p) for p in self._trainable(counts)], rebuilds)
         self._feed(counts)
+
+    def bucket_order(self) -> list[int]:
+        """The parameters in the order of DDP's buckets. All ranks call it, between two rounds."""
+        rebuild_buckets(self._ddp)
+        index_of = {parameter: index for index, parameter in enumerate(self._parameters)}
+        return [index_of[one] for bucket in parameters_by_bucket(self._ddp) for one in bucket]
+
+    def learn_bucket_order(self, order: Sequence[int]) -> None:
+        """A new DDP lays out its buckets by its first round, and the layout affects rounding."""
+        self._each_round = Counter(reversed(order))
+        self.run_round()
+        rebuild_buckets(self._ddp)
 
     def mark_kept_as_used(self) -> None:
         """With find_unused_parameters, DDP averages only what was used since its last round."""

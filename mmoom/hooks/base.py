@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Callable
 
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmoom.errors import TrainingStopped
-from mmoom.integrations.mmengine.checkpoint import remember_epoch_start
 from mmoom.integrations.mmengine.ending import Ending, is_nested
-from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.integrations.mmengine.private import BEFORE_TRAINING
+from mmoom.integrations.mmengine.resume.start import Start, prepare_start
 from mmoom.integrations.mmengine.saving import Saving
-from mmoom.integrations.mmengine.session import Session
+from mmoom.integrations.mmengine.session import Session, stored_part_of
 from mmoom.integrations.mmengine.unsupported import refuse_other_runners
-
-_CHECKPOINT_KEY = 'mmoom'
+from mmoom.resume.options import ResumeOptions
+from mmoom.utils.patching import Interception
 
 
 class BaseHook(Hook):
@@ -30,7 +31,8 @@ class BaseHook(Hook):
         self._session: Session | None = None
         self._saving: Saving | None = None
         self._cleanup = ExitStack()
-        self._loaded: tuple[int, dict[str, Any]] | None = None
+        self._start: Start | None = None
+        self._loaded: dict[str, Any] = {}
 
     def before_run(self, runner: Runner) -> None:
         refuse_other_runners(runner)
@@ -40,6 +42,10 @@ class BaseHook(Hook):
         if _hooks_of(runner)[-1] is self:
             self._saving = Saving(runner)
             self._cleanup.callback(self._saving.close)
+            if ResumeOptions in options_of(runner):
+                starting = Interception()
+                starting.arm(runner, BEFORE_TRAINING, functools.partial(self._prepare, runner))
+                self._cleanup.callback(starting.disarm)
             self._cleanup.callback(Ending(runner, self._close_session).close)
 
     def after_run(self, runner: Runner) -> None:
@@ -49,18 +55,14 @@ class BaseHook(Hook):
             self._saving = None
 
     def before_train(self, runner: Runner) -> None:
-        if self._saving is None:
-            return
-        self._session = Session(runner, options_of(runner), self._saving)
-        step = self._session.run.step
-        # `load_from` starts at iteration 0, and its counters belong to another run.
-        if step is not None and self._loaded is not None and self._loaded[0] == runner.iter:
-            step.load_state_dict(self._loaded[1])
+        if self._saving is not None:
+            loaded, self._loaded = self._loaded, {}
+            self._session = Session(runner, options_of(runner), self._saving, self._start)
+            self._session.load(loaded)
 
     def before_train_epoch(self, runner: Runner) -> None:
         if self._session is not None:
-            with journal_of(runner).optional("note the epoch's start"):
-                remember_epoch_start(runner)
+            self._session.before_epoch()
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         if self._session is not None:
@@ -70,17 +72,20 @@ class BaseHook(Hook):
 
     def after_train(self, runner: Runner) -> None:
         if self._session is not None:
-            journal_of(runner).iteration = runner.iter
-            self._session.run.summarise()
+            self._session.finish()
             self._close_session()
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        if self._session is not None and self._session.run.step is not None:
-            checkpoint[_CHECKPOINT_KEY] = self._session.run.step.state_dict()
+        if self._session is not None:
+            self._session.add_to(checkpoint)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        if _CHECKPOINT_KEY in checkpoint:
-            self._loaded = checkpoint.get('meta', {}).get('iter'), checkpoint[_CHECKPOINT_KEY]
+        if _hooks_of(runner)[-1] is self and self._session is None:
+            self._loaded = stored_part_of(checkpoint)
+
+    def _prepare(self, runner: Runner, go_on: Callable[[], None]) -> None:
+        self._start = prepare_start(runner)
+        go_on()
 
     def _close_session(self) -> None:
         session, self._session = self._session, None
@@ -90,6 +95,10 @@ class BaseHook(Hook):
 
 def session_of(runner: Runner) -> Session | None:
     return _hooks_of(runner)[-1]._session
+
+
+def has_loaded(runner: Runner) -> bool:
+    return bool(_hooks_of(runner)[-1]._loaded)
 
 
 def options_of(runner: Runner) -> dict[type, Any]:

@@ -113,6 +113,15 @@ class Detector:
         growths = (self._growth_of(name) for name in self._trends if name != 'device')
         return max(filter(None, growths), default=None)
 
+    def has_own_host_growth(self) -> bool:
+        """Is it in this process or its workers, so that a restart would free it?"""
+        return any(self._growth_of(name) for name in _GAUGES if name != 'device')
+
+    def device_leak_rate(self) -> float:
+        """That of a confirmed leak which still goes on, or 0."""
+        growth = self._growth_of('device') if 'device' in self._reported else None
+        return growth.rate if growth else 0.0
+
     def _growth_of(self, name: str) -> Growth | None:
         least_rise = _GAUGES.get(name, _GAUGES['resident']).least_rise
         growths = (each.growth(each.to_suspect, least_rise) for each in self._trends[name].series())

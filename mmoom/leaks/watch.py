@@ -42,6 +42,8 @@ class LeakWatch:
     save_checkpoint: Callable[[], str] | None = None
     checkpoint_bytes: int = 0  # the host memory needed to save a checkpoint
     holds_gradients: Callable[[], bool] = lambda: False  # which a checkpoint would leave out
+    # Called on every rank instead of saving, with the leak's holder, if a restart would help.
+    restart: Callable[[str], None] | None = None
     device_limit: int | None = None
     last_iteration: int | None = None
     stop_on_leak: bool = False
@@ -56,7 +58,8 @@ class LeakWatch:
         self._steps = 0
         self.reading: dict[str, int] = {}  # each gauge's bytes before the step
         self._free_at_last_save: int | None = None
-        self._host_holder: str | None = None
+        self._holders: dict[bool, str] = {}  # by whether they are on the device
+        self._has_asked_to_restart = False
         self._saves_again: dict[str, Any] | None = None
 
     def before_step(self) -> None:
@@ -99,10 +102,10 @@ class LeakWatch:
             findings += self._detector.review(iteration)
             findings += self._other_growth.review(iteration)
         for finding in findings:
-            if finding.holder and finding.gauge != 'device':
-                self._host_holder = finding.holder
-        with self.journal.optional('check how much host memory is left'):
-            shortage = self._shortage_notice(iteration)
+            if finding.holder:
+                self._holders[finding.gauge == 'device'] = finding.holder
+        with self.journal.optional('check how much memory is left'):
+            shortage = self._shortage_notice(iteration) or self._device_notice(iteration)
         reports = [self._notice(finding) for finding in findings]
         for report in reports:
             self.journal.record('leak', 'report', **report)
@@ -176,18 +179,53 @@ class LeakWatch:
             message=self._with_rank(message),
             gauge='host',
             rate=round(growth.rate),
-            holder=self._host_holder,
+            holder=self._holders.get(False),
             runs_out_at=runs_out_at,
             cause='shortage',
             free=room.free,
+            is_own=self._detector.has_own_host_growth(),
+        )
+
+    def _device_notice(self, iteration: int) -> Notice | None:
+        """A failed allocation on the device can be caught, so only a restart needs a warning."""
+        rate = self._detector.device_leak_rate()
+        if not rate or self.restart is None or self._has_asked_to_restart:
+            return None
+        room = self._gauges.room('device')
+        needed = 2 * BLOCK * rate + room.capacity / 20  # fragmentation wastes some
+        runs_out_at = iteration + int(max(0, room.free) / rate)
+        is_worth_it = rate * self._steps > needed  # a run may be near the limit from its start
+        ends_first = runs_out_at > (self.last_iteration or runs_out_at)
+        if room.free > needed or ends_first or not is_worth_it:
+            return None
+        message = (
+            f'Memory on {self._gauges.device_name} runs out near iteration {runs_out_at:,}: '
+            f'{format_bytes(max(0, room.free))} is left, and use grows by {format_bytes(rate)} an '
+            'iteration.'
+        )
+        return dict(
+            message=self._with_rank(message),
+            gauge='device',
+            rate=round(rate),
+            holder=self._holders.get(True),
+            runs_out_at=runs_out_at,
+            cause='shortage',
+            free=room.free,
+            is_own=True,
         )
 
     def _warn_and_save(self, notice: dict[str, Any]) -> None:
         # Set on every rank. Otherwise each rank would later ask for another checkpoint.
-        self._free_at_last_save = notice['free']
+        if notice['gauge'] == 'host':
+            self._free_at_last_save = notice['free']
+        is_own = notice.pop('is_own')
         # Report before saving, because saving may use up the remaining memory.
         self.journal.record('leak', 'report', **notice)
-        self._save(notice)
+        if self.restart is not None and is_own:
+            self._has_asked_to_restart = True
+            self.restart(notice['holder'] or '')
+        else:
+            self._save(notice)
 
     def _save(self, notice: dict[str, Any]) -> None:
         """Memory may not last until the next update, so it saves now, and again after that."""

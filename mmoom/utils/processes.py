@@ -1,9 +1,12 @@
-"""Describe this process, so that a reader of its events can tell whether it still runs."""
+"""Describe a process: whether it still runs, where it is, and how it ended."""
 
 from __future__ import annotations
 
 import os
+import re
+import signal
 import socket
+from contextlib import suppress
 from typing import Any, Mapping
 
 import psutil
@@ -25,6 +28,18 @@ def is_alive(described: Mapping[str, Any]) -> bool | None:
         return False
     except (psutil.Error, OverflowError):
         return None
+
+
+def innermost_lines(dump: str, most: int = 3) -> str:
+    """From a stack as `faulthandler` writes it."""
+    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', dump)
+    return ', called from '.join(f'{name} ({file}:{line})' for file, line, name in frames[:most])
+
+
+def name_of_exit(code: int) -> str:
+    with suppress(ValueError):
+        return signal.Signals(-code).name
+    return f'exit status {code}'
 
 
 def _machine() -> dict[str, Any]:

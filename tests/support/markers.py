@@ -17,6 +17,7 @@ _PATHS = dict(
         'hooks/test_nan_skip.py',
         'hooks/test_pure_python_config.py',
         'hooks/test_vis_backends.py',
+        'resume/',
     ),
     device=(
         'batch/',
@@ -34,11 +35,14 @@ _PATHS = dict(
         'nonfinite/',
         'oom/',
         'replay/',
+        'resume/test_exact.py::test_stops',
         'rollback/',
         'step/',
     ),
 )
-_FIXTURES = dict(in_own_process='process', on_ranks='ranks', tensors_on_device='device')
+_FIXTURES = dict(
+    in_own_process='process', on_ranks='ranks', launch='process', tensors_on_device='device'
+)
 
 
 def add_to(item):

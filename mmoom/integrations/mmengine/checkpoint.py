@@ -1,8 +1,8 @@
 """Save a checkpoint in the middle of a run, so that resuming from it misses no batch.
 
-The epoch loop can only resume at the start of an epoch, so its checkpoint holds the current
-weights with the counters and the schedule of the epoch's start. A hook that may call
-`save_rescue_checkpoint` calls `remember_epoch_start` in `before_train_epoch`.
+Without ResumeHook, the epoch loop can only resume at the start of an epoch. So after
+`remember_epoch_start`, a checkpoint holds the current weights with the counters and the schedule
+of the epoch's start.
 """
 
 from __future__ import annotations
@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any, Iterator
 from weakref import WeakKeyDictionary
 
-from mmengine.optim import OptimWrapperDict
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmoom.integrations.mmengine.checkpoint_files import Pointer
-from mmoom.integrations.mmengine.runner import schedulers_of
+from mmoom.integrations.mmengine.runner import schedulers_of, wrappers_of
 from mmoom.utils.files import PARTIAL, written_whole
 from mmoom.utils.patching import patched
 from mmoom.utils.tensors import bytes_of
@@ -51,7 +50,6 @@ _EPOCH_STARTS: WeakKeyDictionary[Runner, _Schedule] = WeakKeyDictionary()
 
 
 def remember_epoch_start(runner: Runner) -> None:
-    """Record the schedulers' state. Any number of hooks may call it in `before_train_epoch`."""
     if isinstance(runner.train_loop, EpochBasedTrainLoop):
         _EPOCH_STARTS[runner] = _Schedule(runner)
 
@@ -94,8 +92,7 @@ class RescueCheckpoints:
 
     def holds_gradients(self) -> bool:
         """Between steps, `should_update` tells whether the last step made an update."""
-        wrapper = self._runner.optim_wrapper
-        wrappers = wrapper.values() if isinstance(wrapper, OptimWrapperDict) else [wrapper]
+        wrappers = wrappers_of(self._runner)
         return not all(one.should_update() for one in wrappers if hasattr(one, 'should_update'))
 
 

@@ -22,6 +22,7 @@ from mmoom.integrations.mmengine.validation_samples import (
     without_places,
 )
 from mmoom.nonfinite.policy import SkipOptions
+from mmoom.resume.batches import Batches
 from mmoom.utils.torch_patches import (
     around_next,
     fetching_through,
@@ -81,6 +82,10 @@ class Loaders:
         self._cleanup.enter_context(fetching_through(loader, dataset, collate, around))
         # An earlier `train()` may have guarded it already.
         if (iterator := started_iterator(loop)) is None or replace_around(iterator, around):
+            return
+        if isinstance(iterator, Batches):
+            iterator.load_with(dataset, collate)
+            around_next(iterator, around)
             return
         if loader.num_workers and _starts_alike(loader):
             _rewind(loader)

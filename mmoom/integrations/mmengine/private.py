@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.dataset import InfiniteSampler
 from mmengine.optim import OptimWrapper
+from mmengine.runner import Runner
 
 # Each of these methods of CheckpointHook deletes old files, saves, and may move `last_checkpoint`.
 SAVE_REGULAR, SAVE_BEST = '_save_checkpoint', '_save_best_checkpoint'
@@ -13,6 +14,8 @@ SAVE_REGULAR, SAVE_BEST = '_save_checkpoint', '_save_best_checkpoint'
 PUBLISH = '_publish_model'
 # What a Runner does between `before_run` and its loop.
 PREPARATIONS = ('_init_model_weights', 'load_or_resume', '_maybe_compile')
+# Only `train` calls this one, before it loads a checkpoint.
+BEFORE_TRAINING = PREPARATIONS[0]
 # OneCycleLR's state holds one of these functions.
 ANNEALINGS = ('_annealing_cos', '_annealing_linear')
 
@@ -29,3 +32,36 @@ def rewind(sampler: InfiniteSampler) -> None:
 def started_iterator(loop: Any) -> Any:
     """The iteration-based loop makes its loader's iterator before any hook is called."""
     return getattr(getattr(loop, 'dataloader_iterator', None), '_iterator', None)
+
+
+def number_of_pass(loop: Any) -> int:
+    """The iteration-based loop starts its loader again when that ends."""
+    return getattr(getattr(loop, 'dataloader_iterator', None), '_epoch', 0)
+
+
+def go_on_with(loop: Any, iterator: Any, pass_number: int) -> None:
+    loop.dataloader_iterator._iterator, loop.dataloader_iterator._epoch = iterator, pass_number
+
+
+def set_place(loop: Any, iteration: int, epoch: int) -> None:
+    loop._iter, loop._epoch = iteration, epoch
+
+
+def accumulation_steps(wrapper: OptimWrapper) -> int:
+    return getattr(wrapper, '_accumulative_counts', 1)
+
+
+class ResumeRequest(NamedTuple):
+    """`is_open`: no checkpoint has been loaded, after which a Runner would load no other."""
+
+    is_made: bool
+    is_open: bool
+    file: str | None
+
+
+def resume_request(runner: Runner) -> ResumeRequest:
+    return ResumeRequest(bool(runner._resume), not runner._has_loaded, runner._load_from)
+
+
+def ask_to_resume(runner: Runner, checkpoint: str) -> None:
+    runner._resume, runner._has_loaded, runner._load_from = True, False, checkpoint

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from mmengine.model import BaseAveragedModel
+from mmengine.optim import OptimWrapperDict
 from mmengine.runner import BaseLoop, Runner, TestLoop
 from torch import nn
 
@@ -38,6 +39,11 @@ def peers_of(runner: Runner) -> Peers:
 def averages_of(runner: Runner) -> list[nn.Module]:
     held = (value for hook in runner.hooks for value in vars(hook).values())
     return [value for value in held if isinstance(value, BaseAveragedModel)]
+
+
+def wrappers_of(runner: Runner) -> list[Any]:
+    wrapper = runner.optim_wrapper
+    return list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
 
 
 def schedulers_of(runner: Runner) -> list[Any]:

@@ -12,27 +12,45 @@ from mmengine.runner import Runner
 
 from mmoom.guarded_run import GuardedRun, Options, Trainer, guards_steps, skip_options
 from mmoom.integrations.mmengine.batch import MMBatch
-from mmoom.integrations.mmengine.checkpoint import RescueCheckpoints
+from mmoom.integrations.mmengine.checkpoint import RescueCheckpoints, remember_epoch_start
 from mmoom.integrations.mmengine.file_names import take_metainfo
 from mmoom.integrations.mmengine.loaders import Loaders
 from mmoom.integrations.mmengine.logged_peak import logging_true_peaks
 from mmoom.integrations.mmengine.logged_values import LoggedValues
 from mmoom.integrations.mmengine.model_state import helpers_of, unwrapped
+from mmoom.integrations.mmengine.private import resume_request
+from mmoom.integrations.mmengine.resume import state as resume_state
+from mmoom.integrations.mmengine.resume.start import Start
+from mmoom.integrations.mmengine.resume.supervisor import Supervisor
 from mmoom.integrations.mmengine.runner import averages_of, journal_of, peers_of, roots_of
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.scene import Scene
 from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
-from mmoom.integrations.mmengine.unsupported import refuse_unguardable
+from mmoom.integrations.mmengine.unsupported import refuse_unguardable, refuse_unresumable
 from mmoom.integrations.mmengine.validation import insure_validations
+from mmoom.resume.options import ResumeOptions
 from mmoom.step.guarded_step import GuardedStep
-from mmoom.utils.patching import Interception
+from mmoom.utils.patching import Interception, patched
 from mmoom.utils.torch_private import version
+
+_KEY = 'mmoom'
+
+
+def stored_part_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """For `Session.load`. It is empty if the checkpoint has nothing of ours."""
+    ours = {key: checkpoint[key] for key in (_KEY, resume_state.KEY) if key in checkpoint}
+    return ours and dict(ours, iter=checkpoint.get('meta', {}).get('iter'))
 
 
 class Session:
     """Lasts from `before_train` until `after_train`, or until an error ends the training."""
 
-    def __init__(self, runner: Runner, options: Options, saving: Saving) -> None:
+    def __init__(
+        self, runner: Runner, options: Options, saving: Saving, start: Start | None
+    ) -> None:
+        """`start` is given if there is a ResumeHook."""
+        if start is not None:
+            refuse_unresumable(runner)
         if guards_steps(options):
             refuse_unguardable(runner)
         self._runner = runner
@@ -41,6 +59,10 @@ class Session:
         self._logged = LoggedValues(runner)
         self._uses_wrapper = False
         with ExitStack() as cleanup:
+            self._supervisor = start and Supervisor(runner, options[ResumeOptions], start, cleanup)
+            if self._supervisor:
+                remove_own = self._supervisor.checkpoints.remove_own
+                cleanup.enter_context(patched(saving, 'remove_spare', remove_own))
             self.run = GuardedRun(self._trainer(), options)
             cleanup.callback(self.run.close)
             if self.run.step is not None:
@@ -48,8 +70,30 @@ class Session:
                 cleanup.callback(self._interception.disarm)
                 cleanup.enter_context(logging_true_peaks(runner))
                 self._loaders = Loaders(runner, skip_options(options), cleanup)
-                insure_validations(runner, saving, cleanup)
+                if not self._supervisor:  # which saves before each validation itself
+                    insure_validations(runner, saving, cleanup)
             self._cleanup = cleanup.pop_all()
+
+    def load(self, stored: dict[str, Any]) -> None:
+        runner, step = self._runner, self.run.step
+        # `load_from` starts at iteration 0, and its state belongs to another run.
+        if stored.get('iter') != runner.iter or not (runner.iter or resume_request(runner).is_made):
+            stored = {}
+        if step is not None and _KEY in stored:
+            step.load_state_dict(stored[_KEY])
+        if self._supervisor:
+            self._supervisor.take_up(stored.get(resume_state.KEY), self._note_gradients)
+
+    def add_to(self, checkpoint: dict[str, Any]) -> None:
+        if self.run.step is not None:
+            checkpoint[_KEY] = self.run.step.state_dict()
+        if self._supervisor:
+            self._supervisor.checkpoints.attach_to(checkpoint)
+
+    def before_epoch(self) -> None:
+        if not self._supervisor:  # whose checkpoints resume in the middle of an epoch
+            with journal_of(self._runner).optional("note the epoch's start"):
+                remember_epoch_start(self._runner)
 
     def before_step(self, data_batch: Any) -> None:
         journal_of(self._runner)  # brings its iteration up to date
@@ -58,11 +102,22 @@ class Session:
             around = functools.partial(self._train_step, self.run.step, take_metainfo(data_batch))
             self._interception.arm(self._runner.model, 'train_step', around)
 
+    def finish(self) -> None:
+        journal_of(self._runner).iteration = self._runner.iter
+        self.run.summarise()
+        if self._supervisor:
+            self._supervisor.checkpoints.remove_own(even_if_last=True)
+
     def close(self) -> None:
         self._cleanup.close()
 
+    def _note_gradients(self, are_accumulated: bool) -> None:
+        if self.run.step is not None:
+            self.run.step.context.state.note_zero_grad()
+            self.run.step.context.window_has_gradients = are_accumulated
+
     def _trainer(self) -> Trainer:
-        runner = self._runner
+        runner, supervisor = self._runner, self._supervisor
         return Trainer(
             unwrapped(runner.model),
             runner.model,
@@ -73,7 +128,8 @@ class Session:
             bounded_types=(HistoryBuffer,),
             scaler=getattr(runner.optim_wrapper, 'loss_scaler', None),
             averages=averages_of(runner),
-            checkpoints=RescueCheckpoints(runner),
+            checkpoints=supervisor.checkpoints if supervisor else RescueCheckpoints(runner),
+            restart=supervisor.restart_soon if supervisor else None,
             surroundings=Scene(runner),
             logs=self._logged,
             last_iteration=runner.max_iters,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from mmengine.optim import OptimWrapper, OptimWrapperDict
-from mmengine.runner import Runner
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
 from mmoom.errors import TrainingStopped
 
@@ -25,12 +25,7 @@ def refuse_other_runners(runner: object) -> None:
 
 def refuse_unguardable(runner: Runner) -> None:
     model, wrapper = runner.model, runner.optim_wrapper
-    for owner in (model, wrapper):
-        if any(_SHARDING.search(kind.__name__) for kind in type(owner).__mro__):
-            raise TrainingStopped(
-                f"{type(owner).__name__} keeps gradients and weights that mmoom can't roll back. "
-                f'{_ADVICE}'
-            )
+    _refuse_sharding(runner)
     if isinstance(wrapper, OptimWrapperDict):
         names = ', '.join(wrapper.keys())
         raise TrainingStopped(
@@ -39,3 +34,22 @@ def refuse_unguardable(runner: Runner) -> None:
         )
     if not isinstance(wrapper, OptimWrapper):
         raise TrainingStopped(f'{type(wrapper).__name__} is not an OptimWrapper. {_ADVICE}')
+
+
+def refuse_unresumable(runner: Runner) -> None:
+    _refuse_sharding(runner)
+    kind = type(runner.train_loop)
+    if not issubclass(kind, EpochBasedTrainLoop) and kind.run is not IterBasedTrainLoop.run:
+        raise TrainingStopped(
+            f"ResumeHook can't tell where {kind.__name__} is, since that loop has its own `run`. "
+            'Remove ResumeHook from this config.'
+        )
+
+
+def _refuse_sharding(runner: Runner) -> None:
+    for owner in (runner.model, runner.optim_wrapper):
+        if any(_SHARDING.search(kind.__name__) for kind in type(owner).__mro__):
+            raise TrainingStopped(
+                f"{type(owner).__name__} keeps gradients and weights that mmoom can't roll back. "
+                f'{_ADVICE}'
+            )

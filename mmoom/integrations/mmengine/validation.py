@@ -70,14 +70,20 @@ def _validate(runner: Runner, saving: Saving, validate: Callable[[], Any]) -> An
             metrics = validate()
     except BaseException as error:
         if path is not None:
-            message = (
-                f'Validation after iteration {runner.iter} ended with {type(error).__name__}. The '
-                f'training up to there is in {path}, and --resume goes on from it.'
-            )
-            journal.record('checkpoint', 'keep', message, logging.ERROR, checkpoint=path)
+            record_failed_validation(runner, error, path)
         raise
     remove(even_if_last=True)
     return metrics
+
+
+def record_failed_validation(runner: Runner, error: BaseException, checkpoint: str) -> None:
+    journal = journal_of(runner)
+    journal.iteration = runner.iter
+    message = (
+        f'Validation after iteration {runner.iter} ended with {type(error).__name__}. The '
+        f'training up to there is in {checkpoint}, and --resume goes on from it.'
+    )
+    journal.record('checkpoint', 'keep', message, logging.ERROR, checkpoint=checkpoint)
 
 
 def _exists(checkpoint: str) -> bool:

@@ -1,0 +1,1 @@
+"""ResumeHook's work in a Runner."""

@@ -1,0 +1,1 @@
+"""Outlive the process: exact resuming, signals, dead workers, hangs and restarts."""
