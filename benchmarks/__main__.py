@@ -18,6 +18,7 @@ BENCHMARKS = {
     'peers': (stacks.BENCH, 'other trainers, under the same caps and faults'),
     'bccd': (stacks.BENCH, 'mAP after real training; it takes the folder of the BCCD set'),
     'divergence': (stacks.STABLE, 'runs that diverge, and false alarms; it takes that folder too'),
+    'resume': (stacks.STABLE, 'runs that are killed and resumed; it takes kills, time or bccd'),
     'sweep': (stacks.STABLE, "the toolboxes' shipped configs"),
     'leak_detection': (stacks.STABLE, 'how soon leaks are named, and false alarms'),
     'check': (stacks.STABLE, "`mmoom check`'s time and memory, and the look at a step's targets"),

@@ -51,7 +51,7 @@ class Launched:
 
 def launch(config, work_dir, *arguments, python=sys.executable, environment=None):
     """`config` is a file or a dict. On the CPU, the process can't import from the checkout."""
-    work_dir.mkdir()
+    work_dir.mkdir(exist_ok=True)
     if isinstance(config, dict):
         Config(config).dump(str(work_dir / 'config.py'))
         config = work_dir / 'config.py'
@@ -67,6 +67,7 @@ def launch(config, work_dir, *arguments, python=sys.executable, environment=None
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        start_new_session=True,  # so that a test can signal the whole job
     )
     return Launched(work_dir, done.returncode, done.stdout)
 
