@@ -54,7 +54,7 @@ def stages(device: str, scratch: Path, voc_folder: Path | None) -> list[list[Ste
     """The steps of a stage run side by side. What times or fills the GPU has it alone."""
     workers = max(2, min(12, (os.cpu_count() or 1) - 4))
     pytest = [*_PYTEST, '--device', device, '-p', 'no:cacheprovider']
-    quick = [*pytest, '-m', 'not slow', '--dist', 'worksteal']
+    quick = [*pytest, '-m', 'not (slow and process)', '--dist', 'worksteal']
     demo = ['tools/demo.py', '--device', device, '--epochs', 3, '--reference']
     cost = ['gpu', '--pairs', 30] if device == 'cuda' else ['control', '--pairs', 4]
     return [

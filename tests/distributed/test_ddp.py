@@ -212,7 +212,10 @@ def test_a_stuck_rank_ends_the_others(on_ranks):
 
 @pytest.mark.parametrize(
     'module',
-    ['backbone.0.0', pytest.param('backbone.2.0', marks=NOTICES_A_DEATH)],
+    [
+        pytest.param('backbone.0.0', marks=pytest.mark.slow),
+        pytest.param('backbone.2.0', marks=NOTICES_A_DEATH),
+    ],
     ids=['before_a_vote', 'between_promised_collectives'],
 )
 def test_a_dead_rank_ends_the_others(on_ranks, module):

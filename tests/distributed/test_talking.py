@@ -44,7 +44,14 @@ def test_join_is_refused_by_name(on_ranks):
     assert all('under join()' in message for message in on_ranks(2, talking.under_join))
 
 
-@pytest.mark.parametrize(('where', 'at'), [('forward', 0), ('forward', 6), ('backward', 6)])
+@pytest.mark.parametrize(
+    ('where', 'at'),
+    [
+        pytest.param('forward', 0, marks=pytest.mark.slow),
+        ('forward', 6),
+        pytest.param('backward', 6, marks=pytest.mark.slow),
+    ],
+)
 def test_a_collective_that_one_rank_leaves_out_is_an_error_on_all(on_ranks, where, at):
     messages = on_ranks(2, talking.one_collective_fewer, where=where, at=at, expect=2)
     assert all('different collective calls' in message for message in messages)
