@@ -33,6 +33,8 @@ from mmoom.utils.torch_private import storage_id, storage_of
 # Of a longer container only the first is looked at: reading all would copy a worker's memory.
 _MOST_ITEMS = 1000
 _ABSENT = object()
+# mmdet's dense heads leave each step's assignments here, and no later step reads them.
+_SCRATCH = '_raw_positive_infos'
 
 # By each holder's path: its `type`, the `values` to restore, and the `prints` of the others.
 Stored = Dict[str, Dict[str, Any]]
@@ -154,7 +156,8 @@ def _attributes(holder: Any, weights: Collection[Any] = ()) -> dict[str, Any]:
     return {
         name: value
         for name, value in found.items()
-        if not (weights and any(_memory_of(item) in weights for _, item in _items_in('', value)))
+        if name != _SCRATCH
+        and not (weights and any(_memory_of(item) in weights for _, item in _items_in('', value)))
     }
 
 
