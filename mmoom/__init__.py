@@ -10,6 +10,7 @@ __all__ = [
     'AutoBatchHook',
     'DivergenceHook',
     'Guard',
+    'GuardHook',
     'MemoryLeakHook',
     'NaNSkipHook',
     'ResumeHook',
@@ -21,6 +22,7 @@ __all__ = [
 if (_lack := _lack_of_mmengine()) is None:
     from mmoom.hooks.auto_batch import AutoBatchHook
     from mmoom.hooks.divergence import DivergenceHook
+    from mmoom.hooks.guard import GuardHook
     from mmoom.hooks.memory_leak import MemoryLeakHook
     from mmoom.hooks.nan_skip import NaNSkipHook
     from mmoom.hooks.resume import ResumeHook

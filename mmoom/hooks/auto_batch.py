@@ -10,7 +10,7 @@ from mmengine.model import BaseTTAModel, is_model_wrapper
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
-from mmoom.hooks.base import BaseHook
+from mmoom.hooks.base import BaseHook, options_of
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.predict_step import PredictStep
 from mmoom.integrations.mmengine.runner import journal_of, loop_of
@@ -35,9 +35,7 @@ class AutoBatchHook(BaseHook):
     """
 
     def __init__(self, *, memory_limit: str | int | None = None, exact_only: bool = False) -> None:
-        options = OOMOptions(memory_limit, exact_only)
-        super().__init__(options)
-        self._limit = options.limit
+        super().__init__(OOMOptions(memory_limit, exact_only))
         self._evaluators: dict[str, Evaluator] = {}
         self._interception = Interception()
         self._metrics: list[Interception] = []
@@ -59,6 +57,8 @@ class AutoBatchHook(BaseHook):
         self._evaluators.clear()
 
     def _guard_prediction(self, runner: Runner, phase: str, batch_idx: int, batch: Any) -> None:
+        if not self._is_first(runner, AutoBatchHook):
+            return
         model, name = runner.model, f'{phase}_step'
         # Test-time augmentation calls the inner model once for each view of the batch.
         has_views = False
@@ -67,7 +67,9 @@ class AutoBatchHook(BaseHook):
             model = model.module
         journal = journal_of(runner, phase, batch_idx)
         if phase not in self._evaluators:
-            self._evaluators[phase] = Evaluator(model, journal, self._limit)
+            self._evaluators[phase] = Evaluator(
+                model, journal, options_of(runner)[OOMOptions].limit
+            )
 
         def around(step: Callable[[Any], Any], data: Any) -> Any:
             outputs = self._evaluators[phase](PredictStep(model, name, step, data))

@@ -9,7 +9,7 @@ from typing import Any, Callable
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmoom.errors import TrainingStopped
+from mmoom.hooks.arguments import chosen_in, joined, refuse_unknown
 from mmoom.integrations.mmengine.ending import Ending, is_nested
 from mmoom.integrations.mmengine.private import BEFORE_TRAINING
 from mmoom.integrations.mmengine.resume.start import Start, prepare_start
@@ -25,6 +25,15 @@ class BaseHook(Hook):
 
     # Runs last, so that its wrapper of `train_step` goes around the wrappers of other hooks.
     priority = 'LOWEST'
+    gives_way = False  # to another hook that names the same argument
+    _named: frozenset[str]
+
+    def __new__(cls, *_: Any, **arguments: Any) -> Any:
+        """`__init__` can't tell an argument that is left out from one set to its default."""
+        refuse_unknown(cls, arguments)
+        hook = super().__new__(cls)
+        hook._named = frozenset(arguments)
+        return hook
 
     def __init__(self, *options: Any) -> None:
         self._options = options
@@ -83,6 +92,10 @@ class BaseHook(Hook):
         if _hooks_of(runner)[-1] is self and self._session is None:
             self._loaded = stored_part_of(checkpoint)
 
+    def _is_first(self, runner: Runner, kind: type) -> bool:
+        """Of several hooks of a kind, the first does their work."""
+        return next(hook for hook in runner.hooks if isinstance(hook, kind)) is self
+
     def _prepare(self, runner: Runner, go_on: Callable[[], None]) -> None:
         self._start = prepare_start(runner)
         go_on()
@@ -103,13 +116,17 @@ def has_loaded(runner: Runner) -> bool:
 
 def options_of(runner: Runner) -> dict[type, Any]:
     """Those of all its mmoom hooks, by their type."""
-    options: dict[type, Any] = {}
+    general: dict[type, dict[str, Any]] = {}
+    specific: dict[type, dict[str, Any]] = {}
     for hook in _hooks_of(runner):
-        if any(options.setdefault(type(one), one) != one for one in hook._options):
-            raise TrainingStopped(
-                f'{type(hook).__name__} is in the config twice, with different arguments. Keep one.'
-            )
-    return options
+        chosen = general if hook.gives_way else specific
+        for one in hook._options:
+            earlier, later = chosen.get(type(one), {}), chosen_in(one, hook._named)
+            chosen[type(one)] = joined(type(hook).__name__, earlier, later)
+    return {
+        kind: kind(**{**general.get(kind, {}), **specific.get(kind, {})})
+        for kind in (*general, *specific)
+    }
 
 
 def _hooks_of(runner: Runner) -> list[BaseHook]:

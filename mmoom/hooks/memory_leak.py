@@ -63,6 +63,8 @@ class MemoryLeakHook(BaseHook):
             watch.mark('validation')
 
     def _watch_results(self, runner: Runner, phase: str, batch_idx: int) -> None:
+        if not self._is_first(runner, MemoryLeakHook):
+            return
         journal = journal_of(runner, phase, batch_idx)
         with journal.optional('look for results that pile up'):
             if batch_idx == 0:

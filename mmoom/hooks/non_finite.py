@@ -22,7 +22,7 @@ _TASK = 'check the predictions'
 
 
 class NonFiniteHook(BaseHook):
-    """Reports non-finite predictions and bad samples. Of several such hooks, the first does."""
+    """Reports non-finite predictions and bad samples."""
 
     def __init__(self, *options: Any) -> None:
         super().__init__(*options)
@@ -30,7 +30,7 @@ class NonFiniteHook(BaseHook):
         self._interception, self._scoring = Interception(), Interception()
 
     def before_val(self, runner: Runner) -> None:
-        if self._is_first(runner) and (samples := validation_samples_of(runner)):
+        if self._is_first(runner, NonFiniteHook) and (samples := validation_samples_of(runner)):
             samples.begin()
 
     def before_val_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
@@ -58,11 +58,8 @@ class NonFiniteHook(BaseHook):
 
     after_test = after_val
 
-    def _is_first(self, runner: Runner) -> bool:
-        return next(hook for hook in runner.hooks if isinstance(hook, NonFiniteHook)) is self
-
     def _watch_step(self, runner: Runner, phase: str, batch_idx: int) -> None:
-        if not self._is_first(runner):
+        if not self._is_first(runner, NonFiniteHook):
             return
         journal = journal_of(runner, phase, batch_idx)
         if batch_idx == 0 or self._watch is None:

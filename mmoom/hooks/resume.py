@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mmengine.runner import Runner
 
-from mmoom.hooks.base import BaseHook, has_loaded
+from mmoom.hooks.base import BaseHook, has_loaded, options_of
 from mmoom.integrations.mmengine.resume.early_loader import watch_new_loops
 from mmoom.integrations.mmengine.resume.start import may_resume
 from mmoom.registry import register
@@ -37,6 +37,6 @@ class ResumeHook(BaseHook):
 
 def _prefetches(runner: Runner) -> bool | None:
     """Not if a checkpoint is about to be loaded: some samplers can't be set back."""
-    if not any(isinstance(hook, ResumeHook) for hook in runner.hooks):
+    if ResumeOptions not in options_of(runner):
         return None
     return not (has_loaded(runner) or may_resume(runner))

@@ -8,12 +8,7 @@ from tests.end_to_end.launch import HOOK_NAMES, ROOT, launch, voc_loader
 from tests.support import zoo
 from tools.demokit.shapes import COLOURS, draw_set
 
-CFG_OPTIONS = (
-    '--cfg-options',
-    'default_hooks.nan_skip.type=mmoom.NaNSkipHook',
-    'default_hooks.auto_batch.type=mmoom.AutoBatchHook',
-    'default_hooks.memory_leak.type=mmoom.MemoryLeakHook',
-)
+CFG_OPTIONS = ('--cfg-options', 'default_hooks.guard.type=mmoom.GuardHook')
 WAYS = dict(
     example_config=(str(ROOT / 'configs' / 'rtmdet_tiny_mmoom.py'), ()),
     cfg_options=('mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py', CFG_OPTIONS),
@@ -41,6 +36,7 @@ def test_a_fresh_process_finds_the_prefixed_hooks_and_keeps_rtmdets_own(way, tmp
     run = launch(config, tmp_path / 'run', *arguments).succeeded()
 
     hooks = re.findall(r'^\(\w+ *\) (\w+Hook) *$', run.log, re.MULTILINE)
-    assert {*HOOK_NAMES, 'EMAHook', 'PipelineSwitchHook'} <= set(hooks)
+    ours = ['GuardHook'] if arguments else HOOK_NAMES
+    assert {*ours, 'EMAHook', 'PipelineSwitchHook'} <= set(hooks)
     assert run.checkpoint['ema_state_dict']['steps'] == 2
     assert len(run.events('loss', 'sample')) == len(run.events('memory', 'sample')) == 2

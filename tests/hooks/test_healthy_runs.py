@@ -62,7 +62,7 @@ def test_prefixed_names_need_no_import(train):
 
 def test_one_hook_twice_with_different_arguments_is_refused(train):
     with pytest.raises(TrainingStopped, match='NaNSkipHook is in the config twice'):
-        train('toy', [NAN_SKIP, dict(type='NaNSkipHook', max_consecutive=3)])
+        train('toy', [dict(NAN_SKIP, max_consecutive=count) for count in (3, 4)])
 
 
 def test_an_unwritable_event_folder_does_not_end_training(train):

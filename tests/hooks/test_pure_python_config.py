@@ -41,3 +41,12 @@ def test_the_hooks_join_those_of_the_base_and_guard_the_run(train, tmp_path, is_
     run = train('toy', config.custom_hooks, dataset=dict(faults={5: 'nan'}))
     assert {*HOOKS, 'EMAHook'} <= {type(hook).__name__ for hook in run.runner.hooks}
     assert [event['iter'] for event in run.events('non_finite', 'skip')] == [3]
+
+
+def test_guard_hook_as_a_class(train, tmp_path):
+    text = 'from mmoom import GuardHook\n\ncustom_hooks = [dict(type=GuardHook, max_share=0.4)]\n'
+    (tmp_path / 'config.py').write_text(text)
+    Config.fromfile(tmp_path / 'config.py').dump(tmp_path / 'saved.py')
+    for name in ('config.py', 'saved.py'):
+        run = train('toy', Config.fromfile(tmp_path / name).custom_hooks, iters=1)
+        assert {*HOOKS, 'ResumeHook'} <= {type(hook).__name__ for hook in run.runner.hooks}

@@ -35,7 +35,8 @@ def fit(path: str, given: Sequence[str], memory_limit: str | None, gpus: int) ->
 
 
 def _hook_memory_limit(config: Config) -> int | None:
-    for hook in hooks_of(config):
-        if 'AutoBatchHook' in str(hook.get('type')):
-            return OOMOptions(hook.get('memory_limit')).limit
+    for name in ('AutoBatchHook', 'GuardHook'):
+        for hook in hooks_of(config):
+            if name in str(hook.get('type')) and 'memory_limit' in hook:
+                return OOMOptions(hook['memory_limit']).limit
     return None

@@ -42,7 +42,7 @@ def refuse_unresumable(runner: Runner) -> None:
     if not issubclass(kind, EpochBasedTrainLoop) and kind.run is not IterBasedTrainLoop.run:
         raise TrainingStopped(
             f"ResumeHook can't tell where {kind.__name__} is, since that loop has its own `run`. "
-            'Remove ResumeHook from this config.'
+            'Remove ResumeHook from this config. In place of GuardHook, list the other four hooks.'
         )
 
 
