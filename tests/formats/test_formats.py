@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ from mmoom import Guard
 from mmoom.cli import main
 from mmoom.commands.report.write import write_report
 from mmoom.events.file import read_events
+from mmoom.resume.run_record import RunRecord
 from tests.commands.fit.configs import write_config
+from tests.support.resumable import RESUME, Kill, Setup
 from tests.support.runs import ALL_HOOKS, DIVERGENCE, Call
 
 HERE = Path(__file__).parent
@@ -79,6 +82,23 @@ def test_a_guards_state_is_taken_back_whole(stored):
     guard = Guard(model, torch.optim.SGD(model.parameters(), lr=0.1))
     guard.load_state_dict(sample(stored))
     assert guard.state_dict() == sample('guard_state_v2')
+
+
+@pytest.mark.only_on('cpu', reason="the sample has no GPU's RNG state")
+def test_resume_hooks_state_of_version_1_resumes_exactly(tmp_path):
+    setup = Setup(epochs=2, workers=1)
+    with pytest.raises(SystemExit):
+        setup.train(tmp_path, [RESUME], {('step', 7): Kill()})
+    checkpoint = torch.load(tmp_path / 'mmoom_resume.pth', weights_only=False)
+    checkpoint['mmoom_resume'] = torch.load(HERE / 'resume_v1.pth', weights_only=False)
+    torch.save(checkpoint, tmp_path / 'mmoom_resume.pth')
+    resumed = setup.train(tmp_path, [RESUME], resume=True)
+    assert resumed.outcome == setup.train(tmp_path / 'stock').outcome
+
+
+def test_a_runs_record_of_version_1_is_read_whole(tmp_path):
+    shutil.copy(HERE / 'run_record_v1.json', tmp_path / 'mmoom_resume.json')
+    assert dict(asdict(RunRecord.read(tmp_path)), version=1) == sample('run_record_v1')
 
 
 def test_a_saved_step_of_version_1_is_replayed(tmp_path, capsys):
