@@ -8,12 +8,12 @@ import traceback
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from mmoom.errors import TrainingStopped
 from mmoom.events.advice import Advice
 from mmoom.events.file import EventFile
-from mmoom.events.types import with_code
+from mmoom.events.types import Event, with_code
 from mmoom.utils.processes import this_process
 
 # Curves get this many points each time the run doubles in length.
@@ -30,6 +30,7 @@ class Journal:
         self.actions: Counter[str] = Counter()
         self.advice = Advice()
         self.is_running = False
+        self._listeners: list[Callable[[Event, int], None]] = []
         self._logger = logger
         self._file = None if folder is None else EventFile(folder, rank)
         self._failed_tasks: set[str] = set()
@@ -45,6 +46,18 @@ class Journal:
         self.actions[action] += 1
         self.say(with_code(message, dict(details, kind=kind, action=action)), level)
         self._write(kind, action, message=message, **details)
+        event = dict(details, kind=kind, action=action, phase=self.phase, iter=self.iteration)
+        for listener in self._listeners:
+            listener(dict(event, message=message), level)
+
+    @contextmanager
+    def telling(self, listener: Callable[[Event, int], None]) -> Iterator[None]:
+        """It gets each event that is logged, with its level in the log."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
 
     def plot(self, kind: str, **values: float) -> None:
         """Add a point to a curve. Points get rarer: a million iterations give about 1,900."""

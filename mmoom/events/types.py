@@ -86,6 +86,10 @@ LEAKS = (
 # Advice is given in this order, so the most urgent rows come first.
 TYPES = (
     EventType('checkpoint/keep', 'validation failed: kept a checkpoint', advice='{message}'),
+    EventType('exclude/write', 'listed the faulty files', advice='{message}'),
+    EventType('exclude/unmatched', 'exclude list: lines match no sample', advice='{message}'),
+    EventType('exclude/apply', 'exclude list: left samples out'),
+    EventType('exclude/stop', "exclude list: can't be used"),
     EventType('checkpoint/retry', 'checkpoint: ran out of memory, and retried'),
     EventType('data/warn/layout', 'warning about the data', advice='{message}'),
     EventType('data/warn/no_targets', 'warning about the data', advice='{message}'),

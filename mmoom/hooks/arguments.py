@@ -35,9 +35,15 @@ def chosen_in(options: Any, named: Collection[str]) -> dict[str, Any]:
 
 def joined(hook: str, earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     for name in earlier.keys() & later.keys():
-        if earlier[name] != later[name]:
+        if earlier[name] != later[name] and not isinstance(later[name], tuple):
             raise TrainingStopped(
                 f'{hook} is in the config twice, with different arguments: '
                 f'{name}={earlier[name]!r} and {name}={later[name]!r}. Keep one.'
             )
-    return {**earlier, **later}
+    return overlaid(earlier, later)
+
+
+def overlaid(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Later values win, but tuples add up: a second exclude list must not undo the first."""
+    added = {k: earlier.get(k, ()) + v for k, v in later.items() if isinstance(v, tuple)}
+    return {**earlier, **later, **added}

@@ -9,7 +9,7 @@ from typing import Any, Callable
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmoom.hooks.arguments import chosen_in, joined, refuse_unknown
+from mmoom.hooks.arguments import chosen_in, joined, overlaid, refuse_unknown
 from mmoom.integrations.mmengine.ending import Ending, is_nested
 from mmoom.integrations.mmengine.private import BEFORE_TRAINING
 from mmoom.integrations.mmengine.resume.start import Start, prepare_start
@@ -124,7 +124,7 @@ def options_of(runner: Runner) -> dict[type, Any]:
             earlier, later = chosen.get(type(one), {}), chosen_in(one, hook._named)
             chosen[type(one)] = joined(type(hook).__name__, earlier, later)
     return {
-        kind: kind(**{**general.get(kind, {}), **specific.get(kind, {})})
+        kind: kind(**overlaid(general.get(kind, {}), specific.get(kind, {})))
         for kind in (*general, *specific)
     }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 from mmengine.runner import Runner
 
@@ -37,6 +37,7 @@ class GuardHook(BaseHook):
         max_consecutive: int = SkipOptions.max_consecutive,
         max_share: float | None = SkipOptions.max_share,
         replay_limit: str | int = ReplayOptions.replay_limit,
+        exclude: str | Sequence[str] | None = None,
         lr_scale: float = DivergenceOptions.lr_scale,
         memory_limit: str | int | None = None,
         exact_only: bool = False,
@@ -47,7 +48,10 @@ class GuardHook(BaseHook):
     ) -> None:
         self._parts = [
             NaNSkipHook(
-                max_consecutive=max_consecutive, max_share=max_share, replay_limit=replay_limit
+                max_consecutive=max_consecutive,
+                max_share=max_share,
+                replay_limit=replay_limit,
+                exclude=exclude,
             ),
             DivergenceHook(lr_scale=lr_scale),
             AutoBatchHook(memory_limit=memory_limit, exact_only=exact_only),

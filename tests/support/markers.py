@@ -12,6 +12,7 @@ _PATHS = dict(
         'commands/fit/',
         'commands/replay/',
         'hooks/test_auto_batch_evaluation.py',
+        'hooks/test_exclude.py',
         'hooks/test_guard_hook.py',
         'hooks/test_healthy_runs.py',
         'hooks/test_mixed_precision.py',

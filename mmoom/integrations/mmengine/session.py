@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Callable
 
 from mmengine.logging import HistoryBuffer
 from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 
+from mmoom.data import found_files
+from mmoom.data.exclude_list import ExcludeOptions
 from mmoom.guarded_run import GuardedRun, Options, Trainer, guards_steps, skip_options
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.checkpoint import RescueCheckpoints, remember_epoch_start
+from mmoom.integrations.mmengine.exclusion import report_exclusion
 from mmoom.integrations.mmengine.file_names import take_metainfo
 from mmoom.integrations.mmengine.loaders import Loaders
 from mmoom.integrations.mmengine.logged_peak import logging_true_peaks
@@ -59,6 +63,7 @@ class Session:
         self._logged = LoggedValues(runner)
         self._uses_wrapper = False
         with ExitStack() as cleanup:
+            self._found = _list_faulty_files(runner, options, start, cleanup)
             self._supervisor = start and Supervisor(runner, options[ResumeOptions], start, cleanup)
             if self._supervisor:
                 remove_own = self._supervisor.checkpoints.remove_own
@@ -104,6 +109,8 @@ class Session:
 
     def finish(self) -> None:
         journal_of(self._runner).iteration = self._runner.iter
+        if self._found:
+            self._found.conclude()
         self.run.summarise()
         if self._supervisor:
             self._supervisor.checkpoints.remove_own(even_if_last=True)
@@ -161,6 +168,8 @@ class Session:
                     'optim_wrapper.update_params(loss) instead.',
                 )
         except BaseException:
+            if self._found:
+                self._found.conclude()
             self.run.summarise_alone()
             self.close()  # `after_train` won't be called
             raise
@@ -174,3 +183,18 @@ class Session:
 
     def _weight_versions(self, step: GuardedStep) -> list[int]:
         return [] if self._uses_wrapper else list(map(version, step.context.parameters()))
+
+
+def _list_faulty_files(
+    runner: Runner, options: Options, start: Start | None, cleanup: ExitStack
+) -> found_files.FoundFiles | None:
+    """Each process has its own list, so that a restart never reads one that has grown."""
+    excluded = report_exclusion(runner, options.get(ExcludeOptions, ExcludeOptions()).exclude)
+    if runner.rank:
+        return None
+    journal, name = journal_of(runner), Path('mmoom', found_files.NAME)
+    found = found_files.FoundFiles(journal, Path(runner.log_dir, name), excluded)
+    cleanup.enter_context(journal.telling(found.note))
+    if start and start.continues:
+        found.take_over(Path(runner.work_dir, start.continues, name))
+    return found
