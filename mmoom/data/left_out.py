@@ -119,6 +119,8 @@ class LeftOut:
 
     def _record(self, samples: Sequence[Sample], goes_on: bool) -> None:
         count_files(self._files, samples)
+        action = 'leave_out' if goes_on else 'skip'
+        self._journal.count_step(f'data/{action}')
         new = [sample for sample in samples if self._is_new(sample)]
         if not new:
             return
@@ -128,7 +130,6 @@ class LeftOut:
         message = f'iteration {self._journal.iteration} {what}: {account}'
         if len(new) < len(samples):
             message += ' The rest were named before.'
-        action = 'leave_out' if goes_on else 'skip'
         self._journal.record('data', action, message, samples=as_event(new), exact=False)
 
     def _is_new(self, sample: Sample) -> bool:

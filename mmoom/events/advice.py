@@ -27,28 +27,42 @@ class Advice:
     first_iteration: int | None = None
     has_checked_values: bool = False
     has_stopped: bool = False
+    has_config: bool = True
+    is_restart: bool = False
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, is_undone: bool = False) -> None:
+        """`is_undone`: a restart went back to before it, so it did nothing to the weights."""
         kind, action, at = event['kind'], event['action'], event['iter']
         if kind == 'run':
             self.has_stopped |= event.get('how') == 'crashed'
+            self.has_config &= event.get('config') is not False
             return
-        if event['phase'] == 'train' and self.first_iteration is None and kind != 'checkpoint':
+        self.is_restart |= bool(event.get('continues'))
+        is_of_a_step = kind != 'checkpoint' and action != 'died'
+        if event['phase'] == 'train' and self.first_iteration is None and is_of_a_step:
             self.first_iteration = at
         self.has_checked_values |= kind in ('loss', 'non_finite')
         if action == 'sample':
             return
         if action == 'stop':
-            self.stop, self.has_stopped = self.stop or event.get('message', ''), True
+            message = event.get('message', '')
+            stop = message if kind == 'signal' or not message else f'The run stopped. {message}'
+            self.stop, self.has_stopped = self.stop or stop, True
         if kind == 'time':
             self.seconds = self.seconds or dict(event.get('seconds', {}))
         row = type_of(event)
         self._note_samples(event)
-        if fix := _fix_for(row, event):
-            topic = row.topic or row.code, event.get('holder'), event['phase']
+        if fix := _fix_for(row, {**event, 'config': self.has_config}):
+            topic = row.topic or row.code, event.get('holder', event.get('sample')), event['phase']
             self.fixes[topic] = TYPES.index(row), fix
-        if event['phase'] == 'train':
+        if event['phase'] == 'train' and not is_undone:
             self._note_change(row, event)
+
+    def go_on(self, first_iteration: int) -> None:
+        """Another process continues the run, so how the last one ended needs no advice."""
+        self.stop, self.has_stopped, self.seconds = '', False, {}
+        self.fixes = {key: fix for key, fix in self.fixes.items() if key[0] != 'checkpoint/keep'}
+        self.first_iteration = first_iteration
 
     def merge(self, other: Advice) -> None:
         self.stop, self.seconds = self.stop or other.stop, self.seconds or other.seconds
@@ -60,19 +74,17 @@ class Advice:
 
     def next_steps(self) -> list[str]:
         """The most important comes first."""
-        steps = [f'The run stopped. {self.stop}'] if self.stop else []
+        steps = [self.stop] if self.stop else []
         if self.files:
             named = [f'{file} ({flaw})' for file, flaw in list(self.files.items())[:_MOST_NAMED]]
             more = f'; and {len(self.files) - _MOST_NAMED:,} more' * (len(self.files) > _MOST_NAMED)
-            steps.append(
-                f'Fix or remove these samples: {"; ".join(named)}{more}. '
-                '`mmoom check CONFIG` looks for others.'
-            )
+            check = ' `mmoom check CONFIG` looks for others.' * self.has_config
+            steps.append(f'Fix or remove these samples: {"; ".join(named)}{more}.{check}')
         steps += [fix for _, fix in sorted(set(self.fixes.values()))][: 2 * _MOST_NAMED]
         if len(self.steps.get('fp32', ())) >= _MANY_RETRIES:
+            fix = 'add --cfg-options optim_wrapper.dtype=bfloat16' if self.has_config else 'use it.'
             steps.append(
-                'Many steps overflowed in half precision. On a GPU that has bfloat16, add '
-                '--cfg-options optim_wrapper.dtype=bfloat16'
+                f'Many steps overflowed in half precision. On a GPU that has bfloat16, {fix}'
             )
         return steps
 
@@ -80,9 +92,9 @@ class Advice:
         if not (total := self.seconds.get('total')):
             return None
         lost, slower = self.seconds.get('lost') or 0, self.seconds.get('slowdown')
-        text = (
-            f'Faults and their rescues took {lost:,.1f} s, or {lost / total:.1%} of training time.'
-        )
+        faults = 'Since the last restart, faults' if self.is_restart else 'Faults'
+        share = f'{lost / total:.1%} of training time'
+        text = f'{faults} and their rescues took {lost:,.1f} s, or {share}.'
         if slower and slower > 1:  # their batches may also be larger
             text += f' Steps with a memory plan took {slower:.2f} times as long as the others.'
         return text
@@ -97,8 +109,11 @@ class Advice:
         if self.changes:
             reasons = ', '.join([*self.changes, *[f'and it had {skipped}'] * bool(count)])
             return f'{weights} differ from those of a run without faults: {reasons}.'
+        no_change = 'mmoom changed no update' + f', but for {skipped}' * bool(count)
+        if start > 1:  # nothing is known of the weights that it started from
+            return f'From iteration {start:,} on, {no_change}{rounding}.'
         if self.has_stopped:  # perhaps because the weights were spoiled
-            return f'Up to the stop, mmoom changed no update{f", but for {skipped}" * bool(count)}.'
+            return f'Up to the stop, {no_change}.'
         if count:
             return f'{weights} are those of a run that never saw its {skipped}{rounding}.'
         unchanged = f'{weights} are those of a run without faults{rounding}: '

@@ -35,6 +35,8 @@ class Journal:
         self._file = None if folder is None else EventFile(folder, rank)
         self._failed_tasks: set[str] = set()
         self._unwritten = 0
+        self._steps: Counter[str] = Counter()
+        self._last_counted: dict[str, int] = {}
 
     def say(self, message: str, level: int = logging.INFO) -> None:
         self._logger.log(level, f'mmoom: {message}')
@@ -59,6 +61,12 @@ class Journal:
         finally:
             self._listeners.remove(listener)
 
+    def count_step(self, code: str) -> None:
+        """Count each step of a kind that gets an event only the first time."""
+        is_retry = self.phase == 'train' and self._last_counted.get(code) == self.iteration
+        self._last_counted[code] = self.iteration if self.phase == 'train' else 0
+        self._steps[code] += not is_retry
+
     def plot(self, kind: str, **values: float) -> None:
         """Add a point to a curve. Points get rarer: a million iterations give about 1,900."""
         stride = 1 << max(0, (self.iteration // _POINTS_PER_DOUBLING).bit_length() - 1)
@@ -72,10 +80,10 @@ class Journal:
         error.recorded_by.add(id(self))
         return error
 
-    def note_start(self) -> None:
+    def note_start(self, has_config: bool = True) -> None:
         self.is_running = True
         with self.optional("record the run's start"):
-            self._write('run', 'start', process=this_process())
+            self._write('run', 'start', process=this_process(), config=has_config)
 
     def note_end(self, error: BaseException | None, is_seen: bool = True) -> None:
         """The traceback tells the user, so the log gets no line. `is_seen`: it isn't inferred."""
@@ -95,6 +103,8 @@ class Journal:
             advice.stop = ''  # it has just been logged, and the traceback ends with it
             has_steps = bool(advice.next_steps())
             if lines := ['what to do next:'] * has_steps + list(advice.lines()):
+                if advice.is_restart:
+                    lines.append('`mmoom report WORK_DIR` also covers the run before its restart.')
                 self.say('\n'.join(lines), logging.WARNING if has_steps else logging.INFO)
 
     @contextmanager
@@ -130,6 +140,8 @@ class Journal:
         with self.optional('gather advice'):
             event = dict(details, kind=kind, action=action, phase=self.phase, iter=self.iteration)
             self.advice.add(event)
+        if self._steps and kind in ('loss', 'run'):
+            details['steps'] = dict(self._steps)
         if self._file is not None:
             try:
                 self._file.write(kind, self.phase, self.iteration, action, **details)

@@ -24,7 +24,8 @@ class EventType(NamedTuple):
     """label: its name in the report.
     weights: its effect in training. An event with `exact=False` has changed them in any case.
     change: why the weights differ, if they do.
-    advice: what to do next. In a text, {message} stands for the event's message.
+    advice: what to do next. In a text, {message} stands for the event's message. A function also
+        finds `config` in the event, which is False for a Guard.
     topic: on one topic, later advice replaces earlier. By default each row is a topic.
     """
 
@@ -39,8 +40,20 @@ class EventType(NamedTuple):
 def _on_the_rate(event: Event) -> str:
     if not (event.get('halvings') and event.get('lr_scale')):
         return ''
-    line = f"dict(type='mmoom.DivergenceHook', lr_scale={event['lr_scale']:.3g})"
-    return f'The learning rate had to be lowered. For a new run, put in custom_hooks: {line}'
+    scale = f'{event["lr_scale"]:.3g}'
+    fix = f"set `lr_scale={scale}` in the config's DivergenceHook or GuardHook entry"
+    fix = fix if event['config'] else f'multiply it by {scale}'
+    return f'The learning rate had to be lowered. For a new run, {fix}.'
+
+
+def _on_spikes(event: Event) -> str:
+    if not event['config']:
+        return 'To skip spikes, give Guard `divergence=True`.'
+    return "To skip spikes, add to custom_hooks: dict(type='mmoom.DivergenceHook')"
+
+
+def _on_the_sample(event: Event) -> str:
+    return f'Repair or remove {event.get("sample", "the sample")}, which kills a loader worker.'
 
 
 def _on_the_holder(event: Event) -> str:
@@ -50,6 +63,8 @@ def _on_the_holder(event: Event) -> str:
 
 
 def _on_splits(event: Event) -> str:
+    if not event['config']:
+        return 'Batches did not fit, and were split. Use a smaller batch to spare the retries.'
     if event['phase'] == 'train':
         return (
             'Batches did not fit, and were split. `mmoom fit CONFIG` gives the largest batch that '
@@ -153,7 +168,7 @@ TYPES = (
         'spike: trained on',
         _CHANGED,
         'it trained on a spike',
-        "To skip spikes, put in custom_hooks: dict(type='mmoom.DivergenceHook')",
+        _on_spikes,
     ),
     EventType('divergence/skip', 'spike: skipped', Weights.WITHOUT_THE_BATCH, _NEW_RANDOM_NUMBERS),
     EventType('divergence/warn', 'divergence: warning'),
@@ -180,13 +195,13 @@ TYPES = (
     EventType('resume/stop', 'no checkpoint to resume from'),
     EventType('checkpoint/fall_back', 'damaged checkpoint: used an earlier one'),
     EventType('signal/stop', 'signal: stopped the run'),
-    EventType('process/died', 'the process died'),
+    EventType('process/died', 'the process before died'),
     EventType(
         'process/leave_out',
         'deadly batch: left out',
         _CHANGED,
         'a batch that killed the process was left out',
-        'Find the sample that kills the process: {message}',
+        'Repair or remove the sample that kills the process: {message}',
     ),
     EventType('worker/replace', 'dead worker: replaced', change='new workers lacked some state'),
     EventType(
@@ -194,10 +209,10 @@ TYPES = (
         'deadly sample: left out',
         _CHANGED,
         'samples that killed a worker were left out',
-        'Repair or remove {sample}, which kills the process that loads it.',
+        _on_the_sample,
     ),
     EventType('worker/stop', 'dead workers: stopped the run'),
-    EventType('hang/report', 'no progress'),
+    EventType('hang/report', 'waited far longer than usual'),
     EventType('oom/collect', 'out of memory: retried'),
     EventType('oom/recompute', 'out of memory: recomputed'),
     EventType('oom/offload', 'out of memory: offloaded'),
@@ -228,6 +243,10 @@ def type_of(event: Event) -> EventType:
     code = f'{kind}/{action}'
     row = _BY_CODE.get(f'{code}/{event.get("cause")}') or _BY_CODE.get(code)
     return row or EventType(code, f'{kind}: {"stopped the run" if action == "stop" else action}')
+
+
+def label_of(code: str) -> str:
+    return _BY_CODE[code].label if code in _BY_CODE else code
 
 
 def with_code(message: str, event: Event) -> str:

@@ -94,6 +94,8 @@ class Evaluator:
 
         if level or self._cache.entries:
             self._cache.record(Load.of(work.batch.loads()), plans[level])
+        if level:
+            self._journal.count_step('oom/split')
         if level > known:
             padding = ', but padded on its own' if plans[level].early else ''
             self._journal.record(

@@ -226,6 +226,7 @@ class OOMPolicy(Policy):
             self._messages.keeps_plan(rescue)
         if outcome.done and search.level:
             self._counters[_COUNTERS[plan.action]] += 1
+            self._context.journal.count_step(f'oom/{plan.action}')
         if outcome.done and used_host:
             everyones = self._peers.gather((runs, step.samples() if runs else []))
             by_rank = {rank: ones for rank, (ones, _) in enumerate(everyones) if ones}

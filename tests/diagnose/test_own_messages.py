@@ -1,7 +1,6 @@
 """`explain` on what the hooks really write."""
 
 import traceback
-from pathlib import Path
 
 import pytest
 
@@ -42,15 +41,6 @@ def faulty(kind, samples):
     return dict(faults=dict.fromkeys(samples, kind))
 
 
-def unreadable(samples):
-    def load(packed):
-        is_missing = packed['data_samples'].img_id in samples
-        Path(packed['data_samples'].img_path if is_missing else __file__).read_bytes()
-        return packed
-
-    return dict(transforms=[load])
-
-
 # name: (makes the hooks, the dataset, the causes, words of the best advice)
 STOPS = {
     'nan-pixels': (lambda: [NAN_SKIP], faulty('nan', SAMPLES), ['non-finite'], 'Fix or remove'),
@@ -76,7 +66,7 @@ STOPS = {
     ),
     'missing-files': (
         lambda: [NAN_SKIP],
-        unreadable(SAMPLES[5::2]),
+        faults.unreadable(SAMPLES[5::2]),
         ['not-memory'],
         'Fix or remove',
     ),
@@ -119,7 +109,7 @@ def test_a_stop_is_explained_without_suggesting_the_hook_that_made_it(tmp_path, 
     'hook, dataset, cause',
     [
         (NAN_SKIP, faulty('nan', [5]), 'non-finite'),
-        (NAN_SKIP, unreadable([5]), 'not-memory'),
+        (NAN_SKIP, faults.unreadable([5]), 'not-memory'),
         (DIVERGENCE, faulty('bright', [27]), 'divergence'),
         (dict(type='AutoBatchHook', memory_limit='4MiB'), dict(sizes={5: 64}), 'process-cap'),
     ],

@@ -1,6 +1,7 @@
 """Hooks that inject faults from outside, and that make reference runs."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 import torch
 from mmengine.hooks import Hook
@@ -131,6 +132,21 @@ class AtMost(Hook):
         inner(runner).forward = limited
 
 
+class AtMostInValidation(Hook):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def before_train(self, runner):
+        forward = inner(runner).forward
+
+        def limited(inputs, *args, **kwargs):
+            if not inner(runner).training and len(inputs) > self.samples:
+                fail_allocation()
+            return forward(inputs, *args, **kwargs)
+
+        inner(runner).forward = limited
+
+
 class Inject(Hook):
     """Applies `change` to a module's output, or to that output's gradient, in chosen iterations.
 
@@ -164,6 +180,15 @@ class Inject(Hook):
         self.left -= 1
         self.fired += 1
         return self.change(value)
+
+
+def unreadable(samples):
+    def load(packed):
+        is_missing = packed['data_samples'].img_id in samples
+        Path(packed['data_samples'].img_path if is_missing else __file__).read_bytes()
+        return packed
+
+    return dict(transforms=[load])
 
 
 def to_nan(value):

@@ -21,6 +21,7 @@ KIND_COLOURS = {
     'divergence': '#0b7285',
     'oom': '#d9730d',
     'leak': '#7048e8',
+    **dict.fromkeys(['resume', 'signal', 'process'], '#2b8a3e'),
 }
 _GREY = '#667085'
 _RANK_COLOURS = ('#1c64c8', '#12a07a', '#667085', '#5bb8e8', '#8a5a2b', '#94b512', '#101828')

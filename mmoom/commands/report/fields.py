@@ -44,6 +44,10 @@ def _blocks(chunks: Any) -> tuple[tuple[str, int], ...]:
     return tuple((name, _count(count)) for name, count in chunks.items())
 
 
+def _counts(steps: Any) -> dict[str, int]:
+    return {code: _count(count) for code, count in steps.items()}
+
+
 # A shape is a function that converts a value, a list of one shape, or a dict of shapes.
 _SAMPLE = dict(
     file=_text,
@@ -78,7 +82,13 @@ _BY_KIND: dict[str, dict[str, Any]] = dict(
         halvings=_count,
     ),
     oom=dict(samples=[_SAMPLE], plan=dict(recompute=_blocks, parts=_count, on_device=_figure)),
+    loss=dict(steps=_counts),
+    resume=dict(continues=_text),
+    signal=dict(signal=_text, saved=_flag),
+    worker=dict(sample=_text),
     run=dict(
+        steps=_counts,
+        config=_flag,
         how=_text,
         error=_text,
         seen=_flag,

@@ -39,7 +39,7 @@ def _section(run: Run, anchor: str) -> Element:
     if other_curves:
         heading = tag('summary', 'Other memory gauges')
         section.append(tag('details', heading, *_chart(run, other_curves)))
-    for part in (_leaks, _samples, _plans, _events):
+    for part in (_restarts, _leaks, _samples, _plans, _events):
         section.extend(part(run))
     return section
 
@@ -63,6 +63,13 @@ def _chart(run: Run, curves: list[str]) -> list[Element]:
         return [note(f'The chart could not be drawn: {error!r}.')]
     alt = 'Curves over the iterations, with the events marked'
     return [tag('img', src=data_url('svg+xml', svg), alt=alt, css='chart')] if svg else []
+
+
+def _restarts(run: Run) -> list[Element]:
+    rows = [
+        (one.ended.name, one.ending.sentence, summary.describe_resume(one)) for one in run.restarts
+    ]
+    return _table('Restarts', ('Log folder', 'How it ended', 'The next went on'), rows)
 
 
 def _leaks(run: Run) -> list[Element]:

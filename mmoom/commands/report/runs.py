@@ -1,22 +1,24 @@
-"""Find the runs in a work folder, and gather each one's events from all its ranks."""
+"""Find the runs in a work folder, and gather each one's events from all its processes and ranks."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
-from mmoom.commands.report.endings import Ending, ending_of
+from mmoom.commands.report.endings import UNKNOWN, Ending, LastEvents
 from mmoom.commands.report.fields import checked_fields
+from mmoom.commands.report.processes import Process, find_chains, lines_of
 from mmoom.events.advice import Advice
-from mmoom.events.file import MAX_FILE_BYTES, numbered_lines, parse_event
+from mmoom.events.file import parse_event
 from mmoom.events.types import LEAKS, type_of
 from mmoom.utils.text import counted
 
 MAX_RUNS = 20
-_LARGEST_FILE = 8 * MAX_FILE_BYTES
+# These happen to a process, and not to a step. They stay true when a restart trains the step again.
+_OF_THE_PROCESS = ('run', 'resume', 'signal', 'process', 'worker', 'hang', 'leak', 'checkpoint')
 
 
 class Step(NamedTuple):
@@ -39,6 +41,7 @@ class Incident(NamedTuple):
     action: str
     message: str
     label: str
+    process: str = ''  # only for what can happen at one step in each process
 
     @property
     def is_remark(self) -> bool:
@@ -79,9 +82,20 @@ class Leak(NamedTuple):
     runs_out_at: int | None
 
 
+class Restart(NamedTuple):
+    ended: Process
+    ending: Ending
+    resumed_after: int
+
+
 @dataclass
 class Run:
-    folder: Path
+    """It reads the files of its `processes`, which come oldest first."""
+
+    processes: list[Process]
+    restarts: list[Restart] = field(default_factory=list)
+    ending: Ending = UNKNOWN
+    counted_steps: Counter[str] = field(default_factory=Counter)  # by code, with or without events
     ranks: set[int] = field(default_factory=set)
     phases: set[str] = field(default_factory=set)
     last_iteration: int = 0
@@ -98,21 +112,31 @@ class Run:
     spikes: dict[int, float] = field(default_factory=dict)  # the loss of each that was skipped
     rewinds: dict[int, int] = field(default_factory=dict)  # from an iteration, to an earlier one
     advice: Advice = field(default_factory=Advice)
-    states: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)  # by rank and phase
+    unwritten: int = 0
     bad_lines: int = 0
     first_bad_line: str = ''  # where it is, and what is wrong with it
     bad_files: list[str] = field(default_factory=list)  # each name, with the reason
 
+    def __post_init__(self) -> None:
+        first_iteration = math.inf
+        for number, process in enumerate(self.processes, 1):
+            later = [one.resumed_after for one in self.processes[number:]]
+            last = self._read(process, min(later, default=math.inf))
+            self.ending = last.ending(len(self.ranks) > 1, is_continued=bool(later))
+            self.unwritten += last.unwritten
+            if later:
+                self.restarts.append(Restart(process, self.ending, later[0]))
+                first_iteration = min(first_iteration, last.started_after + 1, later[0] + 1)
+                self.advice.go_on(int(first_iteration))
+
+    @property
+    def folder(self) -> Path:
+        return self.processes[-1].folder
+
     @property
     def name(self) -> str:
-        return (self.folder.parent if self.folder.name == 'mmoom' else self.folder).name
-
-    @cached_property
-    def ending(self) -> Ending:
-        stops = [item.step for item in self.incidents if item.action == 'stop']
-        return ending_of(
-            list(self.states.values()), stops[0] if stops else None, len(self.ranks) > 1
-        )
+        first, last = self.processes[0].name, self.processes[-1].name
+        return f'{first} to {last}' if self.restarts else last
 
     @property
     def timeline(self) -> list[Incident]:
@@ -138,54 +162,67 @@ class Run:
         if self.bad_lines:
             lines = counted(self.bad_lines, 'unreadable line')
             notes.append(f'{lines}. The first is {self.first_bad_line}')
-        if count := max((event.get('unwritten', 0) for event in self.states.values()), default=0):
-            notes.append(f'{counted(count, "event")} that the run could not write')
+        if self.unwritten:
+            notes.append(f'{counted(self.unwritten, "event")} that the run could not write')
         return [f'Left out: {note}.' for note in notes]
 
-    def read(self, path: Path) -> None:
-        try:
-            size = path.stat().st_size
-            if not path.is_file():  # opening a pipe would wait for ever
-                raise OSError('it is not a regular file')
-            if size > _LARGEST_FILE:
-                raise OSError(f'it is over {_LARGEST_FILE >> 20} MiB, and no hook writes that much')
-            self._read_lines(path)
-        except OSError as error:
-            self.bad_files.append(f'{path.name}: {error.strerror or error}')
+    def _read(self, process: Process, kept_until: float) -> LastEvents:
+        """A later process trained the iterations after `kept_until` again."""
+        last = LastEvents()
+        steps: Counter[str] = Counter()
+        for path in process.files:
+            try:
+                for event, step in self._events_in(path):
+                    last.add(event, step)
+                    self.ranks.add(event['rank'])
+                    self.last_time = max(self.last_time, event.get('time') or 0)
+                    if step.iteration <= kept_until:
+                        steps |= Counter(event.get('steps', {}))
+                        self._add(event, step, process)
+                    elif _outlasts_its_step(event):
+                        self._add(event, step, process, is_undone=True)
+            except OSError as error:
+                self.bad_files.append(f'{self._name_of(path)}: {error.strerror or error}')
+        self.counted_steps += steps
+        return last
 
-    def _read_lines(self, path: Path) -> None:
+    def _events_in(self, path: Path) -> Iterator[tuple[dict[str, Any], Step]]:
         iteration = 0
-        for number, line in numbered_lines(path):
+        for number, line in lines_of(path):
             try:
                 event = checked_fields(parse_event(line))
             except ValueError as error:
                 self.bad_lines += 1
                 if self.bad_lines == 1:
-                    self.first_bad_line = f'line {number:,} of {path.name}: {error}'
+                    self.first_bad_line = f'line {number:,} of {self._name_of(path)}: {error}'
                 continue
             phase, count = event['phase'], event['iter']
             iteration = count if phase == 'train' else iteration
-            self._add(event, Step(iteration, 0 if phase == 'train' else count, phase))
+            yield event, Step(iteration, 0 if phase == 'train' else count, phase)
 
-    def _add(self, event: dict[str, Any], step: Step) -> None:
+    def _name_of(self, path: Path) -> str:
+        return '/'.join(path.parts[-3:]) if len(self.processes) > 1 else path.name
+
+    def _add(
+        self, event: dict[str, Any], step: Step, process: Process, is_undone: bool = False
+    ) -> None:
         kind, action, rank = event['kind'], event['action'], event['rank']
-        self.advice.add(event)
-        self.ranks.add(rank)
+        self.advice.add(event, is_undone)
         self.phases.add(step.phase)
-        self.last_iteration = max(self.last_iteration, step.iteration)
-        self.last_time = max(self.last_time, event.get('time') or 0)
+        if not is_undone and kind not in ('resume', 'process'):  # they name a step yet to come
+            self.last_iteration = max(self.last_iteration, step.iteration)
         if action == 'sample':
             for name, value in event['points'].items():
                 self.curves[step.phase][name][rank][step.batch or step.iteration] = value
             return
 
-        if kind == 'run':
-            self.states[rank, step.phase] = event
         if kind in ('run', 'time'):
             return
         row = type_of(event)
-        self.incidents[Incident(step, kind, action, event.get('message', ''), row.label)].add(rank)
-        if event.get('exact') is False:
+        owner = process.name if kind in ('resume', 'signal', 'process') else ''
+        incident = Incident(step, kind, action, event.get('message', ''), row.label, owner)
+        self.incidents[incident].add(rank)
+        if event.get('exact') is False and not is_undone:
             self.inexact_steps.add(step)
         # If the batch fitted with another memory plan, none of its samples is at fault.
         left_out = kind == 'oom' and action in ('skip', 'cpu', 'stop')
@@ -238,21 +275,22 @@ class Run:
         )
 
 
+def _outlasts_its_step(event: dict[str, Any]) -> bool:
+    action = event['action']
+    return action == 'stop' or (event['kind'] in _OF_THE_PROCESS and action != 'leave_out')
+
+
 def find_runs(path: Path) -> list[Run]:
     """The runs in a work folder, a run's folder or an event file, newest first."""
     path.stat()  # for a loop of links, `resolve` raises no OSError
     path = path.resolve()
-    patterns = ('events*.jsonl', 'mmoom/events*.jsonl', '*/mmoom/events*.jsonl')
-    files = [path] if path.is_file() else [file for glob in patterns for file in path.glob(glob)]
-    if not files:
+    runs = list(map(Run, find_chains(path)))
+    if not runs:
         raise ValueError(
             f'{path} has no mmoom events. Give the work_dir of a run with the hooks, which write '
             '<work_dir>/<timestamp>/mmoom/events_rank0.jsonl.'
         )
-    runs: dict[Path, Run] = {}
-    for file in sorted(files):
-        runs.setdefault(file.parent, Run(file.parent)).read(file)
-    found = [run for run in runs.values() if run.ranks or run.left_out]
+    found = [run for run in runs if run.ranks or run.left_out]
     if not any(run.ranks for run in found):
         reasons = found[0].left_out if found else []
         raise ValueError(' '.join([f'{path} has no readable mmoom event.', *reasons]))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Iterable
 
-from mmoom.commands.report.runs import Leak, Plan, Run
+from mmoom.commands.report.runs import Leak, Plan, Restart, Run
+from mmoom.events.types import label_of
 from mmoom.utils.text import counted
 from mmoom.utils.units import format_bytes
 
@@ -23,9 +24,9 @@ def extent(run: Run) -> str:
     if not run.ranks:
         return 'no readable events'
     reached = f'recorded up to iteration {run.last_iteration:,}'
-    return (
-        f'{counted(len(run.ranks), "rank")}, {reached if "train" in run.phases else "evaluation"}'
-    )
+    restarts = [counted(len(run.restarts), 'restart')] if run.restarts else []
+    what = reached if 'train' in run.phases else 'evaluation'
+    return ', '.join([counted(len(run.ranks), 'rank'), *restarts, what])
 
 
 def no_faults(run: Run) -> str:
@@ -37,8 +38,9 @@ def no_faults(run: Run) -> str:
 
 def tally(run: Run) -> dict[str, int]:
     """Count the steps for each event label. A step counts once, even if many ranks recorded it."""
-    steps = {(item.step, item.label): None for item in run.timeline if not item.is_remark}
-    return Counter(label for _, label in steps)
+    steps = {(one.step, one.process, one.label): None for one in run.timeline if not one.is_remark}
+    counts = Counter(label for *_, label in steps)
+    return counts | Counter({label_of(code): n for code, n in run.counted_steps.items()})
 
 
 def verdicts(run: Run) -> list[str]:
@@ -55,6 +57,11 @@ def describe_growth(leak: Leak) -> str:
     return f'{leak.gauge} memory on rank {leak.rank} grows{rate}{end}'
 
 
+def describe_resume(restart: Restart) -> str:
+    count = restart.resumed_after
+    return f'after iteration {count:,}' if count else 'from the beginning'
+
+
 def describe_plan(plan: Plan) -> str:
     steps = [f'recompute {counted(len(plan.recompute), "block")}'] if plan.recompute else []
     steps += ['offload activations'] * plan.offloads
@@ -69,6 +76,9 @@ def describe_exactness(plan: Plan) -> str:
 def summarize(run: Run) -> str:
     lines = [f'{count:,} x {label}' for label, count in tally(run).items()]
     lines = lines or [f'{no_faults(run)}.']
+    for restart in run.restarts[-_MAX_LISTED:]:
+        went_on = f'The next went on {describe_resume(restart)}.'
+        lines.append(f'Process {restart.ended.name}: {restart.ending.sentence} {went_on}')
     for leak in list(run.leaks.values())[:_MAX_LISTED]:
         lines.append(f'Leak: {describe_growth(leak)}. Holder: {leak.holder or "not found"}')
     for plan, steps in run.plans.items():

@@ -116,7 +116,7 @@ class Guard:
             The loss, detached. After a skip it is the last good loss, so that sums stay finite.
         """
         if not self._journal.is_running:
-            self._journal.note_start()
+            self._journal.note_start(has_config=False)
         self._caller = getattr(inspect.currentframe(), 'f_back', None)
         try:
             with self._journal.recording_stops():
