@@ -34,6 +34,13 @@ def judge(reading: Reading) -> list[Finding]:
         if reading.total and reading.own is not None:
             for _, finding in _Device(reading, request, reading.total, 0).other_processes():
                 return [finding]
+            if reading.own > 0.7 * reading.total:
+                reason = (
+                    f'This process holds {size(reading.own)} of the {size(reading.total)} on '
+                    f'{reading.device}, and {size(request)} more was requested. The message stops '
+                    'before it says how much of that is in tensors.'
+                )
+                return [Finding('batch-too-large', reason, USE_LESS)]
         reason = (
             f'a request for {size(request)} was refused on {reading.device}, but the message '
             'stops before its figures.'

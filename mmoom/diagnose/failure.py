@@ -11,7 +11,7 @@ from mmoom.diagnose.loss_curves import first_at
 from mmoom.diagnose.places import Place, at_place, place_of
 from mmoom.diagnose.remedies import FIND_THE_NAN
 from mmoom.diagnose.signatures.base import Rank, Signature
-from mmoom.diagnose.signatures.exceptions import judge_exception
+from mmoom.diagnose.signatures.exceptions import Raised
 from mmoom.diagnose.signatures.memory import BARE_CUDA
 from mmoom.diagnose.signatures.own import MEMORY_STOP
 from mmoom.diagnose.text import Site
@@ -23,7 +23,7 @@ class Failure:
 
     readings: dict[str, tuple[Reading, Site]] = field(default_factory=dict)
     known: dict[Signature, Site] = field(default_factory=dict)
-    exception: str | None = None
+    exception: Raised | None = None
     second_hand: str | None = None
     first_bad_loss: Site | None = None
 
@@ -43,6 +43,8 @@ class Failure:
 
     def findings(self) -> list[Finding]:
         ranks = [signature.rank for signature in self.known]
+        if Rank.SIGNAL in ranks and Rank.KILLED in ranks[ranks.index(Rank.SIGNAL) :]:
+            ranks.remove(Rank.KILLED)  # SIGKILL follows a signal that a process was slow to obey
         ranks += [Rank.SPECIFIC] if self.readings else []
         ranks += [Rank.EXCEPTION] if self.exception else []
         ranks += [Rank.AFTERMATH] if self.second_hand else []
@@ -57,7 +59,7 @@ class Failure:
             reason = f'The log shows a loss that is NaN or infinite{first_at(self.first_bad_loss)}.'
             found.append(Finding('non-finite', reason, FIND_THE_NAN, certain=True))
         if best == Rank.EXCEPTION and self.exception:
-            found.append(judge_exception(self.exception, after_bad_loss=bool(found)))
+            found.append(self.exception.finding(after_bad_loss=bool(found)))
         if not found and self.second_hand:
             reason = f'"{self.second_hand}" reports that another process failed, but not why.'
             found.append(Finding(None, reason, ("Pass the whole log, with every rank's output.",)))

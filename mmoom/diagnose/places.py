@@ -48,7 +48,7 @@ SCATTER = Place(
     before_the_model_runs=True,
 )
 PINNING = Place('pinning host memory', ('pin_memory.py', '.pin_memory(', 'pin memory thread'))
-_METRIC = Place(
+METRIC = Place(
     'computing a metric',
     (
         *('evaluator.process(', 'metric.process(', 'evaluator.evaluate(', 'compute_metrics'),
@@ -90,7 +90,10 @@ _PLACES = (
     ),
     Place(
         'loading a checkpoint',
-        ('serialization.py', 'torch.load(', 'in load_checkpoint', 'while loading the checkpoint'),
+        (
+            *('serialization.py', 'torch.load(', 'in load_checkpoint', 'in load_state_dict'),
+            *('in load_or_resume', 'while loading the checkpoint'),
+        ),
         (
             "Load it with map_location='cpu'. A smaller batch won't help.",
             "Add AutoBatchHook: with it, MMEngine's --resume does that when the GPU is too full.",
@@ -135,7 +138,7 @@ _PLACES = (
         ),
         _KEEP_FEWER_RESULTS,
     ),
-    _METRIC,
+    METRIC,
     Place(
         'assigning boxes to targets',
         ('iou2d_calculator.py', 'bbox_overlaps', '_assigner.py', 'get_assignments', 'utils/tal.py'),
@@ -148,7 +151,7 @@ _PLACES = (
         ),
     ),
     # Assigners take their IoU from files with such names too.
-    replace(_METRIC, frames=('metric.py', 'metrics.py')),
+    replace(METRIC, frames=('metric.py', 'metrics.py')),
     Place(
         "resizing predicted masks to the image's own size",
         ('_do_paste_mask', 'paste_masks_in_image', 'postprocess_result', 'instance_postprocess'),

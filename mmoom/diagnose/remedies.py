@@ -9,8 +9,8 @@ SMALLER_STEP = (
 USE_LESS = (
     'Add AutoBatchHook: it recomputes or offloads activations, and the result stays the same.',
     SMALLER_STEP,
-    '`mmoom fit CONFIG` measures the largest batch that fits. with_cp=True in a backbone, or '
-    'torch.utils.checkpoint, makes it larger.',
+    '`mmoom fit CONFIG` measures the largest batch that fits.',
+    'with_cp=True in a backbone, or torch.utils.checkpoint, lets a larger batch fit.',
     'If it ran for a long time first, add MemoryLeakHook to look for a leak.',
 )
 FREE_THE_DEVICE = (
@@ -55,6 +55,25 @@ CHECK_CLASS_NAMES = (
 )
 FIND_THE_KERNEL = (
     'Run again with CUDA_LAUNCH_BLOCKING=1, or on the CPU, to get the line that really failed.'
+)
+
+LEAVE_IT_OUT = 'Add NaNSkipHook: it names such a sample, and trains on without it.'
+WITHOUT_WORKERS = (
+    'Set num_workers=0 and persistent_workers=False, to see the failure in one process.'
+)
+
+SAVE_ON_A_SIGNAL = (
+    'Add ResumeHook: it saves on such a signal, and --resume then ends with the same weights.'
+)
+OUTLIVE_A_KILL = (
+    'Add ResumeHook: it saves by the clock, so a process that is killed loses little, and resumes '
+    'to the same weights.'
+)
+REPLACE_WORKERS = (
+    'Add ResumeHook: it replaces a dead worker, and names and leaves out a sample that kills two.'
+)
+LOG_THE_HANG = (
+    'Add ResumeHook: it logs a hang early, with what each rank and worker is waiting for.'
 )
 
 LEAVE_FP16 = 'Under fp16, use bfloat16, or run the layer that overflows in fp32.'

@@ -11,15 +11,16 @@ from mmoom.diagnose.failure import Failure
 from mmoom.diagnose.findings import Diagnosis, Finding
 from mmoom.diagnose.loss_curves import LossCurves
 from mmoom.diagnose.losses import FINITE_LOSS, NON_FINITE_LOSS, NON_FINITE_NORM, Loss, LossReader
-from mmoom.diagnose.own_hooks import for_a_user_of, hooks_in
+from mmoom.diagnose.own_hooks import for_a_user_of, hooks_in, refusals_in
 from mmoom.diagnose.signatures import SIGNATURES
 from mmoom.diagnose.signatures.base import Rank, Signature
-from mmoom.diagnose.signatures.exceptions import EXCEPTION, SECOND_HAND
+from mmoom.diagnose.signatures.exceptions import EXCEPTION, Raised
 from mmoom.diagnose.signatures.own import LEAK_WARNING
-from mmoom.diagnose.text import Site, Window, quote, windows
+from mmoom.diagnose.text import Site, Window, windows
 
 _MAX_DEVICES = 64
 _EXCEPT_CLAUSE = re.compile(r'\bexcept [\w.]*$')
+_PROGRESS = re.compile(r'(?:Epoch|Iter)\((?:train|val|test)\)')
 _CAN_BE_A_LEAK = {'batch-too-large', 'process-cap', 'host-memory', 'shared-memory'}
 
 
@@ -32,13 +33,14 @@ class Scan:
         self._earlier: Failure | None = None
         self._bad_norm = False
         self._loss_reader, self._curves = LossReader(), LossCurves()
-        self._hooks: set[str] = set()
+        self._hooks: set[str] = set()  # in use or of no use, so never to be advised
+        self._wait: list[Finding] = []
         # What the run survived, but which may explain its end.
         self._warnings: dict[Signature, list[Finding]] = {}
         for window in windows(stream):
             self._read(window)
         self._training_continued = self.failure.is_first_hand and not self._current.is_first_hand
-        self._end_failure()
+        self._end_failure(is_last=True)
 
     def diagnosis(self) -> Diagnosis:
         findings = self._findings()
@@ -70,6 +72,9 @@ class Scan:
             found.insert(0 if is_main else len(found), curve)
         if causes & _CAN_BE_A_LEAK:
             found += self._warnings.get(LEAK_WARNING, [])
+        raised = self.failure.exception
+        if causes <= {None, 'not-memory'} and (raised is None or raised.is_ctrl_c):
+            found = [*self._wait, *found]
         found = found or self._warnings_of(Rank.OWN_WARNING) or self._warnings_of(Rank.SYMPTOM)
         return tuple(for_a_user_of(self._hooks, item) for item in found)
 
@@ -78,7 +83,7 @@ class Scan:
 
     def _read(self, window: Window) -> None:
         self._bad_norm = self._bad_norm or any(any(window.find(one)) for one in NON_FINITE_NORM)
-        self._hooks.update(hooks_in(window))
+        self._hooks.update(hooks_in(window), refusals_in(window))
         losses = self._loss_reader.read(window)
         for loss in losses:
             self._curves.add(loss.name, loss.value, window.text, loss.row)
@@ -99,6 +104,8 @@ class Scan:
             self._hooks.update([what.hook] if what.hook else [])
             if what.rank < Rank.OWN_WARNING:
                 failure.known.setdefault(what, site)
+            elif what.rank == Rank.WAIT:
+                self._wait = [] if _PROGRESS.search(site.after) else what.findings(site)
             elif not self._warnings.get(what):
                 self._warnings[what] = what.findings(site)
         elif what == 'finite row':
@@ -106,13 +113,13 @@ class Scan:
         elif what == 'loss':
             failure.first_bad_loss = failure.first_bad_loss or site
         elif what == 'exception':
-            line = quote(site.after[:400])
             if _EXCEPT_CLAUSE.search(site.before[-60:]):
                 return
-            if SECOND_HAND.search(line):
-                failure.second_hand = line
-            else:
-                failure.exception = line
+            raised, earlier = Raised.at(site), failure.exception
+            if raised.is_second_hand:
+                failure.second_hand = raised.line
+            elif raised.rule or not (earlier and earlier.rule):  # cleaning up may raise another
+                failure.exception = raised
         elif reading := read_message(site.before, site.after):
             known, _ = failure.readings.get(reading.device, (None, None))
             # A summary that repeats the message may truncate it.
@@ -121,8 +128,9 @@ class Scan:
             if len(failure.readings) > _MAX_DEVICES:
                 failure.readings.popitem()
 
-    def _end_failure(self) -> None:
+    def _end_failure(self, is_last: bool = False) -> None:
         """A launcher's summary can come after buffered log lines, and is not a new failure."""
+        self._wait = self._wait if is_last else []
         current, self._current = self._current, Failure()
         if current.is_first_hand and self.failure.is_first_hand:
             self._earlier = self.failure

@@ -1,6 +1,15 @@
 """Failures that can be recognised by the text of their message, one module for each kind."""
 
-from mmoom.diagnose.signatures import data, memory, non_finite, own, process
+from mmoom.diagnose.signatures import (
+    data,
+    memory,
+    non_finite,
+    own,
+    process,
+    resuming,
+    signals,
+    workers,
+)
 
 SIGNATURES = (
     *own.SIGNATURES,
@@ -8,4 +17,7 @@ SIGNATURES = (
     *data.SIGNATURES,
     *memory.SIGNATURES,
     *process.SIGNATURES,
+    *resuming.SIGNATURES,
+    *signals.SIGNATURES,
+    *workers.SIGNATURES,
 )

@@ -22,10 +22,12 @@ class Rank(IntEnum):
     VAGUE = 5
     KILLED = 6
     EXCEPTION = 7
-    AFTERMATH = 8
+    SIGNAL = 8  # a launcher also sends one after a rank's exception
+    AFTERMATH = 9
     # The run goes on after these.
-    OWN_WARNING = 9
-    SYMPTOM = 10
+    OWN_WARNING = 10
+    SYMPTOM = 11
+    WAIT = 12  # it matters only if the run got no further
 
 
 class Signature:

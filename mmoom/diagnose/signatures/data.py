@@ -9,10 +9,10 @@ from mmoom.diagnose.remedies import (
     CHECK_LABELS,
     FIND_BAD_SAMPLES,
     FIND_THE_KERNEL,
+    LEAVE_IT_OUT,
 )
 from mmoom.diagnose.signatures.base import Rank, Signature
 
-_LEAVE_IT_OUT = 'Add NaNSkipHook: it names such a sample, and trains on without it.'
 _data_error = functools.partial(Signature, Rank.SPECIFIC, 'not-memory')
 
 SIGNATURES = (
@@ -54,12 +54,20 @@ SIGNATURES = (
         (
             FIND_BAD_SAMPLES,
             'If all are missing, correct data_root and data_prefix.',
-            _LEAVE_IT_OUT,
+            LEAVE_IT_OUT,
         ),
         'Error: image file is truncated',
         'Error: cannot identify image file',
         'Error: broken data stream when reading image file',
+        'Error: unrecognized data stream contents',
+        'Error: Truncated File Read',
+        'Error: broken PNG file',
+        'Error: decoder error',
+        'Error: not a TIFF file',
+        'Error: Not a JPEG file',
+        'Error: Image is incomplete or truncated',
         'Error: failed to load image',
+        'error: (-215:Assertion failed) !ssize.empty()',
         'error: (-215:Assertion failed) !_src.empty()',
         'error: (-215:Assertion failed) !buf.empty()',
         "img.shape ... 'NoneType' object has no attribute 'shape'",
@@ -67,6 +75,44 @@ SIGNATURES = (
             f"No such file or directory: ... .{kind}'"
             for kind in ('jpg', 'jpeg', 'png', 'tif', 'bmp')
         ),
+    ),
+    _data_error(
+        'An image has more pixels than its decoder allows.',
+        (
+            'Shrink it, or cut it into tiles.',
+            'For files that you trust, raise PIL.Image.MAX_IMAGE_PIXELS or '
+            'OPENCV_IO_MAX_IMAGE_PIXELS.',
+        ),
+        'DecompressionBombError',
+        'pixels <= CV_IO_MAX_IMAGE_PIXELS',
+        certain=True,
+    ),
+    _data_error(
+        "The evaluator's annotation file lacks images that were predicted: it is of another split.",
+        ("Give the evaluator the ann_file of its loader's dataset.", FIND_BAD_SAMPLES),
+        'Error: Results do not correspond to current coco set',
+        certain=True,
+    ),
+    _data_error(
+        'The metric asks for more top classes than the model has.',
+        ("Set the evaluator's topk=(1,), and the head's too.",),
+        'accuracy is unavailable since the number of categories',
+        certain=True,
+    ),
+    _data_error(
+        'A package, often pycocotools, is older than this NumPy, which has dropped a name it uses.',
+        ("Upgrade the package in the traceback's last line, or install numpy<1.24.",),
+        *(f"module 'numpy' has no attribute '{name}'" for name in ('float', 'int', 'bool')),
+        certain=True,
+    ),
+    Signature(
+        Rank.SYMPTOM,
+        'not-memory',
+        'A decoder complained of a damaged file, and may have given a part of its picture.',
+        (FIND_BAD_SAMPLES, 'Save that file again, or remove it.'),
+        'Corrupt JPEG data',
+        'Premature end of JPEG file',
+        'libpng error',
     ),
     _data_error(
         'A box has no width or no height.',

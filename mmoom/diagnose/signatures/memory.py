@@ -7,7 +7,14 @@ from dataclasses import replace
 
 from mmoom.diagnose.findings import Finding
 from mmoom.diagnose.places import at_place, judge_bare_error, last_activity, place_of
-from mmoom.diagnose.remedies import FIND_THE_KERNEL, SHRINK_THE_TENSOR, USE_LESS, USE_LESS_RAM
+from mmoom.diagnose.remedies import (
+    FIND_THE_KERNEL,
+    OUTLIVE_A_KILL,
+    REPLACE_WORKERS,
+    SHRINK_THE_TENSOR,
+    USE_LESS,
+    USE_LESS_RAM,
+)
 from mmoom.diagnose.signatures.base import Rank, Signature
 from mmoom.diagnose.text import Pattern, Site, loose, squeeze
 from mmoom.utils.units import format_bytes, parse_bytes
@@ -22,7 +29,11 @@ def _placed(finding: Finding, site: Site) -> list[Finding]:
 
 def _killed(finding: Finding, site: Site) -> list[Finding]:
     """A traceback here is of a process that lived on, and says nothing of the one that died."""
-    return [at_place(finding, last_activity(site.before))]
+    placed = at_place(finding, last_activity(site.before))
+    is_a_worker = b'dataloaderworker' in squeeze(site.before[-80:])
+    return [
+        replace(placed, advice=(*placed.advice, REPLACE_WORKERS if is_a_worker else OUTLIVE_A_KILL))
+    ]
 
 
 def _refused_by_the_host(finding: Finding, site: Site) -> list[Finding]:

@@ -31,6 +31,7 @@ _HOOKS = dict(
     divergence='DivergenceHook',
     oom='AutoBatchHook',
     leak='MemoryLeakHook',
+    **dict.fromkeys(['resume', 'signal', 'process', 'worker', 'hang', 'checkpoint'], 'ResumeHook'),
 )
 _FIX_THE_SAMPLES = ('Fix or remove the samples that the message names.', FIND_BAD_SAMPLES)
 _REPLAY = (
@@ -38,6 +39,8 @@ _REPLAY = (
     'fault. The log gives the command.'
 )
 _BLAMED = 'If the message blames a sample, fix or remove it.'
+_AS_ASKED = 'Make the change that its message asks for.'
+_WORKER_SIGNALS: dict[str, Cause] = dict(sigkill='host-memory', sigbus='shared-memory')
 _MESSAGE_CHARS = 2000
 _START_OF_A_MESSAGE = re.compile(f'{loose("mmoom:")}|{loose("TrainingStopped:")}')
 
@@ -49,13 +52,13 @@ def _own(
     *advice: str,
     certain: bool = True,
     read: Reader | None = None,
+    rank: Rank = Rank.OWN_WARNING,
 ) -> Signature:
     kind, action, *_ = codes[0].split('/')
-    rank = Rank.OWN_STOP if action == 'stop' else Rank.OWN_WARNING
+    rank = Rank.OWN_STOP if action == 'stop' else rank
     tags = (f'[{code}]' for code in codes)
-    return Signature(
-        rank, cause, reason, advice, *tags, certain=certain, read=read, hook=_HOOKS[kind]
-    )
+    hook = 'ResumeHook' if action == 'restart' else _HOOKS[kind]
+    return Signature(rank, cause, reason, advice, *tags, certain=certain, read=read, hook=hook)
 
 
 def _first_line(site: Site) -> str:
@@ -83,6 +86,19 @@ def _and_divergence(finding: Finding, site: Site) -> list[Finding]:
     return [finding, Finding('divergence', reason, STOP_DIVERGING)]
 
 
+def _quoted(finding: Finding, site: Site) -> list[Finding]:
+    return [replace(finding, reason=f'{finding.reason} "{quote(_first_line(site), 600)}"')]
+
+
+def _worker_cause(finding: Finding, site: Site) -> list[Finding]:
+    (finding,) = _quoted(finding, site)
+    said = squeeze(_first_line(site)).decode()
+    for name, cause in _WORKER_SIGNALS.items():
+        if f'died({name})' in said:
+            return [replace(finding, cause=cause, certain=False)]
+    return [finding]
+
+
 def _what_grows(finding: Finding, site: Site) -> list[Finding]:
     sentences = _first_line(site).split('. ')
     growth = next((sentence for sentence in sentences if 'grows' in sentence), sentences[0])
@@ -95,6 +111,7 @@ _GROWTH = (
     'mmoom measured memory that grows:',
     'Clear or bound what it names. Store `.detach()` or `.item()` of a tensor, and in a metric '
     'keep counts rather than predictions.',
+    'Until then, add ResumeHook: it saves and restarts the process before memory runs out.',
 )
 _LEAK_REPORTS = [row.code for row in LEAKS if row.code != 'leak/stop']
 
@@ -201,5 +218,68 @@ SIGNATURES = (
         'Nothing has to change. To spare the retries: `mmoom fit CONFIG`.',
         certain=False,
         read=_memory_causes,
+    ),
+    _own(
+        ['signal/stop'],
+        'not-memory',
+        'A signal ended the run:',
+        'Start the same command again, with --resume.',
+        read=_quoted,
+    ),
+    _own(
+        ['worker/stop', 'resume/stop'],
+        'not-memory',
+        'mmoom stopped the run:',
+        _AS_ASKED,
+        read=_worker_cause,
+    ),
+    _own(
+        ['leak/restart'],
+        'leak',
+        'The process ended to free leaked memory, and no later one has trained.',
+        'Start the same command again, with --resume. torchrun does that with --max_restarts.',
+        rank=Rank.SPECIFIC,
+    ),
+    _own(
+        ['hang/report'],
+        'not-memory',
+        'The run stood still:',
+        'Look at the line or sample that it names. Of several ranks, the one that is not waiting '
+        'for the others holds them up.',
+        certain=False,
+        read=_quoted,
+        rank=Rank.WAIT,
+    ),
+    _own(
+        ['worker/leave_out', 'process/leave_out'],
+        'not-memory',
+        'mmoom left out what killed a process:',
+        'Repair or remove the sample at fault.',
+        read=_quoted,
+    ),
+    _own(
+        ['worker/replace', 'process/died'],
+        None,
+        'why a process died. The run went on:',
+        'Nothing has to change. If it happens often, look for a lack of RAM with `dmesg -T`.',
+        certain=False,
+        read=_quoted,
+        rank=Rank.SYMPTOM,
+    ),
+    _own(
+        ['resume/inexact'],
+        'not-memory',
+        'The resume was not exact:',
+        'Training is sound. For the same weights, change what it names before the next run.',
+        read=_quoted,
+        rank=Rank.SYMPTOM,
+    ),
+    _own(
+        ['checkpoint/fall_back'],
+        'not-memory',
+        'mmoom found a damaged checkpoint:',
+        'Nothing has to change. If it happens again, check the disk and its free space.',
+        read=_quoted,
+        rank=Rank.SYMPTOM,
     ),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mmoom.diagnose.remedies import CHECK_LABELS, FIND_BAD_SAMPLES, FIND_THE_KERNEL
+from mmoom.diagnose.remedies import CHECK_LABELS, FIND_BAD_SAMPLES, FIND_THE_KERNEL, LOG_THE_HANG
 from mmoom.diagnose.signatures.base import Rank, Signature
 
 SIGNATURES = (
@@ -35,22 +35,44 @@ SIGNATURES = (
         'device-side assert triggered',
     ),
     Signature(
-        Rank.VAGUE,
+        Rank.SPECIFIC,
         'not-memory',
-        "The scheduler ended the job at the job's time limit.",
-        ('Ask for more time, or resume from the last checkpoint.',),
-        'DUE TO TIME LIMIT',
+        "The ranks couldn't connect to each other. After a restart by torchrun, they may have "
+        'read the addresses of the processes before them.',
+        (
+            'For restarts, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, and give torchrun '
+            '--rdzv_backend=c10d --rdzv_endpoint=HOST:29400.',
+            'At a first start, set GLOO_SOCKET_IFNAME to a network interface that all ranks reach.',
+        ),
+        'connectFullMesh failed',
+    ),
+    Signature(
+        Rank.SPECIFIC,
+        'not-memory',
+        "The launcher's port is taken, often by the ranks of an earlier run.",
+        ('End those processes, or choose another port: --master_port, or PORT for dist_train.sh.',),
+        'Error: Address already in use',
+        'Error: The server socket has failed to listen',
         certain=True,
     ),
     Signature(
         Rank.AFTERMATH,
         None,
-        'this process stopped because another rank or a loader worker did, and the text '
-        "lacks that one's error.",
+        "this rank gave up waiting for another, and the text doesn't say what that one was doing.",
+        (
+            "Pass the whole log, with every rank's output.",
+            LOG_THE_HANG,
+            'If one rank works alone for that long, as in a slow metric, raise the timeout.',
+        ),
+        'collective operation timeout',
+        'Timed out waiting ... operation to complete',
+    ),
+    Signature(
+        Rank.AFTERMATH,
+        None,
+        "this process stopped because another rank did, and the text lacks that one's error.",
         ("Pass the whole log, with every rank's output.",),
         'ChildFailedError',
-        'collective operation timeout',
         'Connection closed by peer',
-        'DataLoader worker ... exited unexpectedly',
     ),
 )
