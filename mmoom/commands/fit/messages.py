@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from mmoom.commands.config import command_line
 from mmoom.commands.fit.batch_and_lr import BatchAndLR
@@ -10,7 +10,11 @@ from mmoom.commands.fit.measure import Measurement
 from mmoom.utils.units import format_bytes
 
 
-def answer(found: Measurement, setup: BatchAndLR, given: Sequence[str]) -> str:
+def answer(
+    found: Measurement, setup: BatchAndLR, given: Sequence[str], for_the_hook: Mapping[str, Any]
+) -> str:
+    """`for_the_hook` are the options that turn AutoBatchHook on."""
+
     def choice(purpose: str, batch: int) -> str:
         accumulation = setup.accumulation_for(batch)
         gpus = f' x {setup.gpus} GPUs' if setup.gpus > 1 else ''
@@ -25,8 +29,14 @@ def answer(found: Measurement, setup: BatchAndLR, given: Sequence[str]) -> str:
         f'Largest batch: {found.largest}{" or more" * (found.largest == found.most)}. It peaks '
         f'at {format_bytes(found.peak)} of {format_bytes(found.limit)} ({found.limit_name}).\n'
         + _samples(found),
-        choice("To keep the config's effective batch", divisor),
     ]
+    if found.exact and found.largest < setup.batch <= found.exact.largest:
+        line = command_line(given, for_the_hook) if for_the_hook else 'The config has it already.'
+        paragraphs.append(
+            f"To keep the config's own batch of {setup.batch}, with the same weights as on a "
+            f'larger device, train with AutoBatchHook:\n  {line}'
+        )
+    paragraphs.append(choice("To keep the config's effective batch", divisor))
     if found.largest != divisor:
         paragraphs.append(choice('To use the largest batch', found.largest))
     paragraphs.append('\n'.join(_notes(found, setup, divisor)))

@@ -128,7 +128,8 @@ def test_the_printed_options_train_to_the_weights_of_the_recipe(tmp_path, fit, r
     given = [f'model.reduction={reduction}', 'model.dropout=0', 'model.frozen_norm=True']
     given += ['optim_wrapper.optimizer.lr=0.01']
     given += ['optim_wrapper.optimizer.weight_decay=0.5', 'optim_wrapper.clip_grad.max_norm=0.1']
-    options = choices_in(fit(path, '--memory-limit', '3MiB', '--cfg-options', *given))[0]
+    options = choices_in(fit(path, '--memory-limit', '3MiB', '--cfg-options', *given))
+    options = next(one for one in options if BATCH in one)
     assert options[BATCH] == 4
     original = choices_in('  --cfg-options ' + ' '.join(given))[0]
     assert_same(train_with(path, options).weights, train_with(path, original).weights, atol=1e-6)
@@ -215,3 +216,21 @@ def test_the_batch_that_is_said_to_train_exactly_does(tmp_path, fit):
     assert exact > largest_in(answer) and 'times as long' in answer
     run = train_with(path, {BATCH: exact, 'train_cfg.max_epochs': 2}, limit)
     assert {event['exact'] for event in run.events('oom') if 'exact' in event} == {True}
+
+
+@pytest.mark.parametrize('hook', [None, dict(type='mmoom.GuardHook', memory_limit='1GiB')])
+@card.sized_for_the_cpu
+def test_the_first_line_keeps_the_users_own_batch_and_weights(tmp_path, fit, hook):
+    path = write_config(tmp_path, batch=12, dataset=dict(length=12), custom_hooks=hook and [hook])
+    answer = fit(path, '--memory-limit', '4MiB')
+    options = choices_in(answer)[0]
+    assert largest_in(answer) < 12 and BATCH not in options
+    run = train_with(path, options)
+    assert run.events('oom', 'recompute')
+    assert_same(run.weights, train_with(path, dict(custom_hooks=None)).weights)
+
+
+@card.sized_for_the_cpu
+def test_the_hook_is_not_offered_for_a_batch_that_it_would_split(tmp_path, fit):
+    answer = fit(write_config(tmp_path, batch=64), '--memory-limit', '2MiB')
+    assert BATCH in choices_in(answer)[0] and 'own batch' not in answer
