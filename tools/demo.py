@@ -1,4 +1,4 @@
-"""Train RTMDet through a NaN, a spike, a memory cap and a leak, with and without mmoom's hooks."""
+"""Train RTMDet through a NaN, a spike, a memory cap, a leak and a kill, with and without mmoom."""
 
 from __future__ import annotations
 
@@ -71,8 +71,7 @@ def main(args: Namespace) -> int:
     print(
         f'Training RTMDet on {selection.folder} twice, side by side, with the same four faults:\n'
         'an image with a NaN, a 16-bit image, a hook that leaks, and a memory cap that the last\n'
-        'epoch exceeds. '
-        'The log of the run with the hooks:',
+        'epoch exceeds. The run with the hooks is also killed once. Its log:',
         flush=True,
     )
     names = ['with_hooks', 'without_hooks', *(['reference'] if args.reference else [])]
@@ -81,7 +80,7 @@ def main(args: Namespace) -> int:
             stack.enter_context(training.launched(python, name, work_dir, environment))
             for name in names
         )
-        for line in guarded.follow():
+        for line in guarded.follow_through_a_kill():
             show(line.replace(f'{selection.folder}/JPEGImages/', ''))
         for run in (stock, *references):
             run.process.wait()

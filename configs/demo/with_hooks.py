@@ -1,8 +1,7 @@
 _base_ = 'rtmdet_faults.py'
 
 custom_hooks = _base_.custom_hooks + [
-    dict(type='mmoom.NaNSkipHook'),
-    dict(type='mmoom.DivergenceHook'),
-    dict(type='mmoom.AutoBatchHook', memory_limit=_base_.memory_limit),
-    dict(type='mmoom.MemoryLeakHook'),
+    dict(type='mmoom.GuardHook', memory_limit=_base_.memory_limit),
+    # Fault 5: the job is killed in the middle of an epoch. It would end the other runs early.
+    dict(type='TimeLimitHook', iteration=94),
 ]

@@ -1,7 +1,8 @@
-"""The demo's four faults. They are ordinary transforms and hooks, which mmoom knows nothing of."""
+"""The demo's faults. They are ordinary transforms and hooks, which mmoom knows nothing of."""
 
 from __future__ import annotations
 
+import signal
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,18 @@ class KeepBatchesHook(Hook):
 
     def after_train_iter(self, runner: Runner, data_batch: Any, **_: Any) -> None:
         self.images.append(data_batch['inputs'])
+
+
+@HOOKS.register_module()
+class TimeLimitHook(Hook):
+    """Sends SIGTERM in one iteration, as a scheduler does at a job's time limit."""
+
+    def __init__(self, iteration: int) -> None:
+        self._iteration = iteration
+
+    def before_train_iter(self, runner: Runner, **_: Any) -> None:
+        if runner.iter + 1 == self._iteration:
+            signal.raise_signal(signal.SIGTERM)
 
 
 @HOOKS.register_module()

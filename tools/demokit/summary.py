@@ -20,7 +20,7 @@ class Result(NamedTuple):
 
 def read_result(console: Path, status: int) -> Result:
     def records(pattern: str) -> list[dict[str, Any]]:
-        texts = (path.read_text(encoding='utf-8') for path in console.parent.glob(pattern))
+        texts = (path.read_text(encoding='utf-8') for path in sorted(console.parent.glob(pattern)))
         # What follows the last line break is nothing, or a killed run's half line.
         return [json.loads(line) for text in texts for line in text.split('\n')[:-1]]
 
@@ -50,10 +50,16 @@ def _rescues(events: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         if event['kind'] == 'oom' and 'plan' in event and event['action'] != 'relax':
             kind = 'exact' if event['exact'] else 'approximate'
             yield 'Memory', f'ran out at iteration {event["iter"]}; {event["action"]} ({kind})'
-    for event in events:
-        if (event['kind'], event['action']) == ('leak', 'report'):
-            holder = event['holder'] or 'an unknown holder'
-            yield 'Leak', f'{holder} grows by {event["rate"] / 1024:.0f} KiB an iteration'
+    leaks = {e['holder']: e for e in events if (e['kind'], e['action']) == ('leak', 'report')}
+    for holder, event in leaks.items():  # each process finds it again
+        rate = f'{event["rate"] / 1024:.0f} KiB an iteration'
+        yield 'Leak', f'{holder or "an unknown holder"} grows by {rate}'
+    stops, resumes = ([e for e in events if e['kind'] == kind] for kind in ('signal', 'resume'))
+    for stop, resume in zip(stops, resumes):
+        yield (
+            'Killed',
+            f'{stop["signal"]} in iteration {stop["iter"]}; resumed ({resume["action"]})',
+        )
 
 
 def _progress(scalars: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
