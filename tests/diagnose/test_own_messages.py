@@ -83,7 +83,7 @@ STOPS = {
         'Clear or bound',
     ),
     'twice-in-the-config': (
-        lambda: [NAN_SKIP, dict(NAN_SKIP, max_consecutive=3)],
+        lambda: [dict(NAN_SKIP, max_consecutive=2), dict(NAN_SKIP, max_consecutive=3)],
         {},
         ['not-memory'],
         'its message asks for',
