@@ -93,6 +93,11 @@ LEAKS = (
         advice="Look for a cache in the dataset or a transform: the loader's workers grow.",
     ),
     EventType(
+        'leak/report/copies',
+        'leak found',
+        advice="Set serialize_data=True in the dataset: the loader's workers copy its records.",
+    ),
+    EventType(
         'leak/report/unknown',
         'leak found',
         advice='Look for a leak in native code or a local variable: memory grows.',

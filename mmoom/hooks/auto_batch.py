@@ -14,6 +14,7 @@ from mmoom.hooks.base import BaseHook, options_of
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.predict_step import PredictStep
 from mmoom.integrations.mmengine.runner import journal_of, loop_of
+from mmoom.memory.budget import Budget
 from mmoom.oom.evaluation import Evaluator
 from mmoom.oom.metrics import MetricGuard
 from mmoom.oom.policy import OOMOptions
@@ -87,6 +88,13 @@ class AutoBatchHook(BaseHook):
         self._metrics = [Interception() for _ in metrics]
         for interception, metric in zip(self._metrics, metrics):
             interception.arm(metric, 'process', functools.partial(guard.process, metric))
+
+
+def budget_of(runner: Runner, phase: str) -> Budget | None:
+    """That of the evaluation that is running, if an AutoBatchHook guards it."""
+    evaluators = (hook._evaluators for hook in runner.hooks if isinstance(hook, AutoBatchHook))
+    evaluator = next(evaluators, {}).get(phase)
+    return evaluator.budget if evaluator else None
 
 
 def _to_device(device: torch.device, prediction: Any) -> Any:

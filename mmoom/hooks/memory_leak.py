@@ -7,9 +7,10 @@ from typing import Any, Callable
 
 from mmengine.runner import Runner
 
+from mmoom.hooks.auto_batch import budget_of
 from mmoom.hooks.base import BaseHook, session_of
 from mmoom.integrations.mmengine.runner import journal_of, loop_of, roots_of
-from mmoom.leaks.results import ResultsWatch
+from mmoom.leaks.results import ResultsWatch, spaces_for
 from mmoom.leaks.watch import LeakOptions, LeakWatch
 from mmoom.memory.process import trim_forked_workers
 from mmoom.registry import register
@@ -70,8 +71,8 @@ class MemoryLeakHook(BaseHook):
             if batch_idx == 0:
                 device, batches = device_of(runner.model), len(loop_of(runner, phase).dataloader)
                 self._results = [
-                    ResultsWatch(memory, device, batches, lambda: roots_of(runner), journal)
-                    for memory in ['host'] + ['device'] * (device.type == 'cuda')
+                    ResultsWatch(space, batches, lambda: roots_of(runner), journal)
+                    for space in spaces_for(device, budget_of(runner, phase))
                 ]
             for watch in self._results:
                 watch.after_batch(batch_idx + 1)

@@ -15,6 +15,10 @@ _LEAK_ADVICE = {
     'workers': (
         'Look for a cache in the dataset or a transform. A run with num_workers=0 may name it.'
     ),
+    'copies': (
+        'Each copies the Python objects that it reads. Set serialize_data=True in the dataset, '
+        'or keep the records in NumPy arrays.'
+    ),
     'unknown': 'No attribute that the search reached holds it: suspect native code or a local.',
 }
 _CUDNN_ADVICE = (
@@ -89,6 +93,9 @@ class Finding:
     def _subject(self) -> str:
         if not self.is_leak:
             return _OTHER_GROWTH[self.cause][0]
+        if self.cause == 'copies':
+            size = format_bytes(self.holders[0].grown)
+            return f'The copied part of `{self.holder}` (up to {size} a worker)'
         if self.holders:
             kind = self.holders[0].kind
             return f'`{self.holder}` ({"an" if kind[0] in "AEIOUaeio" else "a"} {kind})'

@@ -11,6 +11,7 @@ import torch
 from mmoom.distributed.peers import Peers
 from mmoom.events.journal import Journal
 from mmoom.events.types import with_code
+from mmoom.leaks.copied_records import CopiedRecords
 from mmoom.leaks.detector import MIB, Detector
 from mmoom.leaks.gauges import Gauges
 from mmoom.leaks.messages import Finding
@@ -53,6 +54,7 @@ class LeakWatch:
         self._gauges = Gauges(self.device, self.device_limit)
         self._detector = Detector(self._gauges, self.roots, self.bounded_types, self.peers.size)
         self._other_growth = OtherGpuGrowth(self._gauges, self.last_iteration)
+        self._copies = CopiedRecords(self._gauges, self.roots)
         self._occasions: set[str] = set()
         self._skips = self.journal.actions['skip']
         self._steps = 0
@@ -101,8 +103,9 @@ class LeakWatch:
         with self.journal.optional('look for a leak'):
             findings += self._detector.review(iteration)
             findings += self._other_growth.review(iteration)
+            findings += self._copies.review()
         for finding in findings:
-            if finding.holder:
+            if finding.holder and finding.cause != 'copies':  # a restart must keep the records
                 self._holders[finding.gauge == 'device'] = finding.holder
         with self.journal.optional('check how much memory is left'):
             shortage = self._shortage_notice(iteration) or self._device_notice(iteration)

@@ -48,7 +48,7 @@ class Evaluator:
         self._model = model
         self._journal = journal
         self._device = device_of(model)
-        self._budget = budget_for(
+        self.budget = budget_for(
             self._device, limit, lambda: [*model.parameters(), *model.buffers()]
         )
         self._can_use_cpu = may_move and (self._device.type != 'cpu' or bool(limit))
@@ -73,7 +73,7 @@ class Evaluator:
         )
 
     def _room(self) -> int:
-        return self._budget.capacity() - self._budget.in_use()
+        return self.budget.capacity() - self.budget.in_use()
 
     def __call__(self, work: Inference) -> Any:
         self._batches += 1
@@ -161,7 +161,7 @@ class Evaluator:
             release_cached_memory()
         outputs, state = [], self._state()
         try:
-            with self._budget.enforced():
+            with self.budget.enforced():
                 outputs = [work.run(part) for part in parts]
         except Exception as error:
             if not is_out_of_memory(error) or copy.is_lost:

@@ -86,3 +86,23 @@ def test_results_that_fill_the_gpu_are_named_and_no_image_is_blamed(tmp_path):
     on_cpu = run.events('oom', 'cpu')[0]
     assert 'memory has filled up' in on_cpu['message'] and not on_cpu['samples']
     assert file_name(14) not in run.log
+
+
+@pytest.mark.parametrize(('kept', 'is_reported'), [(32, True), (6, False)])
+@pytest.mark.only_on('cpu', reason="on a GPU the limit is the allocator's")
+def test_results_are_named_if_they_leave_no_room_under_memory_limit(tmp_path, kept, is_reported):
+    """Of 2 MiB, a batch needs 1 for a moment, and keeps some KiB."""
+
+    def predict(model, inputs, outputs):
+        torch.ones(MIB, dtype=torch.uint8)
+        in_the_metric(run.runner).append(torch.ones(kept * 1024, dtype=torch.uint8))
+
+    hooks = [dict(type='GuardHook', memory_limit='2MiB')]
+    run = build('toy', hooks, work_dir=tmp_path, val=dict(length=40, batch=1))
+    run.model.head.register_forward_hook(predict)
+    run.runner.val()
+    assert bool(run.events('oom', 'cpu')) == is_reported
+    holders = [event['holder'] for event in run.events('leak')]
+    assert holders == ['val_evaluator.metrics[0].masks'] * is_reported
+    for event in run.events('leak'):
+        assert event['iter'] < 10 and 'under memory_limit' in event['message']
