@@ -88,12 +88,15 @@ def _declare_check(parser: ArgumentParser) -> None:
     _declare_cfg_options(parser)
     parser.add_argument('--json', action='store_true', help='print the findings as JSON')
     parser.add_argument('--output', metavar='FILE', type=Path, help='default: mmoom_check.html')
+    parser.add_argument(
+        '--exclude-list', metavar='FILE', help='add the faulty files to this list, for NaNSkipHook'
+    )
 
 
 def _check(args: Namespace) -> tuple[str, int]:
     from mmoom.commands.check.command import check
 
-    return check(args.config, args.cfg_options, args.json, args.output)
+    return check(args.config, args.cfg_options, args.json, args.output, args.exclude_list)
 
 
 def _declare_replay(parser: ArgumentParser) -> None:

@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
+import os
 from collections import Counter
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from typing import Any, Callable, Iterable, Iterator, Sequence
 from xml.etree import ElementTree
 
 import numpy as np
 
+from mmoom.commands.check.causes import why_missing, why_unreadable
+from mmoom.commands.check.class_names import Names
+from mmoom.commands.check.coco_file import note_coco_file
 from mmoom.commands.check.findings import Entry, Findings
+from mmoom.commands.check.keypoints import why_dropped
 from mmoom.data import boxes
 from mmoom.data.classes import class_names_of
 from mmoom.data.files import MISSING, file_flaw
 from mmoom.utils.patching import patched
-from mmoom.utils.text import counted, listed
+from mmoom.utils.text import listed
 
 _UNREAD = 'mmoom_unread'
-
-
-@dataclass
-class Names:
-    """The class names of one dataset: those of its config, and those in its annotations.
-
-    declared: the annotations' own list of classes in the order of its labels, if they have one.
-    """
-
-    source: str
-    wanted: Sequence[str]
-    used: Counter[str] = field(default_factory=Counter)
-    declared: Sequence[str] | None = None
 
 
 class AnnotationWatch:
@@ -42,6 +32,8 @@ class AnnotationWatch:
         self._findings = findings
         self.names: dict[int, Names] = {}
         self.has_emptied = False
+        self._seen: set[int] = set()
+        self._sizeless: set[str] = set()
 
     @contextmanager
     def watching(self, kinds: Iterable[type]) -> Iterator[None]:
@@ -66,47 +58,95 @@ class AnnotationWatch:
         if isinstance(folders := getattr(dataset, 'folder_to_idx', None), dict):
             # Folders may have ids for names, so only another order of the same names is of note.
             is_reordered = sorted(folders) == sorted(names.wanted)
-            names.declared = list(folders) if is_reordered else None
+            names.declared, names.labels = list(folders) if is_reordered else None, list(folders)
+        elif not names.labels and any(map(_is_labelled_by_name, records[:1])):
+            names.labels = names.wanted
         return records
 
     def _parse(self, dataset: Any, parse: Callable[[], Any], raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return parse()
+        # mmpose parses one instance at a time, and takes None for one to pass over.
+        is_of_an_instance = isinstance(raw.get('raw_ann_info'), dict)
+        if id(dataset) not in self._seen:
+            self._seen.add(id(dataset))
+            with self._findings.trying(source_of(dataset)):
+                self._read_coco_file(dataset)
         try:
             record = parse()
         except Exception as error:
-            if (entry := _unreadable(raw, error)) is None:
+            if not self._note_unreadable(dataset, raw, error):
                 raise
-            kind = 'missing-file' if entry.detail == MISSING else 'damaged-annotation'
-            self._findings.add(kind, entry)
-            return {_UNREAD: True}
-        if isinstance(record, dict) and isinstance(raw, dict) and 'instances' in record:
-            if 'raw_ann_info' in raw and hasattr(getattr(dataset, 'coco', None), 'cats'):
-                self._compare_coco(dataset, raw['raw_ann_info'], record)
-            elif 'xml_path' in record and '://' not in record['xml_path']:
-                objects = ElementTree.parse(record['xml_path']).findall('object')
-                self._note_names(dataset, [one.findtext('name') or '' for one in objects], record)
+            return None if is_of_an_instance else {_UNREAD: True}
+        with self._findings.trying(source_of(dataset)):
+            self._note_zero_size(dataset, raw, record)
+            if is_of_an_instance:
+                if why := why_dropped(raw['raw_ann_info']):
+                    self._findings.add('dropped-box', Entry(_image_of(dataset, raw), why))
+            elif isinstance(record, dict) and 'instances' in record:
+                if 'raw_ann_info' in raw and hasattr(getattr(dataset, 'coco', None), 'cats'):
+                    self._compare_coco(dataset, raw['raw_ann_info'], record)
+                elif 'xml_path' in record and '://' not in record['xml_path']:
+                    objects = ElementTree.parse(record['xml_path']).findall('object')
+                    used = [one.findtext('name') or '' for one in objects]
+                    self._note_names(dataset, used, record)
         return record
 
     def _filter(self, dataset: Any, keep: Callable[[], Any]) -> Any:
         before, kept = list(dataset.data_list), keep()
-        remaining = set(map(_file_of, kept))
+        remaining = set(map(_file_of, kept)) | self._sizeless
+        self._findings.totals['read'] += len(before) - len(kept)
         for record in before:
             if _file_of(record) not in remaining:
-                why = '' if record.get('instances', True) else 'it has no instance'
-                self._findings.add('dropped-sample', Entry(_file_of(record), why))
+                self._findings.add('dropped-sample', Entry(_file_of(record), _why_filtered(record)))
         if not kept:
             self.has_emptied = True
-            detail = f'{len(before):,} were read, and all were filtered out' if before else ''
-            self._findings.add('no-samples', Entry(source_of(dataset), detail))
+            # With no sample left after these, the faults that took them are the cause.
+            if not self._sizeless and not self._findings.totals['unread']:
+                detail = f'{len(before):,} were read, and all were filtered out' if before else ''
+                self._findings.add('no-samples', Entry(source_of(dataset), detail))
         return kept
+
+    def _read_coco_file(self, dataset: Any) -> None:
+        coco = getattr(dataset, 'coco', None)
+        if not isinstance(content := getattr(coco, 'dataset', None), dict):
+            return
+        note_coco_file(content, source_of(dataset), self._findings)
+        if isinstance(labels := getattr(dataset, 'cat2label', None), dict):
+            names = self._names_of(dataset)
+            categories = {one['id']: str(one['name']) for one in content.get('categories', ())}
+            names.declared = list(categories.values())
+            names.labels = [categories[key] for key in sorted(labels, key=labels.__getitem__)]
+
+    def _note_unreadable(self, dataset: Any, raw: dict[str, Any], error: Exception) -> bool:
+        if not (image := _image_of(dataset, raw)):
+            return False
+        xml_path = str(raw.get('xml_path', ''))
+        missed = getattr(error, 'filename', None) if isinstance(error, OSError) else None
+        path = str(missed or xml_path or image)
+        if xml_path and file_flaw(path) == MISSING:
+            self._findings.add('missing-file', Entry(path, why_missing(path), picture=image))
+        else:
+            detail = why_unreadable(error, xml_path)
+            self._findings.add('damaged-annotation', Entry(path, detail, picture=image))
+        self._findings.totals.update(['unread', 'read'])
+        return True
+
+    def _note_zero_size(self, dataset: Any, raw: dict[str, Any], record: Any) -> None:
+        sizes = raw.get('raw_img_info', record)
+        if isinstance(sizes, dict) and 0 in (sizes.get('width'), sizes.get('height')):
+            file = _file_of(record) if record else _image_of(dataset, raw)
+            if file not in self._sizeless:
+                self._sizeless.add(file)
+                detail = f'its width is {sizes.get("width")}, and its height {sizes.get("height")}'
+                self._findings.add('zero-size', Entry(file, detail))
 
     def _compare_coco(self, dataset: Any, raw: Sequence[Any], record: dict[str, Any]) -> None:
         categories, names = dataset.coco.cats, self._names_of(dataset)
-        if names.declared is None:
-            names.declared = [str(category['name']) for category in categories.values()]
-        ids = [one.get('category_id') for one in raw]
-        used = [str(categories[i]['name']) if i in categories else f'category {i}' for i in ids]
+        raw = [one for one in raw if one.get('category_id') in categories]  # the rest are orphans
+        used = [str(categories[one['category_id']]['name']) for one in raw]
         unwanted = self._note_names(dataset, used, record)
-        if len(raw) - unwanted <= len(record['instances']):
+        if len(raw) - unwanted <= len(record['instances']) or _file_of(record) in self._sizeless:
             return
         given = [one['bbox'] for one, name in zip(raw, used) if name in names.wanted]
         corners = np.array(given, float).reshape(-1, 4)
@@ -136,33 +176,6 @@ class AnnotationWatch:
         return self.names[id(dataset)]
 
 
-def judge_names(names: Names, used_anywhere: set[str], findings: Findings) -> None:
-    """A class may be rare, and a config may take only some classes. Both together are a fault."""
-    known = list(names.used if names.declared is None else names.declared)
-    spare = {name.lower().strip(): name for name in known if name not in names.wanted}
-    for name in names.wanted if known else ():
-        if name in known:
-            if names.used and not names.used[name]:
-                findings.add('unused-class', Entry(names.source, repr(name)))
-            continue
-        near = difflib.get_close_matches(name.lower().strip(), spare, 1, 0.8)
-        is_mismatch = bool(spare) and (bool(near) or name not in used_anywhere)
-        # A declared class that is missing moves the labels of those after it.
-        shifts = names.declared is not None and any(
-            later in known for later in names.wanted[names.wanted.index(name) :]
-        )
-        if not is_mismatch and not shifts:
-            findings.add('unused-class', Entry(names.source, repr(name)))
-            continue
-        theirs = [spare[near[0]]] if near else list(spare.values()) or known
-        detail = f'{name!r} is not in the annotations, which have {listed(_quoted(theirs), 8)}'
-        findings.add('class-names', Entry(names.source, detail))
-    order = [name for name in names.declared or () if name in names.wanted]
-    if order != [name for name in names.wanted if name in order]:
-        detail = f'the {counted(len(order), "label")} stand for {listed(_quoted(order), 8)}'
-        findings.add('class-order', Entry(names.source, detail))
-
-
 def source_of(dataset: Any) -> str:
     prefixes = getattr(dataset, 'data_prefix', None)
     folder = prefixes.get('img_path') if isinstance(prefixes, dict) else None
@@ -180,21 +193,23 @@ def _spied(kind: type, method: Callable[..., Any], spy: Callable[..., Any]) -> C
     return call
 
 
-def _unreadable(raw: Any, error: Exception) -> Entry | None:
-    detail = f'{type(error).__name__}: {error}'
-    if not isinstance(raw, dict):
-        return None
+def _image_of(dataset: Any, raw: dict[str, Any]) -> str:
+    """The path that its record would have had."""
     if 'xml_path' in raw:
-        missed = getattr(error, 'filename', None) if isinstance(error, OSError) else None
-        path = str(missed or raw['xml_path'])
-        return Entry(path, MISSING if file_flaw(path) == MISSING else detail)
+        return os.path.join(getattr(dataset, 'sub_data_root', ''), raw.get('file_name', ''))
     name = raw.get('raw_img_info', {}).get('file_name')
-    return Entry(str(name), detail) if name else None
+    return os.path.join(dataset.data_prefix.get('img') or '', str(name)) if name else ''
+
+
+def _is_labelled_by_name(record: Any) -> bool:
+    return isinstance(record, dict) and ('instances' in record or bool(record.get('label_map')))
+
+
+def _why_filtered(record: Any) -> str:
+    if not record.get('instances', True):
+        return 'it has no instance'
+    return f'{record["width"]} wide and {record.get("height")} high' if 'width' in record else ''
 
 
 def _file_of(record: Any) -> str:
     return str(record.get('img_path', record.get('img_id', '')))
-
-
-def _quoted(names: Iterable[str]) -> list[str]:
-    return [repr(name) for name in names]

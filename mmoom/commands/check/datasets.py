@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 from mmengine import Config
-from mmengine.registry import DATASETS
+from mmengine.registry import DATASETS, Registry
 
-from mmoom.commands.check.annotations import AnnotationWatch, Names
-from mmoom.commands.check.findings import Findings
+from mmoom.commands.check.annotations import AnnotationWatch
+from mmoom.commands.check.class_names import Names
+from mmoom.commands.check.findings import Entry, Findings
 from mmoom.commands.config import dicts_in
 from mmoom.commands.failure import describe_error
 from mmoom.data.classes import ClassLimits, limits_of
@@ -19,16 +20,47 @@ from mmoom.integrations.mmengine.file_names import transforms_of, wrapped_by
 
 @dataclass
 class Split:
-    """`dataset` is None if the toolbox can't build it, since it has no sample."""
+    """`dataset` is None if the toolbox can't build it, since it has no sample.
+
+    names: by the `id` of each innermost dataset.
+    serves: the loaders that read it. Val's dataset is usually test's too.
+    """
 
     name: str
     dataset: Any
-    names: list[Names]
+    names: dict[int, Names]
     findings: Findings
+    serves: list[str]
+
+    @property
+    def is_unlabelled(self) -> bool:
+        return not self.findings.totals['with targets']
 
 
-def build_split(config: Config, name: str) -> Split:
-    settings = config[f'{name}_dataloader'].get('dataset')
+def build_splits(config: Config, path: str) -> list[Split]:
+    loaders = {name: config.get(f'{name}_dataloader') for name in ('train', 'val', 'test')}
+    settings = {name: one.get('dataset') for name, one in loaders.items() if isinstance(one, dict)}
+    if not settings.keys() & {'train', 'val'}:
+        raise ValueError(f'{path} has neither a train_dataloader nor a val_dataloader.')
+    splits = [_build_split(name, settings[name]) for name in settings if name != 'test']
+    if 'test' not in settings:
+        return splits
+    if 'val' in settings and settings['test'] == settings['val']:
+        splits[-1].serves.append('test')
+        return splits
+    # Training never reads it, and many configs inherit one whose files they don't have.
+    try:
+        test = _build_split('test', settings['test'])
+        if 'no-samples' not in test.findings.groups:
+            return [*splits, test]
+        why = 'its dataset has no samples.'
+    except ValueError as error:
+        why = str(error)
+    splits[-1].findings.add('unchecked', Entry('test_dataloader', why))
+    return splits
+
+
+def _build_split(name: str, settings: Any) -> Split:
     if not isinstance(settings, dict):
         raise ValueError(f'{name}_dataloader has no dataset.')
     findings = Findings()
@@ -46,7 +78,7 @@ def build_split(config: Config, name: str) -> Split:
                 f"the dataset of {name}_dataloader can't be built. {describe_error(cause)}{hint}"
             ) from error
         dataset = None
-    return Split(name, dataset, list(watch.names.values()), findings)
+    return Split(name, dataset, watch.names, findings, [name])
 
 
 def sources_of(dataset: Any, later: tuple[Any, ...] = ()) -> Iterator[tuple[Any, list[Any]]]:
@@ -66,12 +98,17 @@ def class_limits(config: Config) -> ClassLimits:
     )
 
 
+def class_of(settings: Mapping[str, Any], root: Registry) -> type | None:
+    kind = settings.get('type')
+    if isinstance(kind, str) and kind:
+        with root.switch_scope_and_registry(settings.get('_scope_')) as registry:
+            kind = registry.get(kind)
+    return kind if isinstance(kind, type) else None
+
+
 def _types_in(settings: Any) -> Iterator[type]:
+    """A `type` in metainfo or in a pipeline is not a dataset's."""
     for path, one in dicts_in(settings):
-        if 'type' in one and 'pipeline' not in path:
-            kind = one['type']
-            if isinstance(kind, str):
-                with DATASETS.switch_scope_and_registry(one.get('_scope_')) as registry:
-                    kind = registry.get(kind)
-            if isinstance(kind, type):
-                yield kind
+        is_of_a_dataset = not {'metainfo', 'pipeline'} & set(path.split('.'))
+        if is_of_a_dataset and (kind := class_of(one, DATASETS)):
+            yield kind

@@ -6,16 +6,72 @@ from typing import NamedTuple
 
 
 class Kind(NamedTuple):
+    """`explains` are the kinds that follow from it. They aren't shown beside it."""
+
     is_fault: bool
     title: str
     fix: str
+    explains: tuple[str, ...] = ()
+
+    @property
+    def is_of_a_sample(self) -> bool:
+        return self in _OF_SAMPLES.values()
 
 
-KINDS = {
+_OF_THE_SET_UP = {
     'class-names': Kind(
         True,
         'Class names that match nothing',
         "Spell the classes in the dataset's metainfo exactly as the annotations do.",
+    ),
+    'doubled-class': Kind(
+        True,
+        'Two categories with one name',
+        'Roboflow adds a first category with no instance, named after the project. Rename or delete '
+        'that one in each annotation file.',
+        ('label', 'class-order', 'label-order'),
+    ),
+    'label-order': Kind(
+        True,
+        'Labels that mean another class than in train',
+        'List the same categories in the same order in every annotation file. COCO labels follow '
+        'the file, and not metainfo. With a folder for each class, give each split every folder.',
+        ('class-order',),
+    ),
+    'missing-category': Kind(
+        True,
+        'Fewer categories than the model can predict',
+        "Give it all of train's categories, also those with no instance here. The metric raises "
+        'IndexError once the model predicts another, which may be after several epochs.',
+    ),
+    'evaluator': Kind(
+        True,
+        'An evaluator that would raise an error',
+        "Correct its settings or its file. Its ann_file isn't joined with data_root. COCO metrics "
+        'need iscrowd and area in each annotation, and a segmentation to score masks.',
+    ),
+    'other-split': Kind(
+        True,
+        "An evaluator whose annotations aren't the dataset's",
+        "Set the evaluator's ann_file to the file that the dataloader reads, with its data_root.",
+    ),
+    'wrong-id': Kind(
+        True,
+        'Ids that lead to the wrong image or category, or to none',
+        'Make the ids unique, and write them alike in images, categories and annotations.',
+        ('no-samples', 'no-targets', 'dropped-sample', 'unused-class'),
+    ),
+    'keypoint-count': Kind(
+        True,
+        'A head with another number of keypoints than the data',
+        "Set it to the number of keypoints in the dataset's metainfo.",
+    ),
+    'all-ignored': Kind(
+        True,
+        'A dataset in which every instance is ignored',
+        'The toolbox ignores crowds, difficult objects and masks that it cannot use. CVAT exports '
+        'each brush mask as a crowd: set iscrowd to 0 for single objects.',
+        ('no-targets', 'dropped-box', 'crowds'),
     ),
     'no-samples': Kind(
         True,
@@ -27,6 +83,8 @@ KINDS = {
         'A dataset in which no sample has a target',
         'Check the class names. Masks must hold class numbers (0, 1, 2), and 255 is ignored.',
     ),
+}
+_OF_SAMPLES = {
     'missing-file': Kind(
         True,
         'Missing files',
@@ -39,6 +97,11 @@ KINDS = {
     ),
     'damaged-annotation': Kind(
         True, "Annotations that can't be read", 'Repair them, or take these samples out.'
+    ),
+    'zero-size': Kind(
+        True,
+        'Annotations that give an image no width or height',
+        'labelImg saves 0 for some images. Write the real size: the toolbox drops or clips by it.',
     ),
     'wrong-size': Kind(
         True,
@@ -74,6 +137,18 @@ KINDS = {
         'A mask has one channel of class numbers from 0. Correct it, or set num_classes, '
         'ignore_index or reduce_zero_label. Save masks as PNG, and resize them by nearest pixel.',
     ),
+    'instance-mask': Kind(
+        True,
+        'Bad instance masks',
+        'Give each instance a list of polygons in pixels, or run lengths of the size of its image, '
+        'as [height, width]. If the data has only boxes, use a model and a pipeline without masks.',
+    ),
+    'keypoints': Kind(
+        True,
+        'Bad keypoints',
+        'Write x, y in pixels and a visibility for each keypoint of metainfo. For a skeleton of '
+        'your own, give the dataset its own metainfo.',
+    ),
     'pixel-range': Kind(
         True,
         'Pixel values unlike the rest',
@@ -88,6 +163,33 @@ KINDS = {
         True,
         'Samples on which the pipeline fails',
         'Correct the sample, or the transform that the error names.',
+    ),
+}
+_NOTES = {
+    'unchecked': Kind(False, "Parts that couldn't be checked", 'The other findings still hold.'),
+    'overlap': Kind(
+        False, 'Images that are in train too', 'The score will be too good, unless you remove them.'
+    ),
+    'lower-score': Kind(
+        False,
+        'An evaluator under which a perfect model loses points',
+        "Unless that is intended, give it a file with the dataset's images and annotations.",
+    ),
+    'spare-classes': Kind(
+        False,
+        'A head with more classes than the data',
+        "In mmdet, num_classes doesn't count the background, and CocoMetric raises IndexError if "
+        'a spare class is ever predicted. Unless you need them, lower num_classes.',
+    ),
+    'orphan': Kind(
+        False,
+        'Annotations that the toolbox drops, since their id matches nothing',
+        'Correct the ids, unless you took those images or categories out on purpose.',
+    ),
+    'crowds': Kind(
+        False,
+        'Classes that are mostly crowds, which training ignores',
+        'CVAT exports each brush mask as a crowd. Set iscrowd to 0 for single objects.',
     ),
     'converted': Kind(
         False,
@@ -104,6 +206,11 @@ KINDS = {
         'Boxes that the toolbox drops or ignores',
         'Correct them if they mark real objects.',
     ),
+    'dropped-mask': Kind(
+        False,
+        'Instances that the toolbox ignores for their masks',
+        'Correct them if they mark real objects.',
+    ),
     'dropped-sample': Kind(
         False,
         'Samples that the toolbox filters out',
@@ -118,6 +225,9 @@ KINDS = {
     'overhang': Kind(
         False, 'Boxes that stick out of the image a little', 'Training takes them as they are.'
     ),
+    'outside-keypoint': Kind(
+        False, 'Labelled keypoints outside the image', 'If they are not real, set visibility to 0.'
+    ),
     'last-batch': Kind(
         False,
         'A last batch of one sample, on one GPU',
@@ -126,3 +236,4 @@ KINDS = {
     'largest': Kind(False, 'The largest samples', ''),
     'most-crowded': Kind(False, 'The most crowded samples', ''),
 }
+KINDS = {**_OF_THE_SET_UP, **_OF_SAMPLES, **_NOTES}

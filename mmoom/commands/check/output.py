@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple, Sequence
 
 from mmoom.commands.check.datasets import Split
+from mmoom.commands.check.exclusion import Exclusion
 from mmoom.commands.check.findings import Group
 from mmoom.commands.check.kinds import KINDS, Kind
 from mmoom.commands.report.summary import printable
@@ -37,16 +38,27 @@ def findings_of(splits: Sequence[Split]) -> list[Finding]:
     return [Finding(key, name, group) for key, name, group in groups if group and group.count]
 
 
+def findings_to_show(splits: Sequence[Split]) -> list[Finding]:
+    """Without the rankings in which no sample stands out. The JSON has those too."""
+    own = {split.name: split.findings for split in splits}
+    found = (
+        one._replace(group=own[one.split].standing_out(one.key))
+        if one.key in own[one.split].ranked
+        else one
+        for one in findings_of(splits)
+    )
+    return [one for one in found if one.group.count]
+
+
 def verdict(splits: Sequence[Split]) -> str:
     faults = sum(one.group.count for one in findings_of(splits) if one.kind.is_fault)
     sizes = [f'{counted(one.findings.totals["samples"], "sample")} of {one.name}' for one in splits]
     return f'{counted(faults, "fault") if faults else "No faults"} in {" and ".join(sizes)}.'
 
 
-def as_text(splits: Sequence[Split], page: str | None) -> str:
+def as_text(splits: Sequence[Split], page: str | None, exclusion: Exclusion | None) -> str:
     lines = []
-    # The faults come last, where a terminal shows them.
-    for one in sorted(findings_of(splits), key=lambda one: one.kind.is_fault):
+    for one in findings_to_show(splits):
         shown = one.group.entries[: _FAULTS_SHOWN if one.kind.is_fault else _NOTES_SHOWN]
         lines.append(f'{"FAULT" if one.kind.is_fault else "Note"}: {one.heading}')
         lines += [f'  {e.file}{": " * bool(e.detail)}{e.detail}' for e in shown]
@@ -56,10 +68,13 @@ def as_text(splits: Sequence[Split], page: str | None) -> str:
             lines.append(f'  {"Fix: " * one.kind.is_fault}{one.kind.fix}')
         lines.append('')
     lines += [verdict(splits), *([f'Wrote {page}'] if page else [])]
+    lines += exclusion.in_words() if exclusion else []
     return '\n'.join(map(printable, lines))
 
 
-def as_json(splits: Sequence[Split], page: str | None) -> dict[str, Any]:
+def as_json(
+    splits: Sequence[Split], page: str | None, exclusion: Exclusion | None
+) -> dict[str, Any]:
     found = findings_of(splits)
     return dict(
         version=VERSION,
@@ -85,4 +100,6 @@ def as_json(splits: Sequence[Split], page: str | None) -> dict[str, Any]:
             for one in found
         ],
         page=page,
+        exclude_list=exclusion
+        and dict(file=exclusion.path, added=exclusion.added, hook=exclusion.hook),
     )

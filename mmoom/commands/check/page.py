@@ -8,23 +8,17 @@ from xml.etree.ElementTree import Element
 
 from mmoom.commands.check.datasets import Split
 from mmoom.commands.check.findings import MOST_PICTURES, Entry
-from mmoom.commands.check.output import Finding, findings_of, verdict
+from mmoom.commands.check.output import Finding, findings_to_show, verdict
 from mmoom.commands.report.markup import document, note, tag
 from mmoom.commands.report.runs import Sample
 from mmoom.commands.report.thumbnails import picture_of
 
 _MOST_ROWS = 200
-_WITHOUT_PICTURES = (
-    'class-names',
-    'no-samples',
-    'no-targets',
-    'missing-file',
-    'damaged-annotation',
-)
+_WITHOUT_PICTURES = ('missing-file', 'damaged-annotation')
 
 
 def render_page(title: str, splits: Sequence[Split]) -> bytes:
-    found = findings_of(splits)
+    found = findings_to_show(splits)
     faults = [one for one in found if one.kind.is_fault]
     counts = [
         tag('li', tag('b', f'{one.group.count:,}'), f' {one.kind.title} ({one.split})')
@@ -39,7 +33,7 @@ def render_page(title: str, splits: Sequence[Split]) -> bytes:
 
 def _finding(finding: Finding) -> list[Element]:
     entries = finding.group.entries[:_MOST_ROWS]
-    has_pictures = finding.kind.is_fault and finding.key not in _WITHOUT_PICTURES
+    has_pictures = finding.kind.is_of_a_sample and finding.key not in _WITHOUT_PICTURES
     pictured = MOST_PICTURES * has_pictures
     parts = [tag('h3', finding.heading), tag('p', finding.kind.fix)]
     if has_pictures:
@@ -55,7 +49,7 @@ def _finding(finding: Finding) -> list[Element]:
 
 
 def _card(entry: Entry) -> Element:
-    sample = Sample(entry.picture or entry.file)
+    sample = Sample(entry.image)
     sample.boxes, sample.bad_boxes = [[*box] for box in entry.boxes], set(range(entry.bad_boxes))
     caption = tag('figcaption', tag('code', entry.file), tag('p', entry.detail, css='flaw'))
     return tag('figure', picture_of(sample, Path.cwd()), caption)

@@ -27,8 +27,8 @@ _CHUNKS_PER_CORE = 32
 _CURRENT: list[Check] = []
 
 
-def run_on_all_cores(check: Check, indices: Sequence[int], title: str) -> Findings:
-    """The findings are in the order of `indices`."""
+def run_on_all_cores(check: Check, indices: Sequence[int], title: str, names_all: bool) -> Findings:
+    """The findings are in the order of `indices`. `names_all` keeps every file's name."""
     cores = min(_cores(), len(indices)) or 1
     length = min(_LARGEST_CHUNK, len(indices) // (cores * _CHUNKS_PER_CORE) + 1)
     findings = Findings()
@@ -47,6 +47,8 @@ def run_on_all_cores(check: Check, indices: Sequence[int], title: str) -> Findin
             while len(pending) > leaving:
                 count, future = pending.popleft()
                 findings.merge(future.result())
+                if not names_all:
+                    findings.forget_rest()
                 bar.update(task, advance=count, refresh=True)
 
         for start in range(0, len(indices), length):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextlib import suppress
-from typing import Any
+from typing import Any, Container
 
 import torch
 from mmengine.runner import set_random_seed
 
 from mmoom.commands.check.findings import Entry, Findings
+from mmoom.commands.check.keypoints import count_in_targets
 from mmoom.commands.check.pixels import note_pixels
 from mmoom.commands.check.records import Failures, with_dataset_classes
 from mmoom.commands.check.targets import note_targets
@@ -18,41 +20,52 @@ from mmoom.integrations.mmengine.file_names import mixes_images
 from mmoom.integrations.mmengine.targets import host_targets
 from mmoom.utils.trees import leaves, tensors_in
 
+_OF_LOADING = ('missing-file', 'damaged-file', 'pipeline')
 # A crop or a mosaic may leave boxes with no area or outside the image, and that is no fault.
-_AFTER_TRANSFORMS = ('non-finite-box', 'label', 'mask-value', 'missing-file', 'damaged-file')
+_AFTER_TRANSFORMS = ('non-finite-box', 'label', 'mask-value', 'pixel-range', *_OF_LOADING)
 
 
 class PipelineCheck:
-    """`is_all`: the dataset has no records to check, so this is all that we learn of it."""
+    """`is_all`: the dataset has no records to check, so this is all that we learn of it.
 
-    def __init__(self, dataset: Any, limits: ClassLimits, is_all: bool) -> None:
-        self._dataset, self._is_all = dataset, is_all
+    unsafe: images whose masks could crash the process that draws them.
+    """
+
+    def __init__(
+        self, dataset: Any, limits: ClassLimits, is_all: bool, unsafe: Container[str]
+    ) -> None:
+        self._dataset, self._is_all, self._unsafe = dataset, is_all, unsafe
         self._failures = Failures(len(dataset))
         self._limits = with_dataset_classes(limits, dataset)
-        self._remark = ' (mixed with other images)' * mixes_images(dataset)
+        self._is_mixed = mixes_images(dataset)
 
     def __call__(self, index: int, findings: Findings) -> None:
-        own = findings if self._is_all else Findings()
-        self._check(index, own)
-        if own is not findings:
-            for kind in (*_AFTER_TRANSFORMS, 'pixel-range', 'pipeline'):
-                for entry in own.groups[kind].entries:
-                    findings.add(kind, entry._replace(boxes=(), detail=self._where(kind, entry)))
-            findings.totals.update(own.totals)
-
-    def _check(self, index: int, findings: Findings) -> None:
-        file = f'sample {index}'
+        file = unnamed = f'sample {index}'
         with suppress(Exception):
             file = str(self._dataset.get_data_info(index)['img_path'])
+        if file in self._unsafe or (self._unsafe and self._is_mixed):
+            return
+        own = Findings(totals=Counter(['through the pipeline']))
+        self._check(index, file, own)
+        if not self._is_all:
+            own.groups = {kind: own.groups[kind] for kind in _AFTER_TRANSFORMS}
+            own.looks.clear()
+        for kind, group in [*own.groups.items(), *own.looks.items()]:
+            group.entries = [self._placed(kind, entry, unnamed) for entry in group.entries]
+        findings.merge(own)
+
+    def _check(self, index: int, file: str, findings: Findings) -> None:
         try:
             sample, failure = self._load(index), None
         except Exception as error:
             failure = error
         if failure is not None:
-            self._failures.note(self._load, index, failure, file, findings)
+            self._failures.note(self._load, index, failure, Entry(file, ''), findings)
             return
         paths = (getattr(leaf, 'img_path', None) for leaf in leaves(sample))
         file = next((path for path in paths if isinstance(path, str)), file)
+        if count := count_in_targets(sample):
+            findings.keypoint_counts.add(count)
         targets = host_targets(sample)
         for one in targets:
             note_targets(one, self._limits, file, findings)
@@ -68,6 +81,9 @@ class PipelineCheck:
         set_random_seed(index)  # so that the findings don't depend on the number of cores
         return self._dataset[index]
 
-    def _where(self, kind: str, entry: Entry) -> str:
-        is_of_a_file = kind in ('missing-file', 'damaged-file', 'pipeline')
-        return entry.detail if is_of_a_file else f'{entry.detail}, after the pipeline{self._remark}'
+    def _placed(self, kind: Any, entry: Entry, unnamed: str) -> Entry:
+        entry = entry._replace(is_traced=not self._is_mixed and entry.image != unnamed)
+        if self._is_all or kind in _OF_LOADING:
+            return entry
+        remark = ' (mixed with other images)' * self._is_mixed
+        return entry._replace(boxes=(), detail=f'{entry.detail}, after the pipeline{remark}')

@@ -8,7 +8,11 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from mmoom.batch.samples import HostTargets
+from mmoom.commands.check.causes import why_missing
 from mmoom.commands.check.findings import Entry, Findings
+from mmoom.commands.check.instance_masks import note_instance_masks
+from mmoom.commands.check.keypoints import note_keypoints
+from mmoom.commands.check.overlap import Overlap
 from mmoom.commands.check.pixels import note_file, note_pixels
 from mmoom.commands.check.targets import note_targets
 from mmoom.commands.failure import describe_error
@@ -24,12 +28,25 @@ _LOADS_TARGETS = re.compile(r'Load.*Annotations')
 class RecordCheck:
     """The other transforms take much longer than decoding, so only some samples run them."""
 
-    def __init__(self, dataset: Any, transforms: Sequence[Any], limits: ClassLimits) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        transforms: Sequence[Any],
+        limits: ClassLimits,
+        overlap: Overlap,
+        may_be_unlabelled: bool,
+    ) -> None:
         self._dataset, self._failures = dataset, Failures(len(dataset))
         self._limits = with_dataset_classes(limits, dataset)
+        self._overlap, self._may_be_unlabelled = overlap, may_be_unlabelled
         self._load_image = next((t for t in transforms if _is_named(t, _LOADS_PIXELS)), None)
-        readers = (t for t in transforms if _is_named(t, _LOADS_TARGETS))
+        readers = [t for t in transforms if _is_named(t, _LOADS_TARGETS)]
         self._load_mask = next((t for t in readers if getattr(t, 'with_seg', False)), None)
+        self._load_instances = next((t for t in readers if getattr(t, 'with_mask', False)), None)
+        # A converter may give a dataset's keypoints another skeleton than its metainfo has.
+        converts = any(type(t).__name__ == 'KeypointConverter' for t in transforms)
+        metainfo = getattr(dataset, 'metainfo', None) or {}
+        self._keypoints = None if converts else metainfo.get('num_keypoints')
         # mmrotate's DOTADataset gives every record this size, whatever the file has.
         self._assumed_size = tuple(getattr(dataset, 'img_shape', None) or ())
 
@@ -37,16 +54,27 @@ class RecordCheck:
         record = self._dataset.get_data_info(index)
         file = str(record.get('img_path') or record.get('filename') or f'sample {index}')
         size = self._size_of(index, record, file, findings)
+        if 'img_path' in record:
+            self._overlap.note(file, record.get('img'), findings)
+        note_keypoints(record, size, self._keypoints, file, findings)
         instances = [one for one in record.get('instances') or () if isinstance(one, dict)]
         used = [one for one in instances if not one.get('ignore_flag')]
         if ignored := len(instances) - len(used):
             detail = f'{ignored:,} ignored, as a crowd, as difficult or by bbox_min_size'
             findings.add('dropped-box', Entry(file, detail))
+        # A panoptic record has its masks in a picture.
+        if self._load_instances and size and instances and 'segments_info' not in record:
+            with findings.trying(file):
+                ignored += note_instance_masks(record, size, self._load_instances, file, findings)
+        findings.totals['instances'] += len(instances)
+        findings.totals['ignored instances'] += ignored
         try:
             labels, boxes = _labels_of(record, used), _boxes_of(used)
         except (TypeError, ValueError, OverflowError) as error:
             findings.add('damaged-annotation', Entry(file, f'a bad box or label ({error})'))
             labels = boxes = None
+        if self._may_be_unlabelled and labels is not None and labels.tolist() == [-1]:
+            labels = None  # it stands for no label
         targets = HostTargets(
             labels, boxes, self._mask_of(index, record, size, file, findings), size
         )
@@ -64,11 +92,12 @@ class RecordCheck:
     ) -> tuple[int, ...]:
         """Load the image. Its real size is returned if it has one, or else the annotation's."""
         stated = tuple(record.get(side) for side in ('height', 'width'))
-        is_stated = all(isinstance(side, (int, float)) for side in stated)
+        # A side of 0 was named when the annotations were read.
+        is_stated = all(isinstance(side, (int, float)) and side for side in stated)
         claimed: tuple[Any, ...] = stated if is_stated and stated != self._assumed_size else ()
         if self._load_image is not None:
-            if not self._loads(self._load_image, index, record, file, findings):
-                return claimed if all(claimed) else ()
+            if not self._loads(self._load_image, index, record, Entry(file, ''), findings):
+                return claimed
             note_file(file, findings)
         image = record.get('img')
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3) or not image.size:
@@ -88,14 +117,16 @@ class RecordCheck:
         if self._load_mask is None or not path:
             return None
         record.setdefault('ori_shape', size)
-        if not self._loads(self._load_mask, index, record, str(path), findings):
+        if not self._loads(
+            self._load_mask, index, record, Entry(str(path), '', picture=file), findings
+        ):
             return None
         mask = record.get('gt_seg_map')
         if not isinstance(mask, np.ndarray) or mask.dtype.kind not in 'iu':
             return None
         if mask.ndim == 3:
             detail = f'it has {mask.shape[2]} channels, as a picture in colour does'
-            findings.add('mask-value', Entry(str(path), detail))
+            findings.add('mask-value', Entry(str(path), detail, picture=file))
             return None
         if size and mask.ndim == 2 and mask.shape != tuple(size):
             detail = f'the mask is {_in_words(mask.shape)}, and its image {_in_words(size)}'
@@ -103,7 +134,7 @@ class RecordCheck:
         return mask
 
     def _loads(
-        self, transform: Any, index: int, record: dict[str, Any], file: str, findings: Findings
+        self, transform: Any, index: int, record: dict[str, Any], place: Entry, findings: Findings
     ) -> bool:
         def load(other: int) -> None:
             transform({**record, **self._dataset.get_data_info(other)})
@@ -113,10 +144,11 @@ class RecordCheck:
         except Exception as error:
             failure = error
         if failure is not None:
-            self._failures.note(load, index, failure, file, findings)
+            self._failures.note(load, index, failure, place, findings)
             return False
         if loaded is None:  # as with ignore_empty=True
-            _note_bad_file(file, file_flaw(file) or 'a file that the loader passes over', findings)
+            flaw = file_flaw(place.file) or 'a file that the loader passes over'
+            _note_bad_file(place, flaw, findings)
             return False
         record.update(loaded)
         return True
@@ -133,14 +165,20 @@ class Failures:
         load: Callable[[int], Any],
         index: int,
         error: Exception,
-        file: str,
+        place: Entry,
         findings: Findings,
     ) -> None:
+        """`place` has the file that was asked for, and its sample's image."""
         others = [other for other in neighbours(index, self._length) if other != index]
-        if bad := bad_file_behind(error) or self._test.bad_file(load, index, error, others):
-            _note_bad_file(bad.path or file, bad.flaw, findings)
+        # Some loaders raise a new error, which has lost the file's name.
+        named = bad_file_behind(error) or (
+            isinstance(error.__context__, OSError) and bad_file_behind(error.__context__)
+        )
+        if bad := named or self._test.bad_file(load, index, error, others):
+            place = place._replace(file=bad.path or place.file, picture=place.image)
+            _note_bad_file(place, bad.flaw, findings)
         else:
-            findings.add('pipeline', Entry(file, describe_error(error)))
+            findings.add('pipeline', place._replace(detail=describe_error(error)))
 
 
 def with_dataset_classes(limits: ClassLimits, dataset: Any) -> ClassLimits:
@@ -149,8 +187,11 @@ def with_dataset_classes(limits: ClassLimits, dataset: Any) -> ClassLimits:
     return limits._replace(labels=limits.labels or count, masks=limits.masks or count)
 
 
-def _note_bad_file(path: str, flaw: str, findings: Findings) -> None:
-    findings.add('missing-file' if flaw == MISSING else 'damaged-file', Entry(path, flaw))
+def _note_bad_file(place: Entry, flaw: str, findings: Findings) -> None:
+    if flaw == MISSING:
+        findings.add('missing-file', place._replace(detail=why_missing(place.file)))
+    else:
+        findings.add('damaged-file', place._replace(detail=flaw))
 
 
 def _labels_of(record: dict[str, Any], instances: list[dict[str, Any]]) -> np.ndarray | None:
