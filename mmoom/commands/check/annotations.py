@@ -54,6 +54,9 @@ class AnnotationWatch:
 
     def _load(self, dataset: Any, load: Callable[[], Any]) -> Any:
         records = [one for one in load() if not (isinstance(one, dict) and _UNREAD in one)]
+        for record in records:
+            if isinstance(record, dict):
+                self._note_zero_size(record, _file_of(record))
         names = self._names_of(dataset)
         if isinstance(folders := getattr(dataset, 'folder_to_idx', None), dict):
             # Folders may have ids for names, so only another order of the same names is of note.
@@ -79,8 +82,8 @@ class AnnotationWatch:
                 raise
             return None if is_of_an_instance else {_UNREAD: True}
         with self._findings.trying(source_of(dataset)):
-            self._note_zero_size(dataset, raw, record)
             if is_of_an_instance:
+                self._note_zero_size(raw.get('raw_img_info', {}), _image_of(dataset, raw))
                 if why := why_dropped(raw['raw_ann_info']):
                     self._findings.add('dropped-box', Entry(_image_of(dataset, raw), why))
             elif isinstance(record, dict) and 'instances' in record:
@@ -132,21 +135,18 @@ class AnnotationWatch:
         self._findings.totals.update(['unread', 'read'])
         return True
 
-    def _note_zero_size(self, dataset: Any, raw: dict[str, Any], record: Any) -> None:
-        sizes = raw.get('raw_img_info', record)
-        if isinstance(sizes, dict) and 0 in (sizes.get('width'), sizes.get('height')):
-            file = _file_of(record) if record else _image_of(dataset, raw)
-            if file not in self._sizeless:
-                self._sizeless.add(file)
-                detail = f'its width is {sizes.get("width")}, and its height {sizes.get("height")}'
-                self._findings.add('zero-size', Entry(file, detail))
+    def _note_zero_size(self, image: dict[str, Any], file: str) -> None:
+        if _has_no_size(image) and file not in self._sizeless:
+            self._sizeless.add(file)
+            detail = f'its width is {image.get("width")}, and its height {image.get("height")}'
+            self._findings.add('zero-size', Entry(file, detail))
 
     def _compare_coco(self, dataset: Any, raw: Sequence[Any], record: dict[str, Any]) -> None:
         categories, names = dataset.coco.cats, self._names_of(dataset)
         raw = [one for one in raw if one.get('category_id') in categories]  # the rest are orphans
         used = [str(categories[one['category_id']]['name']) for one in raw]
         unwanted = self._note_names(dataset, used, record)
-        if len(raw) - unwanted <= len(record['instances']) or _file_of(record) in self._sizeless:
+        if len(raw) - unwanted <= len(record['instances']) or _has_no_size(record):
             return
         given = [one['bbox'] for one, name in zip(raw, used) if name in names.wanted]
         corners = np.array(given, float).reshape(-1, 4)
@@ -199,6 +199,11 @@ def _image_of(dataset: Any, raw: dict[str, Any]) -> str:
         return os.path.join(getattr(dataset, 'sub_data_root', ''), raw.get('file_name', ''))
     name = raw.get('raw_img_info', {}).get('file_name')
     return os.path.join(dataset.data_prefix.get('img') or '', str(name)) if name else ''
+
+
+def _has_no_size(image: dict[str, Any]) -> bool:
+    sides = (image.get('width'), image.get('height'))
+    return any(isinstance(side, (int, float)) and not side for side in sides)
 
 
 def _is_labelled_by_name(record: Any) -> bool:

@@ -27,10 +27,10 @@ def compare_parts(config: Config, splits: Sequence[Split], classes: int | None) 
                 class_names.judge_names(names, used, split.findings)
                 class_names.judge_doubled_names(names, classes, split.findings)
         readings = _check_evaluators(config, split, classes)
-        with split.findings.trying('the order of the labels'):
-            # Where the metrics number the categories themselves, the dataset's labels are unused.
-            for names in (readings or split.names.values()) if trained else ():
-                class_names.compare_labels(trained, names, split.findings)  # type: ignore[arg-type]
+        # Where the metrics number the categories themselves, the dataset's labels are unused.
+        for names in readings or split.names.values():
+            if trained:
+                class_names.compare_labels(trained, names, split.findings)
         for (name, file), twin in train.findings.twins.items() if train else ():
             if name == split.name:
                 split.findings.add('overlap', Entry(file, f'the same as {twin}' * (twin != file)))

@@ -17,10 +17,14 @@ _MOST_RANKED = 5
 _STANDS_OUT = 1.25  # times the mean
 
 
+class Unnamed(str):
+    """It stands in for the file of a sample that has none."""
+
+
 class Entry(NamedTuple):
     """`boxes` are upright, the bad ones first. `picture` is the image, if `file` isn't.
 
-    `is_traced` is false if we can't name the sample at fault, as in a mosaic.
+    `is_mixed`: the fault may be that of another image in a mosaic.
     """
 
     file: str
@@ -28,11 +32,15 @@ class Entry(NamedTuple):
     boxes: Sequence[Sequence[float]] = ()
     bad_boxes: int = 0
     picture: str = ''
-    is_traced: bool = True
+    is_mixed: bool = False
 
     @property
     def image(self) -> str:
         return self.picture or self.file
+
+    @property
+    def is_traced(self) -> bool:
+        return not self.is_mixed and not isinstance(self.image, Unnamed)
 
 
 @dataclass

@@ -51,7 +51,8 @@ def count_in_targets(sample: Any) -> int | None:
     """As the loss gets them, after any transform that converts them."""
     element = sample.get('data_samples') if isinstance(sample, dict) else None
     weights = getattr(getattr(element, 'gt_instance_labels', None), 'keypoint_weights', None)
-    return weights.shape[1] if getattr(weights, 'ndim', 0) == 2 else None  # type: ignore[union-attr]
+    shape: Sequence[int] = getattr(weights, 'shape', ())
+    return shape[1] if len(shape) == 2 else None
 
 
 def compare_head(model: Any, findings: Findings) -> None:

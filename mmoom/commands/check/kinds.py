@@ -27,8 +27,8 @@ _OF_THE_SET_UP = {
     'doubled-class': Kind(
         True,
         'Two categories with one name',
-        'Roboflow adds a first category with no instance, named after the project. Rename or delete '
-        'that one in each annotation file.',
+        'Roboflow adds a first category with no instance, named after the project. Rename or '
+        'delete that one in each annotation file.',
         ('label', 'class-order', 'label-order'),
     ),
     'label-order': Kind(

@@ -53,18 +53,19 @@ def metrics_in(evaluator: Any, dataset: Any) -> Iterator[tuple[Mapping[str, Any]
 
 
 def task_of(settings: Mapping[str, Any]) -> str | None:
-    kind = class_of(settings, METRICS)
-    return kind and _TASKS.get(f'{kind.__module__.partition(".")[0]}.{kind.__name__}')  # type: ignore[return-value]
+    if (kind := class_of(settings, METRICS)) is None:
+        return None
+    return _TASKS.get(f'{kind.__module__.partition(".")[0]}.{kind.__name__}')
 
 
 @contextmanager
 def quietly() -> Iterator[str]:
     """Yields a folder for the metric's files. A table of perfect scores would only puzzle."""
     silence = patched(MMLogger.get_current_instance(), 'disabled', True)
-    with tempfile.TemporaryDirectory(prefix='mmoom_') as folder, silence:
-        with redirect_stdout(io.StringIO()), warnings.catch_warnings():
-            warnings.simplefilter('ignore')
-            yield folder
+    scratch = tempfile.TemporaryDirectory(prefix='mmoom_')
+    with scratch as folder, silence, redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter('ignore')
+        yield folder
 
 
 def build_metric(settings: Mapping[str, Any], dataset: Any, folder: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Container
 import torch
 from mmengine.runner import set_random_seed
 
-from mmoom.commands.check.findings import Entry, Findings
+from mmoom.commands.check.findings import Entry, Findings, Unnamed
 from mmoom.commands.check.keypoints import count_in_targets
 from mmoom.commands.check.pixels import note_pixels
 from mmoom.commands.check.records import Failures, with_dataset_classes
@@ -40,7 +40,7 @@ class PipelineCheck:
         self._is_mixed = mixes_images(dataset)
 
     def __call__(self, index: int, findings: Findings) -> None:
-        file = unnamed = f'sample {index}'
+        file: str = Unnamed(f'sample {index}')
         with suppress(Exception):
             file = str(self._dataset.get_data_info(index)['img_path'])
         if file in self._unsafe or (self._unsafe and self._is_mixed):
@@ -51,7 +51,7 @@ class PipelineCheck:
             own.groups = {kind: own.groups[kind] for kind in _AFTER_TRANSFORMS}
             own.looks.clear()
         for kind, group in [*own.groups.items(), *own.looks.items()]:
-            group.entries = [self._placed(kind, entry, unnamed) for entry in group.entries]
+            group.entries = [self._placed(kind, entry) for entry in group.entries]
         findings.merge(own)
 
     def _check(self, index: int, file: str, findings: Findings) -> None:
@@ -81,8 +81,8 @@ class PipelineCheck:
         set_random_seed(index)  # so that the findings don't depend on the number of cores
         return self._dataset[index]
 
-    def _placed(self, kind: Any, entry: Entry, unnamed: str) -> Entry:
-        entry = entry._replace(is_traced=not self._is_mixed and entry.image != unnamed)
+    def _placed(self, kind: Any, entry: Entry) -> Entry:
+        entry = entry._replace(is_mixed=self._is_mixed)
         if self._is_all or kind in _OF_LOADING:
             return entry
         remark = ' (mixed with other images)' * self._is_mixed

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmoom.batch.samples import HostTargets
 from mmoom.commands.check.causes import why_missing
-from mmoom.commands.check.findings import Entry, Findings
+from mmoom.commands.check.findings import Entry, Findings, Unnamed
 from mmoom.commands.check.instance_masks import note_instance_masks
 from mmoom.commands.check.keypoints import note_keypoints
 from mmoom.commands.check.overlap import Overlap
@@ -45,16 +45,18 @@ class RecordCheck:
         self._load_instances = next((t for t in readers if getattr(t, 'with_mask', False)), None)
         # A converter may give a dataset's keypoints another skeleton than its metainfo has.
         converts = any(type(t).__name__ == 'KeypointConverter' for t in transforms)
-        metainfo = getattr(dataset, 'metainfo', None) or {}
-        self._keypoints = None if converts else metainfo.get('num_keypoints')
+        metainfo = getattr(dataset, 'metainfo', None)
+        skeleton = metainfo if isinstance(metainfo, dict) and not converts else {}
+        self._keypoints = skeleton.get('num_keypoints')
         # mmrotate's DOTADataset gives every record this size, whatever the file has.
         self._assumed_size = tuple(getattr(dataset, 'img_shape', None) or ())
 
     def __call__(self, index: int, findings: Findings) -> None:
         record = self._dataset.get_data_info(index)
-        file = str(record.get('img_path') or record.get('filename') or f'sample {index}')
+        path = record.get('img_path') or record.get('filename')
+        file = str(path) if path else Unnamed(f'sample {index}')
         size = self._size_of(index, record, file, findings)
-        if 'img_path' in record:
+        if path:
             self._overlap.note(file, record.get('img'), findings)
         note_keypoints(record, size, self._keypoints, file, findings)
         instances = [one for one in record.get('instances') or () if isinstance(one, dict)]

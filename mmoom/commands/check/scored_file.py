@@ -62,7 +62,7 @@ def images_to_try(coco: Any, ids: Sequence[Hashable]) -> list[Hashable]:
     return list(dict.fromkeys([*spread, *by_form.values()]))[:_MOST_CHOSEN]
 
 
-def _form_of(annotation: Mapping[str, Any]) -> Hashable:
+def _form_of(annotation: Mapping[str, Any]) -> tuple[Any, ...]:
     """Its fields with their types, and the lengths that pycocotools depends on."""
     mask = annotation.get('segmentation')
     first = mask[0] if isinstance(mask, list) and mask else None

@@ -32,6 +32,11 @@ class Answer:
     def notes(self):
         return self.found(False)
 
+    @property
+    def kinds(self):
+        """Of faults and notes, without the rankings."""
+        return {*self.faults, *self.notes} - {'largest', 'most-crowded'}
+
     def details(self, kind):
         (one,) = [one for one in self.json['findings'] if one['kind'] == kind]
         return [entry['detail'] for entry in one['files']]

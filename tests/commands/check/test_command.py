@@ -150,6 +150,12 @@ def test_the_text_has_both_splits_the_files_and_the_fix(check, tmp_path):
     assert '2 faults in 5 samples of train and 3 samples of val.' in answer.out
 
 
+def test_faults_come_before_notes_and_a_ranking_needs_a_sample_that_stands_out(check, tmp_path):
+    out = check(write_set(tmp_path, changes={1: holding(label=3), 5: holding(count=9)}), []).out
+    assert out.startswith('FAULT: Labels') and 'largest' not in out
+    assert f'most crowded samples (train)\n  {tmp_path}/5.png: 9 instances\n\n' in out
+
+
 def test_the_page_has_pictures_and_a_file_name_stays_text(check, tmp_path):
     name = '<b>&\x1b[2J.png'
     dataset = write_set(tmp_path, changes={1: dict(holding(label=5), img_path=name)})

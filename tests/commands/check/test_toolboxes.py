@@ -1,63 +1,10 @@
 """`mmoom check` on the toolboxes' own datasets, wrappers and pipelines."""
 
-import json
-
 import numpy as np
 import pytest
 
+from tests.support.annotated import ANNOTATIONS, LOAD, PACK, coco, masks, needs, voc
 from tests.support.image_files import CLASSES, cut, picture, save
-
-LOAD, ANNOTATIONS = dict(type='LoadImageFromFile'), dict(type='LoadAnnotations')
-PACK = dict(type='mmdet.PackDetInputs', meta_keys=('img_path',))
-
-
-def needs(toolbox):
-    pytest.importorskip(f'{toolbox}.datasets')
-    return dict(default_scope=toolbox)
-
-
-def coco(folder, boxes=None, names=CLASSES, **settings):
-    """Six images of one box each. `boxes` has other ones, as x, y, width, height."""
-    images, annotations = [], []
-    for index in range(6):
-        save(folder / f'{index}.png', picture(index))
-        images.append(dict(id=index, file_name=f'{index}.png', height=24, width=32))
-        box = (boxes or {}).get(index, [2, 3, 10, 10])
-        annotations.append(dict(id=index, image_id=index, category_id=index % 3, bbox=box, area=9))
-    categories = [dict(id=index, name=name) for index, name in enumerate(CLASSES)]
-    content = dict(images=images, annotations=annotations, categories=categories)
-    (folder / 'coco.json').write_text(json.dumps(content))
-    return {
-        'type': 'CocoDataset',
-        'data_root': str(folder),
-        'ann_file': 'coco.json',
-        'data_prefix': dict(img=''),
-        'metainfo': dict(classes=names),
-        'filter_cfg': dict(filter_empty_gt=True),
-        'pipeline': [LOAD, ANNOTATIONS, PACK],
-        **settings,
-    }
-
-
-def voc(folder, boxes=None, names=CLASSES):
-    (folder / 'Annotations').mkdir()
-    for index in range(6):
-        save(folder / f'JPEGImages/{index}.jpg', picture(index))
-        box = (boxes or {}).get(index, [2, 3, 12, 13])
-        ends = ''.join(f'<{k}>{v}</{k}>' for k, v in zip(['xmin', 'ymin', 'xmax', 'ymax'], box))
-        (folder / f'Annotations/{index}.xml').write_text(
-            '<annotation><size><width>32</width><height>24</height></size><object>'
-            f'<name>{CLASSES[index % 3]}</name><bndbox>{ends}</bndbox></object></annotation>'
-        )
-    (folder / 'ids.txt').write_text('0\n1\n2\n3\n4\n5\n')
-    return dict(
-        type='XMLDataset',
-        data_root=str(folder),
-        ann_file='ids.txt',
-        data_prefix=dict(sub_data_root=''),
-        metainfo=dict(classes=names),
-        pipeline=[LOAD, ANNOTATIONS, PACK],
-    )
 
 
 def test_what_the_toolbox_drops_is_a_note(check, tmp_path):
@@ -143,20 +90,6 @@ def test_rotated_boxes(check, tmp_path):
 def test_a_class_name_that_a_dataset_refuses_is_named(check, tmp_path):
     answer = check(dota(tmp_path, ['0 8 4 0 12 8 4 16 Red']), **needs('mmrotate'))
     assert answer.status == 2 and "'Red'" in answer.err and 'metainfo' in answer.err
-
-
-def masks(folder, values=(0, 1, 2, 255), **settings):
-    for index in range(8):
-        save(folder / f'images/{index}.jpg', picture(index))
-        save(folder / f'masks/{index}.png', np.resize(np.uint8(values), (24, 32)))
-    return dict(
-        type='BaseSegDataset',
-        data_root=str(folder),
-        data_prefix=dict(img_path='images', seg_map_path='masks'),
-        metainfo=dict(classes=CLASSES, palette=[[0] * 3] * 3),
-        pipeline=[LOAD, ANNOTATIONS, dict(type='PackSegInputs')],
-        **settings,
-    )
 
 
 def test_segmentation(check, tmp_path):

@@ -1,0 +1,59 @@
+"""`mmoom check` on mmpose's datasets and metrics."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from tests.support.annotated import changing, needs, poses
+
+
+@pytest.fixture
+def check_poses(check):
+    def run(train=None, val=None, joints=3, ann_file=None):
+        return check(
+            poses(Path('train'), train),
+            model=dict(head=dict(type='RegressionHead', num_joints=joints)),
+            val_dataloader=dict(dataset=poses(Path('val'), val, test_mode=True)),
+            val_evaluator=[dict(type='CocoMetric', ann_file=ann_file), dict(type='PCKAccuracy')],
+            **needs('mmpose'),
+        )
+
+    return run
+
+
+def test_sound_poses_pass_and_the_head_must_fit(check_poses):
+    assert check_poses().kinds == set()
+    assert check_poses(joints=17).kinds == {'keypoint-count'}
+
+
+def test_bad_keypoints(check_poses):
+    def edit(content):
+        for place, points in enumerate(
+            [
+                [3, 4, 2, 10, 6, 2],
+                [3, 4, 2, 10, 6, 2, 6, math.nan, 2],
+                [0.1, 0.2, 2, 0.3, 0.2, 2, 0.2, 0.5, 2],
+                [90, 4, 2, 99, 6, 2, 0, 0, 0],
+                [3, 4, 10, 6],
+                [3, 4, 2, 40, 6, 2, 0, 0, 0],
+            ]
+        ):
+            changing('annotations', place, keypoints=points)(content)
+
+    answer = check_poses(edit, val=changing('annotations', 1, num_keypoints=0))
+    assert answer.faults == {
+        'keypoints': ['0.png', '1.png', '2.png', '3.png'],
+        'damaged-annotation': ['4.png'],
+    }
+    assert (answer.notes['outside-keypoint'], answer.notes['dropped-box']) == (['5.png'], ['1.png'])
+
+
+def test_the_metric_reads_the_file_of_another_split(check_poses):
+    moved = changing('annotations', keypoints=[30, 20, 2, 25, 22, 2, 28, 2, 2])
+    assert check_poses(moved, ann_file='train/coco.json').kinds == {'other-split'}
+
+
+def test_images_that_are_all_missing_are_named_so(check, tmp_path):
+    answer = check(poses(tmp_path, data_prefix=dict(img='absent')), **needs('mmpose'))
+    assert list(answer.faults) == ['missing-file']
