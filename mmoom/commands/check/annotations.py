@@ -32,6 +32,7 @@ class AnnotationWatch:
         self._findings = findings
         self.names: dict[int, Names] = {}
         self.has_emptied = False
+        self.reading = ''  # the annotation file that is being read
         self._seen: set[int] = set()
         self._sizeless: set[str] = set()
 
@@ -53,7 +54,9 @@ class AnnotationWatch:
             yield
 
     def _load(self, dataset: Any, load: Callable[[], Any]) -> Any:
+        self.reading = str(getattr(dataset, 'ann_file', None) or '')
         records = [one for one in load() if not (isinstance(one, dict) and _UNREAD in one)]
+        self.reading = ''
         for record in records:
             if isinstance(record, dict):
                 self._note_zero_size(record, _file_of(record))
@@ -115,11 +118,15 @@ class AnnotationWatch:
         if not isinstance(content := getattr(coco, 'dataset', None), dict):
             return
         note_coco_file(content, source_of(dataset), self._findings)
+        names = self._names_of(dataset)
         if isinstance(labels := getattr(dataset, 'cat2label', None), dict):
-            names = self._names_of(dataset)
             categories = {one['id']: str(one['name']) for one in content.get('categories', ())}
             names.declared = list(categories.values())
             names.labels = [categories[key] for key in sorted(labels, key=labels.__getitem__)]
+        elif len(content.get('categories', ())) == 1:
+            names.keypoints = [
+                str(name) for name in content['categories'][0].get('keypoints') or ()
+            ]
 
     def _note_unreadable(self, dataset: Any, raw: dict[str, Any], error: Exception) -> bool:
         if not (image := _image_of(dataset, raw)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import functools
 import os
 from contextlib import suppress
@@ -51,6 +52,25 @@ def why_unreadable(error: Exception, xml_path: str = '') -> str:
                     whole = 'whole ' * (number is int)
                     return f'its <{tag.tag}> tag has {text!r}, and not a {whole}number'
     return f'{type(error).__name__}: {error}'
+
+
+def why_unparsed(path: str) -> str:
+    """How an annotation file that the toolbox failed on was saved, if that may be the cause."""
+    if not path.lower().endswith(('.json', '.txt')):
+        return ''
+    try:
+        with open(path, 'rb') as file:
+            content = file.read()
+    except OSError:
+        return ''
+    if content.startswith(codecs.BOM_UTF8):
+        return 'starts with a byte order mark. Save it as UTF-8 without one'
+    try:
+        lines = content.decode().splitlines()
+    except UnicodeDecodeError:
+        return 'is not UTF-8. Save it as UTF-8'
+    blank = [number for number, line in enumerate(lines, 1) if not line.strip()]
+    return f'has a blank line, number {blank[0]}' if blank and path.lower().endswith('.txt') else ''
 
 
 def _other_spellings(folder: str, name: str) -> Iterator[tuple[str, str]]:

@@ -20,6 +20,7 @@ class Names:
     declared: the annotations' own list of classes in the order of its labels, if they have one.
     labels: the class of each label. It is empty if the data has numbers, and names are only shown.
     label_limit: an evaluator raises an error for a predicted label that is not below it.
+    keypoints: their names, in the order of the annotations.
     """
 
     source: str
@@ -28,6 +29,7 @@ class Names:
     declared: Sequence[str] | None = None
     labels: Sequence[str] = ()
     label_limit: int | None = None
+    keypoints: Sequence[str] = ()
 
     def has(self, name: str) -> bool:
         return not self.used or self.used[name] > 0
@@ -73,7 +75,7 @@ def judge_doubled_names(names: Names, head: int | None, findings: Findings) -> N
                 findings.add('doubled-class', Entry(names.source, detail))
 
 
-def compare_labels(trained: Names, other: Names, findings: Findings) -> None:
+def compare_labels(trained: Names, other: Names, head: int | None, findings: Findings) -> None:
     """A model learns the labels of `trained`, and `other` reads them in its own way."""
     moved = [
         f'{name!r} is label {label} here, and {trained.labels.index(name)} in {trained.source}'
@@ -83,15 +85,13 @@ def compare_labels(trained: Names, other: Names, findings: Findings) -> None:
     ]
     if moved:
         findings.add('label-order', Entry(other.source, '; '.join(moved[:3])))
-    if other.label_limit is not None:
-        beyond = [name for name in trained.labels[other.label_limit :] if trained.has(name)]
-        if beyond:
-            absent = [name for name in trained.labels if name not in other.labels]
-            detail = (
-                f'it has {other.label_limit} of the {len(trained.labels)} categories that the '
-                f'model learns, and lacks {_quoted(absent or beyond)}'
-            )
-            findings.add('missing-category', Entry(other.source, detail))
+    if other.label_limit is not None and (beyond := trained.labels[other.label_limit : head]):
+        absent = [name for name in trained.labels if name not in other.labels]
+        detail = (
+            f'it has {other.label_limit} of the {len(trained.labels)} categories that the '
+            f'model learns, and lacks {_quoted(absent or beyond)}'
+        )
+        findings.add('missing-category', Entry(other.source, detail))
 
 
 def compare_head(head: int, trained: Sequence[Names], findings: Findings) -> None:

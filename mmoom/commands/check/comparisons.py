@@ -11,6 +11,7 @@ from mmoom.commands.check.class_names import Names
 from mmoom.commands.check.datasets import Split
 from mmoom.commands.check.evaluator import check_evaluator
 from mmoom.commands.check.findings import Entry
+from mmoom.commands.config import dicts_in
 
 
 def compare_parts(config: Config, splits: Sequence[Split], classes: int | None) -> None:
@@ -30,15 +31,25 @@ def compare_parts(config: Config, splits: Sequence[Split], classes: int | None) 
         # Where the metrics number the categories themselves, the dataset's labels are unused.
         for names in readings or split.names.values():
             if trained:
-                class_names.compare_labels(trained, names, split.findings)
+                class_names.compare_labels(trained, names, classes, split.findings)
         for (name, file), twin in train.findings.twins.items() if train else ():
             if name == split.name:
                 split.findings.add('overlap', Entry(file, f'the same as {twin}' * (twin != file)))
     if train:
+        _compare_keypoint_orders(config, train, splits)
         with train.findings.trying('the head'):
             keypoints.compare_head(config.get('model'), train.findings)
             if classes:
                 class_names.compare_head(classes, list(train.names.values()), train.findings)
+
+
+def _compare_keypoint_orders(config: Config, train: Split, splits: Sequence[Split]) -> None:
+    loaders = [config.get(f'{split.name}_dataloader') for split in splits]
+    if not train.names or any('mapping' in one for _, one in dicts_in(loaders)):
+        return  # a KeypointConverter gives them another order
+    for split in splits:
+        for names in split.names.values():
+            keypoints.compare_order(next(iter(train.names.values())), names, split.findings)
 
 
 def _check_evaluators(config: Config, split: Split, classes: int | None) -> list[Names]:

@@ -10,6 +10,7 @@ from mmengine import Config
 from mmengine.registry import DATASETS, Registry
 
 from mmoom.commands.check.annotations import AnnotationWatch
+from mmoom.commands.check.causes import why_unparsed
 from mmoom.commands.check.class_names import Names
 from mmoom.commands.check.findings import Entry, Findings
 from mmoom.commands.config import dicts_in
@@ -74,6 +75,8 @@ def _build_split(name: str, settings: Any) -> Split:
         if not watch.has_emptied:
             cause = error.__cause__ or error  # older registries wrap it
             hint = ' If that is a class name, metainfo lacks it.' * (type(cause) is KeyError)
+            if why := why_unparsed(watch.reading):
+                hint = f'. {watch.reading} {why}.'
             raise ValueError(
                 f"the dataset of {name}_dataloader can't be built. {describe_error(cause)}{hint}"
             ) from error

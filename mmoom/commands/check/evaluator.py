@@ -9,6 +9,7 @@ from mmengine.registry import METRICS
 
 from mmoom.commands.check import scored_file
 from mmoom.commands.check.annotations import source_of
+from mmoom.commands.check.causes import why_unparsed
 from mmoom.commands.check.class_names import Names
 from mmoom.commands.check.datasets import Split, class_of, sources_of
 from mmoom.commands.check.findings import Entry
@@ -63,7 +64,10 @@ class _MetricCheck:
         try:
             metric = build_metric(self._settings, dataset, folder)
         except Exception as error:
-            self._add('evaluator', f"it can't be built. {describe_error(error.__cause__ or error)}")
+            cause = (
+                f'its ann_file {why}' if (why := why_unparsed(self._file)) else "it can't be built"
+            )
+            self._add('evaluator', f'{cause}. {describe_error(error.__cause__ or error)}')
             return
         coco, own = coco_of(metric), self._split.names.get(id(sources[0]))
         self.names = self._names_of(metric, task, own)

@@ -6,6 +6,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+from mmoom.commands.check.class_names import Names
 from mmoom.commands.check.findings import Entry, Findings
 
 
@@ -17,6 +18,7 @@ def note_keypoints(
     # Zeros stand in for the keypoints of a detector's box.
     if not isinstance(points, np.ndarray) or points.ndim != 3 or not points.any():
         return
+    findings.totals['with targets'] += 1
     if count and points.shape[1] != count:
         detail = f'it has {points.shape[1]} keypoints, and metainfo has {count}'
         findings.add('keypoints', Entry(file, detail))
@@ -59,7 +61,18 @@ def compare_head(model: Any, findings: Findings) -> None:
     head = (model.get('head') if isinstance(model, Mapping) else None) or {}
     head = head.get('pose_cfg', head) if isinstance(head, Mapping) else {}
     key = next((key for key in ('num_keypoints', 'num_joints', 'out_channels') if key in head), '')
-    if type(head.get(key)) is int:
-        for count in sorted(findings.keypoint_counts - {head[key]}):
-            detail = f"the head's {key} is {head[key]}, and the pipeline gives {count} keypoints"
-            findings.add('keypoint-count', Entry('model', detail))
+    counts = findings.keypoint_counts
+    # A single sample with another number is a fault of that sample.
+    if type(head.get(key)) is int and counts and head[key] not in counts:
+        detail = f"the head's {key} is {head[key]}, and the pipeline gives {max(counts)} keypoints"
+        findings.add('keypoint-count', Entry('model', detail))
+
+
+def compare_order(trained: Names, other: Names, findings: Findings) -> None:
+    """mmpose takes keypoints by their place, and never reads their names."""
+    if sorted(trained.keypoints) == sorted(other.keypoints):
+        for place, (own, learnt) in enumerate(zip(other.keypoints, trained.keypoints)):
+            if own != learnt:
+                detail = f'keypoint {place} is {own!r} here, and {learnt!r} in {trained.source}'
+                findings.add('label-order', Entry(other.source, detail))
+                return

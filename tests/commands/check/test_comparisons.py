@@ -8,7 +8,7 @@ import pytest
 from tests.support.annotated import ANNOTATIONS, LOAD, changing, coco, masks, needs
 from tests.support.image_files import CLASSES, cut, picture, save, write_set
 
-SCORED = dict(type='PackDetInputs')  # it keeps the image's id and size
+SCORED = dict(type='PackDetInputs', meta_keys=('img_id', 'img_path', 'ori_shape'))
 
 
 def held_out(name, edit=None, boxes=None, **settings):

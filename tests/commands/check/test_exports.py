@@ -74,6 +74,16 @@ def test_a_list_of_samples_as_an_editor_saves_it(check, tmp_path):
     assert 'byte order mark' in mark and 'spaces' in space and 'blank line' in blank
 
 
+@pytest.mark.parametrize(
+    ('encoding', 'words'), [('utf-8-sig', 'order mark'), ('utf-16', 'not UTF-8')]
+)
+def test_a_file_that_the_toolbox_cannot_decode_is_named(check, tmp_path, encoding, words):
+    dataset, path = coco(tmp_path), tmp_path / 'coco.json'
+    path.write_text(path.read_text(), encoding)
+    answer = check(dataset, **needs('mmdet'))
+    assert answer.status == 2 and str(path) in answer.err and words in answer.err
+
+
 def shift_categories(content):
     for category in content['categories']:
         category['id'] += 1

@@ -57,3 +57,11 @@ def test_the_metric_reads_the_file_of_another_split(check_poses):
 def test_images_that_are_all_missing_are_named_so(check, tmp_path):
     answer = check(poses(tmp_path, data_prefix=dict(img='absent')), **needs('mmpose'))
     assert list(answer.faults) == ['missing-file']
+
+
+def test_val_lists_its_keypoints_in_another_order(check_poses):
+    def named(*names):
+        return lambda content: content.update(categories=[dict(id=1, name='a', keypoints=names)])
+
+    answer = check_poses(named('tip', 'left', 'right'), named('tip', 'right', 'left'))
+    assert answer.kinds == {'label-order'} and 'keypoint 1' in answer.details('label-order')[0]
