@@ -31,7 +31,7 @@ def why_missing(path: str) -> str:
     for other, cause in _other_spellings(folder, name):
         if os.path.isfile(found := os.path.join(folder, other)):
             return f'{MISSING}, but {found} exists: {cause}'
-    if name.startswith('.') and name.count('.') == 1:
+    if name.strip().startswith('.') and name.count('.') == 1:
         return f'{MISSING}: its name is empty, as from a blank line in the list of samples'
     return MISSING
 

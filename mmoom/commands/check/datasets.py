@@ -75,8 +75,8 @@ def _build_split(name: str, settings: Any) -> Split:
         if not watch.has_emptied:
             cause = error.__cause__ or error  # older registries wrap it
             hint = ' If that is a class name, metainfo lacks it.' * (type(cause) is KeyError)
-            if why := why_unparsed(watch.reading):
-                hint = f'. {watch.reading} {why}.'
+            if watch.reading and not hint:
+                hint = f'. {watch.reading} {why_unparsed(watch.reading) or "was being read"}.'
             raise ValueError(
                 f"the dataset of {name}_dataloader can't be built. {describe_error(cause)}{hint}"
             ) from error

@@ -104,6 +104,8 @@ class _MetricCheck:
             return False
         if any(getattr(source, 'bbox_file', None) for source in sources):
             return True  # its samples are a detector's boxes, and that may miss an image
+        if self._split.findings.totals['unread']:
+            return True  # the dataset lacks those images only until they are repaired
         is_subset = any(getattr(source, '_indices', None) is not None for source in sources)
         if (is_subset or not is_own) and (unseen := scored_file.unseen_images(coco, trial.files)):
             self._add('lower-score' if is_subset else 'other-split', unseen)

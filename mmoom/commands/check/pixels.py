@@ -22,7 +22,7 @@ def note_pixels(image: np.ndarray, file: str, findings: Findings) -> None:
     """`image` is as the pipeline's loader gave it."""
     channels = image.shape[2] if image.ndim == 3 else 1
     findings.looks['channels', channels].add(Entry(file, f'{channels}'))
-    peak = max(float(image.max()), -float(image.min()))
+    peak = max(float(image.max()), 0 if image.dtype.kind == 'u' else -float(image.min()))
     if not math.isfinite(peak):
         findings.add('pixel-range', Entry(file, 'it has NaN or infinite values'))
     elif peak:  # a black tile says nothing about its range
