@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmoom.commands.report import thumbnails
 from mmoom.commands.report.runs import Sample
-from mmoom.commands.report.thumbnails import NoPicture, draw_thumbnail
+from mmoom.data import pictures
+from mmoom.data.pictures import NoPicture, draw_thumbnail
 
 
 def pixels(file, folder, **fields):
@@ -67,7 +67,7 @@ def test_a_photo_is_turned_upright_as_opencv_turns_it(tmp_path):
     ],
 )
 def test_a_file_that_cannot_be_shown_says_why(tmp_path, monkeypatch, name, reason):
-    monkeypatch.setattr(thumbnails, '_MAX_PIXELS', 100 * 100)
+    monkeypatch.setattr(pictures, '_MAX_PIXELS', 100 * 100)
     Image.new('L', (101, 100)).save(tmp_path / 'large.png')
     Image.effect_noise((50, 50), 9).save(tmp_path / 'cut.png')
     os.truncate(tmp_path / 'cut.png', 200)
