@@ -10,9 +10,11 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmoom.hooks.arguments import chosen_in, joined, overlaid, refuse_unknown
+from mmoom.integrations.mmengine.dashboards import Dashboards
 from mmoom.integrations.mmengine.ending import Ending, is_nested
 from mmoom.integrations.mmengine.private import BEFORE_TRAINING
 from mmoom.integrations.mmengine.resume.start import Start, prepare_start
+from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.session import Session, stored_part_of
 from mmoom.integrations.mmengine.unsupported import refuse_other_runners
@@ -51,6 +53,9 @@ class BaseHook(Hook):
         if _hooks_of(runner)[-1] is self:
             self._saving = Saving(runner)
             self._cleanup.callback(self._saving.close)
+            if runner.rank == 0:
+                journal = journal_of(runner)
+                self._cleanup.enter_context(journal.telling(Dashboards(runner, journal).show))
             if ResumeOptions in options_of(runner):
                 starting = Interception()
                 starting.arm(runner, BEFORE_TRAINING, functools.partial(self._prepare, runner))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Callable
+from typing import Any
 
 from mmengine.runner import Runner
 
@@ -15,7 +14,6 @@ from mmoom.leaks.watch import LeakOptions, LeakWatch
 from mmoom.memory.process import trim_forked_workers
 from mmoom.registry import register
 from mmoom.utils.models import device_of
-from mmoom.utils.patching import patched_method
 
 
 @register
@@ -34,12 +32,6 @@ class MemoryLeakHook(BaseHook):
         self._results: list[ResultsWatch] = []
         # An iteration-based loop forks its workers before it calls any hook.
         trim_forked_workers()
-
-    def before_train(self, runner: Runner) -> None:
-        super().before_train(runner)
-        processor = runner.log_processor
-        with_gauges = functools.partial(_add_gauges, processor.get_log_after_iter)
-        self._cleanup.enter_context(patched_method(processor, 'get_log_after_iter', with_gauges))
 
     def after_train_iter(self, runner: Runner, *_: Any, **__: Any) -> None:
         if watch := _watch_of(runner):
@@ -81,16 +73,3 @@ class MemoryLeakHook(BaseHook):
 def _watch_of(runner: Runner) -> LeakWatch | None:
     session = session_of(runner)
     return None if session is None else session.run.leaks
-
-
-def _add_gauges(get_log: Callable[..., Any], runner: Runner, batch_idx: int, mode: str) -> Any:
-    """Tools read a record of ours as a step of its own, so the gauges join the logger's.
-
-    The message hub is not used, because it would put every gauge on every log line.
-    """
-    scalars, line = get_log(runner, batch_idx, mode)
-    if mode == 'train' and (watch := _watch_of(runner)):
-        # MLflow keeps a file for each name, so `memory/...` would clash with `memory`.
-        sizes = watch.reading.items()
-        scalars.update({f'mmoom/memory/{name}': size / 2**20 for name, size in sizes})
-    return scalars, line

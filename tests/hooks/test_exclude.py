@@ -39,6 +39,7 @@ def test_epochs_and_schedules_are_those_of_a_set_without_the_files(train, sets, 
     assert_same(run.weights, reference.weights)
 
 
+@pytest.mark.slow
 def test_an_iteration_based_run_with_workers_resumes_exactly(train, sets, tmp_path):
     def fail(runner):
         if runner.iter == 4:
@@ -57,6 +58,7 @@ def test_an_iteration_based_run_with_workers_resumes_exactly(train, sets, tmp_pa
     assert_same(run.weights, reference.weights)
 
 
+@pytest.mark.toolbox
 def test_no_mosaic_or_mix_up_gets_a_listed_file(sets, tmp_path):
     zoo.shipped_config('mmdet', '')
     whole, listed, _ = sets

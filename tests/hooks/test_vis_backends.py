@@ -3,12 +3,16 @@
 import itertools
 import json
 import re
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.support import card, devices
+from tests.support.excluding import loading
+from tests.support.image_files import cut, write_set
 from tests.support.runs import ALL_HOOKS, DIVERGENCE, Call
 
 HOOKS = [*ALL_HOOKS, DIVERGENCE]
@@ -101,3 +105,88 @@ def test_the_logged_peak_of_memory_includes_the_first_step(logged):
     log = logged([*HOOKS, heavy], dict(type='LocalVisBackend')).log
     first, *later = map(int, re.findall(r'  memory: (\d+)', log))
     assert first >= 50 and all(peak < first - 40 for peak in later)
+
+
+@pytest.fixture
+def faulty(tmp_path):
+    """Ten files in order. The sixth has a label that is no class, and the ninth is damaged."""
+    wrong = dict(instances=[dict(bbox=[2.0, 3.0, 12.0, 13.0], bbox_label=7)])
+    settings = loading(write_set(tmp_path / 'set', count=10, changes={5: wrong}))
+    settings['train_dataloader']['sampler']['shuffle'] = False
+    cut(tmp_path / 'set/8.png')
+    return settings
+
+
+@pytest.fixture
+def wandb(monkeypatch):
+    monkeypatch.setitem(sys.modules, 'wandb', stand_in := mock.MagicMock())
+    return stand_in
+
+
+@pytest.mark.parametrize('prefix', ['', 'train/'])
+def test_counters_start_at_zero_but_stay_off_the_log_until_a_fault(logged, faulty, prefix):
+    processor = dict(log_with_hierarchy=bool(prefix))
+    run = logged(HOOKS, dict(type='LocalVisBackend'), log_processor=processor, **faulty)
+    lines = (Path(run.runner.log_dir) / 'vis_data' / 'scalars.json').read_text().splitlines()
+    records = list(map(json.loads, lines))
+    assert [record[f'{prefix}bad_samples'] for record in records] == [0, 1, 2, 3]
+    assert all(records[0].keys() == record.keys() for record in records)
+    assert records[-1][f'{prefix}rewinds'] == records[-1][f'{prefix}split_batches'] == 0
+    assert run.log.count('bad_samples: ') == 3 and 'rewinds: ' not in run.log
+
+
+def test_tensorboard_gets_each_fault_and_its_picture(logged, faulty):
+    reader = pytest.importorskip('tensorboard.backend.event_processing.event_accumulator')
+    run = logged(HOOKS, dict(type='TensorboardVisBackend'), **faulty)
+    stored = reader.EventAccumulator(f'{run.runner.log_dir}/vis_data').Reload()
+    (picture,) = stored.Images('mmoom/samples/01_5')
+    assert (picture.step, picture.width, len(stored.Tags()['images'])) == (3, 320, 1)
+    for number, (step, file) in enumerate([(3, b'5.png'), (5, b'8.png')], 1):
+        (text,) = stored.Tensors(f'mmoom/faults/00{number}/text_summary')
+        assert text.step == step and file in text.tensor_proto.string_val[0]
+
+
+def test_mlflow_gets_each_fault_and_its_picture(logged, faulty, monkeypatch):
+    monkeypatch.setenv('MLFLOW_DISABLE_TELEMETRY', 'true')
+    mlflow = pytest.importorskip('mlflow')
+    try:
+        logged(HOOKS, dict(type='MLflowVisBackend', exp_name=f'exp{next(_NAMES)}'), **faulty)
+    finally:
+        mlflow.end_run()
+    folder = f'{mlflow.last_active_run().info.artifact_uri}/mmoom'
+    assert re.search(r'(?s)5\.png.*8\.png', mlflow.artifacts.load_text(f'{folder}/faults.txt'))
+    assert mlflow.artifacts.load_image(f'{folder}/samples/01_5.png').size == (320, 240)
+
+
+def test_wandb_gets_faults_within_the_loggers_own_steps(logged, faulty, wandb):
+    logged(HOOKS, dict(type='WandbVisBackend'), **faulty)
+    calls = [(call.args[0], call.kwargs['commit']) for call in wandb.log.call_args_list]
+    assert ['lr' in values for values, commits in calls if commits] == [True] * 4
+    ours = [sorted(values) for values, commits in calls if not commits]
+    assert ours[:2] == [['mmoom/faults', 'mmoom/samples/01_5'], ['mmoom/faults']]
+    assert re.search(r'(?s)5\.png.*8\.png', wandb.Html.call_args.args[0])
+
+
+def test_a_healthy_run_sends_no_fault(logged, wandb):
+    logged(HOOKS, dict(type='WandbVisBackend'))
+    assert wandb.log.call_count == 4
+
+
+def test_a_backend_that_fails_is_left_alone_and_training_goes_on(logged, faulty, wandb):
+    wandb.Html.side_effect = ConnectionError
+    run = logged(HOOKS, dict(type='WandbVisBackend'), **faulty)
+    assert run.runner.iter == 10 and wandb.Html.call_count == 1
+    assert run.log.count('could not show a fault in WandbVisBackend') == 1
+
+
+@pytest.mark.slow
+def test_many_faults_send_a_bounded_amount(logged, tmp_path, wandb):
+    wrong = dict(instances=[dict(bbox=[2.0, 3.0, 12.0, 13.0], bbox_label=7)])
+    dataset = write_set(tmp_path / 'set', count=50, changes=dict.fromkeys(range(1, 50, 2), wrong))
+    settings = loading(dataset)
+    settings['train_dataloader']['sampler']['shuffle'] = False
+    hook = dict(type='NaNSkipHook', max_share=1)
+    run = logged([hook], dict(type='WandbVisBackend'), **settings)
+    page = wandb.Html.call_args.args[0]
+    assert len(run.events('data', 'leave_out')) == 25 and 'only in the log' in page
+    assert page.count('[data/leave_out]') == wandb.Image.call_count == 20

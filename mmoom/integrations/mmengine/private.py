@@ -51,6 +51,11 @@ def accumulation_steps(wrapper: OptimWrapper) -> int:
     return getattr(wrapper, '_accumulative_counts', 1)
 
 
+def vis_backends(runner: Runner) -> list[Any]:
+    """`get_backend` needs their names, which a config may choose."""
+    return list(getattr(runner.visualizer, '_vis_backends', {}).values())
+
+
 class ResumeRequest(NamedTuple):
     """`is_open`: no checkpoint has been loaded, after which a Runner would load no other."""
 

@@ -16,6 +16,7 @@ from mmoom.data.exclude_list import ExcludeOptions
 from mmoom.guarded_run import GuardedRun, Options, Trainer, guards_steps, skip_options
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.checkpoint import RescueCheckpoints, remember_epoch_start
+from mmoom.integrations.mmengine.dashboards import logging_our_scalars
 from mmoom.integrations.mmengine.exclusion import report_exclusion
 from mmoom.integrations.mmengine.file_names import take_metainfo
 from mmoom.integrations.mmengine.loaders import Loaders
@@ -70,6 +71,7 @@ class Session:
                 cleanup.enter_context(patched(saving, 'remove_spare', remove_own))
             self.run = GuardedRun(self._trainer(), options)
             cleanup.callback(self.run.close)
+            cleanup.enter_context(logging_our_scalars(runner, self.run, options))
             if self.run.step is not None:
                 self._helpers = helpers_of(runner.model)
                 cleanup.callback(self._interception.disarm)
