@@ -1,6 +1,7 @@
 """Runs of support/resumable.py in processes that can be killed. They fork from one warm server."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -22,6 +23,7 @@ from tests.support.resumable import FIVE_HOOKS, RESUME, Kill, Setup
 from tools.stacks import device_environ, one_thread_environ
 
 _PATIENCE = 120
+_IMPORTED_LATE = ['torch._dynamo', 'matplotlib.figure', 'matplotlib.backends.backend_agg', 'mmcv']
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Ended:
 @functools.lru_cache(maxsize=None)
 def _context():
     context = multiprocessing.get_context('forkserver')
-    context.set_forkserver_preload([__name__, 'torch._dynamo'])
+    context.set_forkserver_preload([__name__, *_IMPORTED_LATE])
     with mock.patch.dict(os.environ, {**one_thread_environ(), **device_environ(devices.name())}):
         first = context.Process()
         first.start()
@@ -81,6 +83,7 @@ def _signal(process, number):
 
 def _run_rank(train, rank, ranks, scratch, environ):
     os.setpgid(0, 0)
+    gc.freeze()  # a collection would copy all that the server has imported
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
     multiprocessing.set_start_method('fork', force=True)
     os.environ.update(environ)
