@@ -10,7 +10,6 @@ import torch
 
 from mmoom.resume.changes import Changes, unstored_names
 from mmoom.resume.passes import Pass
-from mmoom.resume.plain_data import decoded, encoded
 from mmoom.resume.private import draw_base_seed, in_this_process, index_sampler, loader_with
 from mmoom.resume.workers import Activity, Workers
 
@@ -53,13 +52,12 @@ class Batches:
         self._iterator: Any = None
         self._states: list[Any] = [None] * loader.num_workers
         self._last: tuple[Any, list[Any]] | None = None  # its indices, and the states before it
-        self._seed_source = (loader.generator or torch.default_generator).get_state()
+        self._base_seed = 0
 
     def begin(self, prefetches: bool = True) -> None:
         """Ask the sampler and the RNG in the order that torch does."""
         self._pass.begin()
-        self._seed_source = (self._loader.generator or torch.default_generator).get_state()
-        draw_base_seed(self._loader.generator)
+        self._base_seed = draw_base_seed(self._loader.generator)
         if self.worker_count:
             self._pass.begin()
             if prefetches:
@@ -68,7 +66,7 @@ class Batches:
     def take_up(self, state: dict[str, Any]) -> list[str]:
         """Go on from `state`. Return what differs from the run that stored it."""
         differences = []
-        self._seed_source = decoded(state['seed_source'])
+        self._base_seed = state['base_seed']
         if not self._pass.take_up(state['order']):
             differences.append(f'{_name_of(self._sampler)} gives the samples in another order')
         if len(state['workers']) == self.worker_count:
@@ -90,7 +88,7 @@ class Batches:
         return dict(
             order=order if is_running else dict(order, moments=[]),
             workers=list(last[1] if last else self._states),
-            seed_source=encoded(self._seed_source)[0],
+            base_seed=self._base_seed,
         )
 
     def unstored_state(self) -> list[str]:
@@ -198,12 +196,11 @@ class Batches:
         return True
 
     def _start(self) -> None:
-        generator = torch.Generator()
-        generator.set_state(self._seed_source)
-        loader = loader_with(self._loader, _Indices(self._pass), generator=generator)
+        unused = torch.Generator(torch.empty(0).device)  # so that torch's own draw changes nothing
+        loader = loader_with(self._loader, _Indices(self._pass), generator=unused)
         if self.worker_count:
-            waiting = self.relay.while_waiting
-            self._workers = Workers(loader, self.dataset, self._pass, self._states, waiting)
+            start = self._pass, self._base_seed, self._states
+            self._workers = Workers(loader, self.dataset, *start, self.relay.while_waiting)
         self._iterator = self._workers.iterator if self._workers else in_this_process(loader)
 
     def _stop(self) -> None:

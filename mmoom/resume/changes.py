@@ -138,12 +138,10 @@ class Changes:
             while pending:
                 path, holder = pending.popleft()
                 yield path, holder
-                children = dict(holder.named_children()) if is_a(holder, nn.Module) else {}
-                for name, value in {**_attributes(holder), **children}.items():
-                    for place, item in _items_in(f'{path}.{name}', value):
-                        if id(item) not in seen and _has_state(item, holder):
-                            seen.add(id(item))
-                            pending.append((place, item))
+                for place, item in _parts_of(path, holder):
+                    if id(item) not in seen:
+                        seen.add(id(item))
+                        pending.append((place, item))
 
 
 def unstored_names(stored: Stored) -> list[str]:
@@ -152,17 +150,29 @@ def unstored_names(stored: Stored) -> list[str]:
 
 def _attributes(holder: Any, weights: Collection[Any] = ()) -> dict[str, Any]:
     """Without those that are views of the `weights`, which must stay views."""
-    found = unsaved_attributes(holder) if is_a(holder, nn.Module) else vars(holder)
-    return {
-        name: value
-        for name, value in found.items()
-        if name != _SCRATCH
-        and not (weights and any(_memory_of(item) in weights for _, item in _items_in('', value)))
-    }
+    with suppress(Exception):  # a user's object can do anything when it is looked at
+        found = unsaved_attributes(holder) if is_a(holder, nn.Module) else dict(vars(holder))
+        found.pop(_SCRATCH, None)
+        return {name: value for name, value in found.items() if not _views(value, weights)}
+    return {}
+
+
+def _parts_of(path: str, holder: Any) -> list[tuple[str, Any]]:
+    with suppress(Exception):
+        children = dict(holder.named_children()) if is_a(holder, nn.Module) else {}
+        values = {**_attributes(holder), **children}.items()
+        items = [one for name, value in values for one in _items_in(f'{path}.{name}', value)]
+        return [(place, item) for place, item in items if _has_state(item, holder)]
+    return []
+
+
+def _views(value: Any, weights: Collection[Any]) -> bool:
+    return bool(weights) and any(_memory_of(item) in weights for _, item in _items_in('', value))
 
 
 def _memory_of(item: Any) -> Any:
-    return storage_id(storage_of(item)) if is_a(item, Tensor) and is_strided(item) else None
+    is_plain = is_a(item, Tensor) and not nn.parameter.is_lazy(item) and is_strided(item)
+    return storage_id(storage_of(item)) if is_plain else None
 
 
 def _items_in(path: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,7 @@ import random
 import sys
 import zlib
 from collections import Counter, OrderedDict, deque
+from contextlib import suppress
 from typing import Any, Callable
 
 import numpy as np
@@ -45,8 +46,9 @@ def fingerprint(value: Any) -> int:
     try:
         plain = _Encoder(MIB, is_strict=False).run(value)
     except Unstorable:
-        is_tensor = is_a(value, Tensor)
-        plain = id(value), version(value) if is_tensor else getattr(value, '__len__', int)()
+        plain = [id(value)]
+        with suppress(Exception):
+            plain.append(version(value) if is_a(value, Tensor) else len(value))
     return zlib.crc32(marshal.dumps(plain, 2))  # later versions also write which items are shared
 
 
@@ -83,7 +85,8 @@ def decoded(plain: Any, device: torch.device | None = None) -> Any:
 
 def is_structure(kind: type) -> bool:
     """A toolbox's boxes, masks and samples, which only hold data."""
-    return kind.__module__.startswith('mm') and '.structures.' in kind.__module__
+    module = str(kind.__module__)
+    return module.startswith('mm') and '.structures.' in module
 
 
 def stored_rng(state: RandomState) -> dict[str, Any]:
@@ -111,7 +114,7 @@ class _Encoder:
     def run(self, value: Any) -> Any:
         try:
             return self._visit(value)
-        except RecursionError:
+        except Exception:  # such as a value that holds itself, or a tensor of a rare kind
             raise Unstorable from None
 
     def _visit(self, item: Any) -> Any:

@@ -59,9 +59,9 @@ def loader_with(loader: DataLoader[Any], indices: Iterable[Any], **settings: Any
     return changed
 
 
-def draw_base_seed(generator: torch.Generator | None) -> None:
+def draw_base_seed(generator: torch.Generator | None) -> int:
     """As a new iterator does."""
-    torch.empty((), dtype=torch.int64).random_(generator=generator)
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
 def in_this_process(loader: DataLoader[Any]) -> Any:
@@ -82,13 +82,17 @@ def ignoring_dead_workers(is_ignored: Callable[[], bool]) -> ContextManager[None
 class WorkerIterator(_MultiProcessingDataLoaderIter):
     """torch's iterator, whose dead workers raise only while it waits for them.
 
-    first_worker: the one that gets the first batch.
+    base_seed: it replaces the one that torch draws. first_worker: it gets the first batch.
     """
 
     is_waiting = False
+    _base_seed: Any = property(lambda self: self._seed, lambda self, drawn: None)
 
-    def __init__(self, loader: Any, first_worker: int, while_waiting: Callable[[], None]) -> None:
-        self._turns_to_skip, self._while_waiting = first_worker, while_waiting
+    def __init__(
+        self, loader: Any, base_seed: int, first_worker: int, while_waiting: Callable[[], None]
+    ) -> None:
+        self._seed, self._turns_to_skip = base_seed, first_worker
+        self._while_waiting = while_waiting
         super().__init__(loader)
         signal_handling._remove_worker_pids(id(self))
         self._worker_pids_set = False

@@ -54,6 +54,7 @@ class Workers:
         loader: Any,
         dataset: Any,
         batches: Pass,
+        base_seed: int,
         states: Sequence[Any],
         while_waiting: Callable[[], None],
     ) -> None:
@@ -63,7 +64,8 @@ class Workers:
         start = _Start(loader.worker_init_fn, dataset, list(states), self._progress, to_stacks)
         collate = _Collate(loader.collate_fn)
         self._loader = loader_with(loader, self._tasks, worker_init_fn=start, collate_fn=collate)
-        self.iterator = WorkerIterator(self._loader, batches.taken % len(states), while_waiting)
+        first = batches.taken % len(states)
+        self.iterator = WorkerIterator(self._loader, base_seed, first, while_waiting)
 
     def start_pass(self, batches: Pass) -> None:
         self._tasks.batches = batches
