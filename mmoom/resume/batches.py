@@ -20,6 +20,9 @@ class Listener:
     def before_batch(self, batches: Batches) -> None:
         """The next batch's indices are known."""
 
+    def after_last_batch(self) -> None:
+        pass
+
     def while_waiting(self) -> None:
         """It may raise, and the iterator's state is then that from before the batch."""
 
@@ -146,8 +149,10 @@ class Batches:
     def _next_data(self) -> Any:
         if self._pass.has_next():
             self.relay.listener.before_batch(self)
-        elif self._iterator is None:
-            raise StopIteration
+        else:
+            self.relay.listener.after_last_batch()
+            if self._iterator is None:
+                raise StopIteration
         return self._take()
 
     def _reset(self, loader: Any) -> None:

@@ -6,7 +6,6 @@ Attributes that it hasn't changed come from the config, which the user may edit 
 from __future__ import annotations
 
 import inspect
-from collections import deque
 from contextlib import suppress
 from itertools import islice
 from typing import Any, Collection, Dict, Iterator, Mapping, NamedTuple, Sequence
@@ -59,16 +58,43 @@ class Changes:
         self._holder_ids: dict[str, int] = {}
         self._value_ids: dict[tuple[str, str], int] = {}
         self._prints: dict[tuple[str, str], int] = {}
+        self.take_in_new_holders()
+
+    def take_in_new_holders(self) -> None:
+        """Their present attributes count as unchanged. Otherwise they could only be compared."""
         weights = self._weights()
-        for path, holder in self._holders():
-            self._holder_ids[path] = id(holder)
-            for name, value in _attributes(holder, weights).items():
-                self._value_ids[path, name] = id(value)
-                self._prints[path, name] = fingerprint(value)
+        for path, holder in self.holders().items():
+            if self._holder_ids.get(path) != id(holder):
+                self._holder_ids[path] = id(holder)
+                for name, value in _attributes(holder, weights).items():
+                    self._value_ids[path, name] = id(value)
+                    self._prints[path, name] = fingerprint(value)
+
+    def holders(self) -> dict[str, Any]:
+        """The objects whose attributes are watched, by their paths."""
+        found, seen = {}, set(map(id, [*self._outside, *self._roots.values()]))
+        for root in self._roots.items():
+            pending = [root] if hasattr(root[1], '__dict__') else []
+            for path, holder in pending:
+                found[path] = holder
+                for place, item in _parts_of(path, holder):
+                    if id(item) not in seen:
+                        seen.add(id(item))
+                        pending.append((place, item))
+        return found
+
+    def prints(self) -> list[int]:
+        holders = self.holders().values()
+        return [fingerprint(value) for one in holders for value in _attributes(one).values()]
+
+    def holds_a_running_iterator(self) -> bool:
+        """The place of a Python generator can be neither read nor set."""
+        values = [value for one in self.holders().values() for value in _attributes(one).values()]
+        return any(inspect.isgenerator(item) for one in values for _, item in _items_in('', one))
 
     def find(self) -> list[Changed]:
         found, weights = [], self._weights()
-        for path, holder in self._holders():
+        for path, holder in self.holders().items():
             names = [
                 name
                 for name, value in _attributes(holder, weights).items()
@@ -101,7 +127,7 @@ class Changes:
 
     def restore(self, stored: Stored, device: torch.device | None = None) -> list[str]:
         """Return the names of the attributes that still differ."""
-        holders, differing = dict(self._holders()), []
+        holders, differing = self.holders(), []
         for path, entry in stored.items():
             holder = holders.get(path)
             is_same = type(holder).__name__ == entry['type']
@@ -130,18 +156,6 @@ class Changes:
         for module in (one for root in modules for one in root.modules()):
             tensors += [getattr(module, name) for name in persistent_buffers(module)]
         return set(map(_memory_of, tensors)) - {None}
-
-    def _holders(self) -> Iterator[tuple[str, Any]]:
-        seen = set(map(id, [*self._outside, *self._roots.values()]))
-        for root in self._roots.items():
-            pending = deque([root] if hasattr(root[1], '__dict__') else [])
-            while pending:
-                path, holder = pending.popleft()
-                yield path, holder
-                for place, item in _parts_of(path, holder):
-                    if id(item) not in seen:
-                        seen.add(id(item))
-                        pending.append((place, item))
 
 
 def unstored_names(stored: Stored) -> list[str]:

@@ -56,7 +56,6 @@ class ResumableLoader:
         """Return the iterator of the pass that was running, if one was, and what differs."""
         if 'seed' in self._worker_settings() and state['worker_seed'] is not None:
             self._worker_settings()['seed'] = state['worker_seed']
-        stop_workers(self._loader)
         stored, before, now = state['batches'], state['shape'], self._shape()
         differences = []
         if before != now:
@@ -68,6 +67,8 @@ class ResumableLoader:
             moments = stored['order']['moments'] if is_running else ()
             if names := self._changes.restore(moments[0][1] if moments else state['sampler']):
                 differences.append(f'the sampler starts without its {", ".join(names)}')
+            if not is_running and self._changes.holds_a_running_iterator():
+                differences.append('the sampler starts again from its first order')
         if stored is None or not (is_alike or is_running):
             return None, differences
         batches = self._unstarted()
@@ -81,6 +82,7 @@ class ResumableLoader:
 
     def _unstarted(self) -> Batches:
         """Through the loader, so that it gets the other hooks' wrappers, and can be persistent."""
+        stop_workers(self._loader)
         self._is_restoring = True
         try:
             batches = iter(self._loader)

@@ -43,8 +43,8 @@ def making_iterators(loader: DataLoader[Any], make: Callable[[], Any]) -> Contex
     return patched_method(loader, '_get_iterator', make)
 
 
-def persistent_iterator(loader: DataLoader[Any]) -> Any:
-    return loader._iterator
+def persistent_iterator(loader: Any) -> Any:
+    return getattr(loader, '_iterator', None)
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:

@@ -6,10 +6,11 @@ import builtins
 import logging
 import multiprocessing
 import os
+import socket
 import sys
 import threading
 from contextlib import suppress
-from typing import NoReturn
+from typing import Collection, NoReturn
 
 import psutil
 import torch.distributed as dist
@@ -17,8 +18,7 @@ import torch.distributed as dist
 # "Try again later", in sysexits.h. A Slurm script can requeue the job on it.
 RESTART_STATUS = 75
 _OWN_RESTART = 'MMOOM_RESTART_FROM'
-_COUNTS = ('TORCHELASTIC_RESTART_COUNT', 'SLURM_RESTART_COUNT')
-_JOB_NAMES = ('SLURM_JOB_ID', 'TORCHELASTIC_RUN_ID')
+_TORCHRUN_COUNT, _SLURM_JOB = 'TORCHELASTIC_RESTART_COUNT', 'SLURM_JOB_ID'
 _FIRST_FOLDER = '.'
 with suppress(OSError):  # a script may change its folder later
     _FIRST_FOLDER = os.getcwd()
@@ -33,13 +33,24 @@ def is_own_restart() -> bool:
     return _OWN_RESTART in os.environ
 
 
-def is_launchers_restart() -> bool:
-    return any(_count(name) for name in _COUNTS)
+def names_of_launcher() -> list[str]:
+    """What stays the same when the launcher starts this rank again."""
+    names = [f'Slurm {os.environ[_SLURM_JOB]}'] if _SLURM_JOB in os.environ else []
+    # Each torchrun has a temporary folder, with one in it for each attempt. Its run id is `none`.
+    folder, found, _ = os.environ.get('TORCHELASTIC_ERROR_FILE', '').rpartition('attempt_')
+    if found:
+        return [*names, f'torchrun {socket.gethostname()} {folder}']
+    return [*names, f'job {os.environ.get("TORCHELASTIC_RUN_ID", "")}']
 
 
-def job_name() -> str:
-    """The same after a restart. A requeued Slurm job has a new torchrun, with another name."""
-    return next(filter(None, map(os.environ.get, _JOB_NAMES)), '')
+def is_restart_by(earlier_launchers: Collection[str]) -> bool:
+    """torchrun counts no restart when a node joins or leaves, so it needn't say that it is one."""
+    requeued, retried = _count('SLURM_RESTART_COUNT'), _count(_TORCHRUN_COUNT)
+    says_so = dict(
+        Slurm=requeued, torchrun=True, job=retried or (requeued and _SLURM_JOB not in os.environ)
+    )
+    known = [name for name in names_of_launcher() if name in earlier_launchers]
+    return any(says_so[name.partition(' ')[0]] for name in known)
 
 
 def is_interactive() -> bool:
@@ -58,8 +69,8 @@ def obstacle_to_restart(is_first_run: bool) -> str | None:
         return 'it was not started as a script'
     if multiprocessing.parent_process() is not None or not is_main or not is_first_run:
         return 'it is only a part of its script'
-    if 'TORCHELASTIC_MAX_RESTARTS' in os.environ and 'SLURM_JOB_ID' not in os.environ:
-        is_spent = _count(_COUNTS[0]) >= _count('TORCHELASTIC_MAX_RESTARTS')
+    if 'TORCHELASTIC_MAX_RESTARTS' in os.environ and _SLURM_JOB not in os.environ:
+        is_spent = _count(_TORCHRUN_COUNT) >= _count('TORCHELASTIC_MAX_RESTARTS')
         return "torchrun's --max_restarts allows no more" if is_spent else None
     if has_launcher():
         return None

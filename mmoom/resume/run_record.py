@@ -23,10 +23,12 @@ _PICKLE = b'\x80\x02'  # how torch's format from before 1.6 begins
 class RunRecord:
     """docs/events.md describes the fields."""
 
-    job: str = ''
+    launchers: list[str] = field(default_factory=list)
+    run_in_script: int = 0
     log_folder: str = ''
     earlier_runs_file: str = ''
     checkpoints: list[str] = field(default_factory=list)
+    lack_state: list[str] = field(default_factory=list)
     died_at: int = 0
     deaths: int = 0
     crashes: int = 0
@@ -44,9 +46,12 @@ class RunRecord:
         with written_whole(Path(work_dir) / NAME, may_copy=True) as path:
             path.write_text(json.dumps(dict(version=VERSION, **asdict(self))), encoding='utf-8')
 
-    def note_checkpoint(self, path: str) -> None:
+    def note_checkpoint(self, path: str, has_state: bool) -> None:
         others = [one for one in self.checkpoints if one != path]
         self.checkpoints = [*others, path][-_MOST_CHECKPOINTS:]
+        self.lack_state = [one for one in others if one in self.lack_state] + [path] * (
+            not has_state
+        )
 
     def note_deaths(self, by_rank: Sequence[Death | None]) -> bool:
         """Return whether their batch is now shown to be the cause.

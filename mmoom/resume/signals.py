@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
+import inspect
+import math
 import os
 import signal
 import socket
@@ -27,13 +30,19 @@ class Interrupted(BaseException):
 class Signals:
     """`received` is the first signal's number, or 0. Only the main thread can get signals.
 
+    bytes_being_written: while it grows, the deadline starts again, since a save is on its way.
     before_forced_exit: called from another thread, with the signal's number.
     """
 
-    def __init__(self, deadline: float, before_forced_exit: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        deadline: float,
+        bytes_being_written: Callable[[], int],
+        before_forced_exit: Callable[[int], None],
+    ) -> None:
         self.received = 0
-        self.is_saving = False  # the deadline then waits, since the end is in sight
-        self._deadline, self._before_forced_exit = deadline, before_forced_exit
+        self._deadline, self._bytes_being_written = deadline, bytes_being_written
+        self._before_forced_exit = before_forced_exit
         self._previous: dict[int, Any] = {}
         self._unanswered: list[int] = []
         self._interrupts = self._is_urgent = False
@@ -69,7 +78,7 @@ class Signals:
             own = self._previous[unanswered]
             if callable(own) and own is not signal.default_int_handler:
                 with suppress(SystemExit):  # its status could be 0, as if the run had finished
-                    own(unanswered, None)
+                    own(unanswered, inspect.currentframe())
         return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
     def close(self, has_failed: bool) -> None:
@@ -108,31 +117,34 @@ class Signals:
             raise Interrupted
 
     def _watch(self) -> None:
-        first, since, end = 0, 0.0, None
-        while True:
-            self._reader.settimeout(None if end is None else max(0.1, end - time.monotonic()))
-            try:
-                number = self._reader.recv(1)[0]
-            except socket.timeout:
-                if self._is_urgent or not self.is_saving:
-                    self._force_exit(first)
-                end = time.monotonic() + _SECONDS_TO_UNWIND
-                continue
-            if number == _CLOSE:
-                return
-            if self._other_listener >= 0:
-                with suppress(OSError):
-                    os.write(self._other_listener, bytes([number]))
+        since, end, written = None, math.inf, 0
+        while (number := self._next_signal(is_patient=end == math.inf)) != _CLOSE:
             now = time.monotonic()
-            if number not in self._previous or self._is_urgent:
-                continue
-            if not first:
-                first, since, end = number, now, now + self._deadline
-            elif number == signal.SIGINT and now - since > _SECONDS_OF_AN_ECHO:
-                self._is_urgent, end = True, now + _SECONDS_TO_UNWIND
-                os.kill(os.getpid(), number) if os.name == 'posix' else signal.raise_signal(number)
-            if first == signal.SIGINT and is_interactive():  # the user's variables must survive
-                end = None
+            if number in self._previous and since is None:
+                self.received = self.received or number  # a later handler may have replaced ours
+                since, end, written = now, now + self._deadline, self._bytes_being_written()
+            elif number == signal.SIGINT and not self._is_urgent:
+                if since is not None and now - since > _SECONDS_OF_AN_ECHO:
+                    self._is_urgent, end = True, now + _SECONDS_TO_UNWIND
+                    _thread.interrupt_main() if os.name == 'nt' else os.kill(os.getpid(), number)
+            elif since is not None and not self._is_urgent:
+                before, written = written, self._bytes_being_written()
+                end = now + self._deadline if written > before else end
+            if self.received == signal.SIGINT and is_interactive():
+                end = math.inf  # the user's variables must survive
+            if now > end:
+                self._force_exit(self.received)
+
+    def _next_signal(self, is_patient: bool) -> int | None:
+        self._reader.settimeout(None if is_patient else _SECONDS_OF_AN_ECHO)
+        try:
+            data = self._reader.recv(1)
+        except socket.timeout:
+            return None
+        if self._other_listener >= 0 and data[0] != _CLOSE:  # such as asyncio's loop
+            with suppress(OSError):
+                os.write(self._other_listener, data)
+        return data[0]
 
     def _force_exit(self, number: int) -> None:
         """The stuck thread may hold a lock that logging needs."""

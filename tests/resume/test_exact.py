@@ -9,11 +9,12 @@ import pytest
 import torch
 from mmengine.dataset import DefaultSampler
 from mmengine.hooks import Hook
+from mmengine.optim import OptimWrapper, OptimWrapperDict
 from torch.utils.data import RandomSampler, Sampler, WeightedRandomSampler
 
 from mmoom import TrainingStopped
-from tests.support import amp
-from tests.support.resumable import FIVE_HOOKS, RESUME, Kill, Mosaic, Net, Setup, events_in
+from tests.support import amp, devices
+from tests.support.resumable import FIVE_HOOKS, RESUME, Kill, Mosaic, Net, Rows, Setup, events_in
 from tests.support.runs import Call
 
 LOOPS = pytest.mark.parametrize('by_epoch', [True, False], ids=['epochs', 'iterations'])
@@ -196,6 +197,70 @@ def test_a_hook_that_replaces_the_workers_once(stop_and_resume, stock, tmp_path)
     result = stop_and_resume(setup, ('validation', 1), ('validation', 3), ('step', 2))
     assert result.outcome == stock(setup)
     assert actions(tmp_path) == ['exact'] * 3
+
+
+def replace_the_loader(runner):
+    """As mmyolo's YOLOXModeSwitchHook, which acts in one epoch only."""
+    if runner.epoch == 1:
+        settings = Setup(workers=1)._loader(Rows(20, Noise()), 'DefaultSampler')
+        runner.train_loop.dataloader = runner.build_dataloader(settings, seed=runner.seed)
+
+
+def replace_a_layer(runner):
+    if runner.epoch == 1:
+        runner.model.body[2] = torch.nn.Tanh()
+
+
+@pytest.mark.parametrize('switch', [replace_the_loader, replace_a_layer])
+def test_a_switch_in_an_earlier_epoch_is_made_again(stop_and_resume, stock, tmp_path, switch):
+    setup = Setup(user_hooks=lambda: [Call(before_train_epoch=switch)])
+    assert stop_and_resume(setup, ('step', 7), ('step', 5)).outcome == stock(setup)
+    assert actions(tmp_path) == ['exact'] * 2
+
+
+class FreezeAtFirst(Hook):
+    """As mmpretrain's SwAVHook."""
+
+    is_frozen = False
+
+    def before_train_iter(self, runner, **_):
+        if self.is_frozen != (runner.iter < 3):
+            self.is_frozen = not self.is_frozen
+            runner.model.body[0].requires_grad_(not self.is_frozen)
+
+
+def test_a_hooks_own_flag(stop_and_resume, stock):
+    setup = Setup(epochs=1, user_hooks=lambda: [FreezeAtFirst()])
+    assert stop_and_resume(setup, ('step', 3)).outcome == stock(setup)
+
+
+def test_a_validation_before_the_first_step(stop_and_resume, stock):
+    first = Call(before_train=lambda runner: list(runner.val_loop.dataloader))
+    setup = Setup(epochs=2, workers=1, user_hooks=lambda: [first])
+    assert stop_and_resume(setup, ('step', 3)).outcome == stock(setup)
+
+
+class TwoOptimizers(Net):
+    def train_step(self, data, optim_wrapper):
+        for wrapper in optim_wrapper.values():
+            wrapper.update_params(self(**self.data_preprocessor(data), mode='loss')['loss'])
+        return {}
+
+
+def test_several_optimizers_keep_their_windows(tmp_path):
+    def train(folder, *args, **kwargs):
+        model = TwoOptimizers().to(devices.device())
+        parts = dict(first=model.body[:2], last=model.body[2:])
+        wrappers = {
+            name: OptimWrapper(torch.optim.SGD(part.parameters(), lr=0.1), accumulative_counts=3)
+            for name, part in parts.items()
+        }
+        kwargs.update(optim_wrapper=OptimWrapperDict(**wrappers), param_scheduler=None)
+        return Setup(epochs=1, model=lambda: model).train(folder, *args, **kwargs).outcome
+
+    with pytest.raises(SystemExit):
+        train(tmp_path, [RESUME], {('step', 4): Kill()})
+    assert train(tmp_path, [RESUME], resume=True) == train(tmp_path / 'stock')
 
 
 def shrink_at_each_epoch(runner):

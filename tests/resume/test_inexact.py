@@ -1,6 +1,8 @@
 """Where a resume can't be exact, the run goes on from the same place and says what differs."""
 
+import itertools
 import os
+import threading
 from dataclasses import replace
 
 import pytest
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from mmoom import TrainingStopped
 from tests.support.resumable import RESUME, Kill, Mosaic, Net, Rows, Setup, events_in
+from tests.support.runs import Call
 
 
 def differences(folder):
@@ -98,7 +101,7 @@ def test_a_stream_is_read_up_to_its_place(tmp_path, seen, by_epoch):
 def test_another_batch_size_goes_on_after_the_same_samples(stop_and_resume, tmp_path, seen):
     setup = Setup(epochs=1, batches=6, user_hooks=lambda: [Record()])
     stop_and_resume(setup, ('step', 4), resumed=replace(setup, loader=lambda _: dict(batch_size=8)))
-    assert differences(tmp_path) == ['there were 24 samples in batches of 4']
+    assert 'there were 24 samples in batches of 4' in differences(tmp_path)
     assert sorted(index for *_, batch in seen for index in batch) == list(range(24))
 
 
@@ -114,18 +117,16 @@ class Lazy(Net):
         return super().forward(**arguments)
 
 
-class Counting(Hook):
-    count = 0
-
+class Locking(Hook):
     def after_train_iter(self, runner, **_):
-        self.count += 1
+        self.lock = threading.Lock()
 
 
 def test_state_that_is_not_restored_is_named(stop_and_resume, tmp_path):
-    setup = Setup(epochs=1, model=Lazy, user_hooks=lambda: [Counting()])
+    setup = Setup(epochs=1, model=Lazy, user_hooks=lambda: [Locking()])
     stop_and_resume(setup, ('step', 3))
     [difference] = differences(tmp_path)
-    assert 'Lazy.helper' in difference and 'Counting.count' in difference
+    assert 'Lazy.helper' in difference and 'Locking.lock' in difference
 
 
 @pytest.mark.parametrize('by_epoch', [True, False])
@@ -143,6 +144,52 @@ def test_a_checkpoint_from_without_the_hook_resumes_as_it_would_without_it(tmp_p
     ]
     assert outcomes[1] == outcomes[0]
     assert differences(tmp_path) == ['the checkpoint has no state from ResumeHook']
+
+
+class Endless(Sampler):
+    """As mmpose's MultiSourceSampler, whose generator lasts from one epoch to the next."""
+
+    def __init__(self, dataset, seed):
+        self.length, self.indices = len(dataset), (index * 7 % 19 for index in itertools.count())
+
+    def __iter__(self):
+        return itertools.islice(self.indices, self.length)
+
+    def __len__(self):
+        return self.length
+
+
+def set_strength(runner):
+    runner.train_dataloader.dataset.strength = runner.epoch
+
+
+@pytest.mark.parametrize(
+    ('settings', 'words'),
+    [
+        (dict(loader=lambda _: dict(sampler=dict(type=Endless))), 'its first order'),
+        (dict(workers=1, user_hooks=lambda: [Call(before_train_epoch=set_strength)]), 'not seen'),
+    ],
+    ids=['generator', 'outdated workers'],
+)
+def test_what_is_lost_between_two_epochs_is_named(stop_and_resume, tmp_path, settings, words):
+    stop_and_resume(Setup(**settings), ('validation', 3))
+    [difference] = differences(tmp_path)
+    assert words in difference
+
+
+def test_a_longer_run_says_that_its_schedulers_are_the_old_ones(stop_and_resume, tmp_path):
+    stop_and_resume(Setup(epochs=1), ('step', 2), resumed=Setup(epochs=2))
+    assert differences(tmp_path) == ['the schedulers were set up for 5 iterations']
+
+
+def test_a_checkpoint_that_is_loaded_before_train_is_not_called_exact(tmp_path):
+    setup = Setup(epochs=1, checkpoint=None)
+    with pytest.raises(SystemExit):
+        setup.train(tmp_path, [RESUME], {('step', 2): Kill()})
+    runner = setup.build(tmp_path, [RESUME], resume=True)
+    runner.val()
+    runner.train()
+    assert 'after the loading' in differences(tmp_path)[0]
 
 
 def test_load_from_takes_only_the_weights(tmp_path):

@@ -122,6 +122,25 @@ def test_a_stuck_process_ends_at_the_deadline(tmp_path, launch):
     assert events_in(tmp_path, 'process') == []
 
 
+def test_a_save_that_is_stuck_ends_at_the_deadline_too(tmp_path, launch):
+    at = {0: {('step', 3): Kill(), ('save', 1): get_stuck}}
+    assert launch(SETUP, tmp_path, [dict(RESUME, deadline=0.5)], at=at).statuses == [143]
+
+
+def test_a_handler_that_is_set_during_training_runs_and_the_run_is_saved(tmp_path, handle):
+    calls = []
+    handle(signal.SIGUSR1, signal.SIG_DFL)
+
+    def set_and_send():
+        signal.signal(signal.SIGUSR1, lambda number, _: calls.append(number))
+        signal.raise_signal(signal.SIGUSR1)
+        time.sleep(0.5)
+
+    with pytest.raises(SystemExit):
+        SETUP.train(tmp_path, [RESUME], {('step', 3): set_and_send})
+    assert calls == [signal.SIGUSR1] and events_in(tmp_path, 'signal')[0]['saved']
+
+
 def press_twice():
     for _ in range(2):
         signal.raise_signal(signal.SIGINT)

@@ -66,6 +66,39 @@ def test_a_restart_never_takes_an_earlier_runs_checkpoint(tmp_path, new_process,
     assert SETUP.train(tmp_path, [RESUME]).counts['step'] == 10
 
 
+@pytest.mark.parametrize(('launcher', 'count', 'steps'), [('a', '0', 3), ('b', '1', 10)])
+def test_torchrun_is_known_by_its_folder(tmp_path, new_process, launcher, count, steps):
+    """It counts no restart when a node joins. Another one may have failed before it trained."""
+    new_process(TORCHELASTIC_RUN_ID='none', TORCHELASTIC_ERROR_FILE='a/attempt_0/0/error.json')
+    stop_at(7, tmp_path)
+    errors = f'{launcher}/attempt_{count}/0/error.json'
+    new_process(TORCHELASTIC_ERROR_FILE=errors, TORCHELASTIC_RESTART_COUNT=count)
+    assert SETUP.train(tmp_path, [RESUME]).counts['step'] == steps
+
+
+def test_a_restart_keeps_to_the_earlier_file_that_the_user_went_back_to(tmp_path, new_process):
+    SETUP.train(tmp_path, [RESUME])
+    arguments = dict(resume=True, load_from=str(tmp_path / 'epoch_1.pth'))
+    new_process(SLURM_JOB_ID='7')
+    with pytest.raises(Crash):
+        SETUP.train(tmp_path, [RESUME], {('step', 2): Crash.now}, **arguments)
+    new_process(SLURM_RESTART_COUNT='1')
+    assert SETUP.train(tmp_path, [RESUME], **arguments).counts['step'] == 5
+
+
+def test_a_work_folder_that_was_moved(tmp_path):
+    stop_at(7, tmp_path / 'old')
+    (tmp_path / 'old').rename(tmp_path / 'new')
+    assert SETUP.train(tmp_path / 'new', [RESUME], resume=True).counts['step'] == 3
+
+
+def test_a_file_without_the_optimizer_gives_way_to_a_whole_one(tmp_path, stock):
+    setup = Setup(epochs=2, checkpoint=dict(save_optimizer=False))
+    with pytest.raises(Crash):
+        setup.train(tmp_path, [RESUME], {('step', 7): Crash.now})
+    assert setup.train(tmp_path, [RESUME], resume=True).outcome == stock(setup)
+
+
 def test_a_run_that_the_user_starts_without_resume_starts_anew(tmp_path):
     stop_at(7, tmp_path)
     assert SETUP.train(tmp_path, [RESUME]).counts['step'] == 10

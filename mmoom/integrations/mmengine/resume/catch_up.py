@@ -1,6 +1,6 @@
 """Lead a resumed loop to the place where the run stopped.
 
-The loop starts that epoch again, so that hooks switch pipelines and losses as they did, and what
+The hooks see that epoch start again, and each earlier one at which they switched a pipeline. What
 was done is passed over. So the loop itself decides whether a validation is due.
 """
 
@@ -36,6 +36,7 @@ class CatchUp:
         self._runner, self._progress, self._restore = runner, progress, restore
         self._place, self._pass_number = stored.place, stored.pass_number
         self._later_hooks, self._metrics = stored.later_hooks, stored.metrics
+        self._switches = [epoch for epoch in stored.switch_epochs if epoch < stored.place.epoch]
         self._loop: Any = runner.train_loop
         self._has_begun = self._is_in_first_epoch = self._passes_over_validation = False
         self._first_index = self._batches_to_drop = 0
@@ -52,7 +53,9 @@ class CatchUp:
         if is_loops and fn_name == 'before_train_epoch' and not self._has_begun:
             self._has_begun = True
             with _weights_kept(self._runner):
-                call_hook(fn_name, **arguments)
+                for epoch in (*self._switches, self._place.epoch):
+                    set_place(self._loop, self._place.iteration, epoch)
+                    call_hook(fn_name, **arguments)
             self._begin()
             return
         if is_loops and fn_name == 'before_train_epoch':

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Callable
 
@@ -22,6 +22,7 @@ from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.nonfinite.checks import non_finite_weights
 from mmoom.resume.clock import Clock
 from mmoom.resume.run_record import RunRecord
+from mmoom.utils.files import PARTIAL
 from mmoom.utils.patching import patched
 
 NAME = 'mmoom_resume.pth'
@@ -96,6 +97,11 @@ class ExactCheckpoints(RescueCheckpoints):
     def latest(self) -> str | None:
         return self._pointer.read()
 
+    def bytes_being_written(self) -> int:
+        with suppress(OSError):
+            return sum(one.stat().st_size for one in self._pointer.path.parent.glob(f'*{PARTIAL}'))
+        return 0
+
     def remove_own(self, even_if_last: bool = False) -> None:
         """`last_checkpoint` goes back to what it would be without this file."""
         if self._peers.rank != 0 or self._path not in self._record.checkpoints:
@@ -125,8 +131,10 @@ class ExactCheckpoints(RescueCheckpoints):
         is_wanted = hook.save_optimizer and self._progress.is_storable
         is_wanted = is_wanted and (not is_best or bool(hook.save_best))
         before, self._has_attached = self._pointer.read(), False
+        self._progress.follower.reach(name)
         with patched(self, '_collected', self._state.collect(hook) if is_wanted else None):
             save(*args, **kwargs)
+        self._peers.highest(0)  # so that the others' wait for rank 0 isn't taken for a slow step
         if self._has_attached or before != self._pointer.read():
             self._note_saved(self._has_attached)
         if is_wanted and not is_best:
@@ -135,5 +143,5 @@ class ExactCheckpoints(RescueCheckpoints):
     def _note_saved(self, is_exact: bool) -> None:
         self.saved_at = copy.copy(self._progress.place) if is_exact else None
         if self._peers.rank == 0 and (path := self._pointer.read()):
-            self._record.note_checkpoint(path)
+            self._record.note_checkpoint(path, is_exact)
             self.write_record()

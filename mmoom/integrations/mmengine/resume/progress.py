@@ -30,6 +30,8 @@ class Place:
 class Follower(Protocol):
     def reach(self, place: str) -> None: ...
 
+    def start_epoch(self, call_hooks: Callable[[], None]) -> None: ...
+
     def run_step(self, run_iter: Callable[[], Any]) -> Any: ...
 
     def run_validation(self, run: Callable[[], Any]) -> Any: ...
@@ -44,7 +46,7 @@ class Progress:
         self.arguments: dict[str, Any] = {}
         self.is_stepping = self.is_validating = False
         self.by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
-        self._runner, self._follower = runner, follower
+        self._runner, self.follower = runner, follower
         wrap(cleanup, runner, 'call_hook', self._call_hook)
         wrap(cleanup, runner.train_loop, 'run_iter', self._run_iter)
         if runner.val_loop is not None:
@@ -63,7 +65,7 @@ class Progress:
 
     def _call_hook(self, call_hook: Callable[..., None], fn_name: str, **arguments: Any) -> None:
         if self.stage is not None:  # from within a hook, as for `before_save_checkpoint`
-            self._follower.reach(f'{fn_name} within {self.stage}')
+            self.follower.reach(f'{fn_name} within {self.stage}')
             return call_hook(fn_name, **arguments)
         place = self.place
         if fn_name == 'before_train_epoch':
@@ -73,14 +75,17 @@ class Progress:
             self.is_stepping = False
         elif fn_name == EPOCH or (fn_name == VALIDATION and self.is_validating):
             place.reached = fn_name
-        self._follower.reach(fn_name)
+        self.follower.reach(fn_name)
         with patched(self, 'stage', fn_name), patched(self, 'arguments', arguments):
-            call_hook(fn_name, **arguments)
-        self._follower.reach(f'after {fn_name}')
+            if fn_name == 'before_train_epoch':
+                self.follower.start_epoch(lambda: call_hook(fn_name, **arguments))
+            else:
+                call_hook(fn_name, **arguments)
+        self.follower.reach(f'after {fn_name}')
 
     def _run_iter(self, run_iter: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.is_stepping = True
-        return self._follower.run_step(lambda: run_iter(*args, **kwargs))
+        return self.follower.run_step(lambda: run_iter(*args, **kwargs))
 
     def _validate(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self.is_between_steps:  # a hook's own validation is a part of that hook
@@ -90,7 +95,7 @@ class Progress:
             with patched(self, 'is_validating', True):
                 return run(*args, **kwargs)
 
-        return self._follower.run_validation(validate)
+        return self.follower.run_validation(validate)
 
 
 def wrap(cleanup: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:

@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from weakref import WeakSet
 
 from mmengine.runner import Runner
 
@@ -19,6 +20,7 @@ from mmoom.resume.step_marker import death_in
 from mmoom.utils.text import listed
 
 _RUNS_IN_THIS_PROCESS = count()
+_HAVE_TRAINED: WeakSet[Runner] = WeakSet()
 
 
 @dataclass
@@ -26,19 +28,22 @@ class Start:
     """continues: the log folder of the run's last process, if it had one.
 
     is_restart: a launcher or mmoom has started this process, and not the user.
+    was_loaded_before: the user's code has loaded the checkpoint, before it called `train`.
     """
 
     record: RunRecord
     checkpoint: str | None
     continues: str | None
     is_restart: bool
-    is_first_in_process: bool
+    is_first_in_process: bool = True
+    is_first_of_runner: bool = True
+    was_loaded_before: bool = False
     note: str = ''  # about a damaged checkpoint
 
 
 def may_resume(runner: Runner) -> bool:
-    request = resume_request(runner)
-    is_wanted = request.is_made or restarts.is_launchers_restart()
+    request, record = resume_request(runner), RunRecord.read(runner.work_dir)
+    is_wanted = request.is_made or (record is not None and restarts.is_restart_by(record.launchers))
     return restarts.is_own_restart() or (is_wanted and bool(request.file or _latest(runner)))
 
 
@@ -46,7 +51,13 @@ def prepare_start(runner: Runner) -> Start:
     """All ranks call it together. Rank 0 has written the files, so it chooses."""
     peers, journal = peers_of(runner), journal_of(runner)
     number, own_restart = next(_RUNS_IN_THIS_PROCESS), restarts.take_own_restart()
-    start = peers.gather(None if peers.rank else _choose(runner, number, own_restart))[0]
+    record = peers.gather(None if peers.rank else RunRecord.read(runner.work_dir))[0]
+    # One script may train several runs in one folder.
+    launchers = record.launchers if record and record.run_in_script == number else []
+    everyones = peers.gather((restarts.names_of_launcher(), restarts.is_restart_by(launchers)))
+    is_restart = own_restart is not None or any(says_so for _, says_so in everyones)
+    start = None if peers.rank else _choose(runner, record, is_restart, own_restart)
+    start = peers.gather(start)[0]
     assert start is not None
     if start.note and start.checkpoint is None:
         raise journal.stop('resume', start.note)
@@ -54,33 +65,49 @@ def prepare_start(runner: Runner) -> Start:
         journal.record('checkpoint', 'fall_back', start.note, checkpoint=start.checkpoint)
     if start.checkpoint is not None:
         ask_to_resume(runner, start.checkpoint)
+    start.was_loaded_before = not resume_request(runner).is_open
+    start.is_first_in_process, start.is_first_of_runner = not number, runner not in _HAVE_TRAINED
+    _HAVE_TRAINED.add(runner)
     if start.continues is not None:
         _note_deaths(runner, start.record, Path(runner.work_dir, start.continues, 'mmoom'))
+    start.record.launchers = sorted({name for names, _ in everyones for name in names})
+    start.record.run_in_script = number
     start.record.log_folder = os.path.relpath(runner.log_dir, runner.work_dir)
     return start
 
 
-def _choose(runner: Runner, number: int, own_restart: str | None) -> Start:
-    request = resume_request(runner)
-    is_asked, named = request.is_made and request.is_open, request.file
-    # One script may train several runs in one folder.
-    job, latest = f'{restarts.job_name()} run {number}', _latest(runner)
-    record = RunRecord.read(runner.work_dir)
-    is_same_job = record is not None and record.job == job
-    is_restart = own_restart is not None or (is_same_job and restarts.is_launchers_restart())
-    checkpoint = own_restart
-    if checkpoint is None and record and is_restart and latest:
-        checkpoint = None if identity_of(latest) == record.earlier_runs_file else latest
-    if checkpoint is None and is_asked and not named:
-        checkpoint = latest
-    is_known = record is not None and is_asked and (not named or named in record.checkpoints)
-    if record is None or not (is_restart or is_known):
+def _choose(
+    runner: Runner, record: RunRecord | None, is_restart: bool, own_restart: str | None
+) -> Start:
+    request, latest = resume_request(runner), _latest(runner)
+    is_asked = request.is_made and request.is_open
+    newest, named = own_restart, request.file if is_asked else None
+    if newest is None and record and is_restart and identity_of(latest) != record.earlier_runs_file:
+        newest = latest
+    if newest is None and is_asked and not named:
+        newest = latest
+    if record is None or not (is_restart or (is_asked and named in (None, *record.checkpoints))):
         record = RunRecord(earlier_runs_file=identity_of(latest))
-    record.job = job
-    start = Start(record, checkpoint, record.log_folder or None, is_restart, number == 0)
-    if checkpoint is not None and (damage := damage_of(checkpoint)):
-        _fall_back(start, checkpoint, damage)
+    elif named in record.checkpoints and newest is None and named != latest:
+        # The user has gone back, and a restart must not take a file from after that.
+        del record.checkpoints[record.checkpoints.index(named) + 1 :]
+        record.earlier_runs_file = identity_of(latest)
+    start = Start(record, newest or named, record.log_folder or None, is_restart)
+    if newest in record.lack_state:  # as with CheckpointHook's save_optimizer=False
+        complete = [one for one in record.checkpoints if one not in record.lack_state]
+        newest = next((one for one in complete[::-1] if os.path.exists(one)), newest)
+    if newest is not None:
+        start.checkpoint = newest = _after_a_move(newest, runner.work_dir)
+        if damage := damage_of(newest):
+            _fall_back(start, newest, damage)
     return start
+
+
+def _after_a_move(checkpoint: str, work_dir: str) -> str:
+    """`last_checkpoint` has the path that the work folder had when it was written."""
+    moved = os.path.join(work_dir, os.path.basename(checkpoint))
+    is_lost = '://' not in checkpoint and not os.path.isdir(os.path.dirname(checkpoint))
+    return moved if is_lost and os.path.exists(moved) else checkpoint
 
 
 def _fall_back(start: Start, newest: str, damage: str) -> None:

@@ -14,7 +14,7 @@ from mmengine.runner import Runner
 from mmoom.events.journal import Journal
 from mmoom.integrations.mmengine.resume.catch_up import CatchUp
 from mmoom.integrations.mmengine.resume.checkpoints import ExactCheckpoints
-from mmoom.integrations.mmengine.resume.early_loader import resumable_loader_of
+from mmoom.integrations.mmengine.resume.loaders import RunnerLoaders
 from mmoom.integrations.mmengine.resume.progress import STEP, Progress
 from mmoom.integrations.mmengine.resume.start import Start
 from mmoom.integrations.mmengine.resume.state import RunnerState, Stored
@@ -32,7 +32,6 @@ from mmoom.resume.watchdog import Watchdog
 from mmoom.resume.worker_deaths import Unreplaceable, WorkerDeaths
 from mmoom.resume.workers import Activity
 from mmoom.rollback.forward_state import RandomState
-from mmoom.utils.patching import patched
 from mmoom.utils.text import listed
 
 
@@ -47,20 +46,15 @@ class Supervisor(Listener):
         self._worker_deaths = WorkerDeaths()
         self._leak: str | None = None  # the path of what leaks, once memory is about to run out
         self._is_fetching = False
-        loaders = {}
-        for phase, loop in (('train', runner.train_loop), ('val', runner.val_loop)):
-            is_shared = phase == 'val' and getattr(loop, 'dataloader', 0) is runner.train_dataloader
-            if not is_shared and (loader := resumable_loader_of(loop)):
-                loaders[phase] = loader
-                loader.listen(self)
-                cleanup.callback(loader.close)
+        self._loaders = RunnerLoaders(runner, self, cleanup)
         self._progress = Progress(runner, self, cleanup)
-        self._state = RunnerState(runner, self._progress, loaders)
-        cleanup.callback(setattr, self._state, 'running', None)
+        self._state = RunnerState(runner, self._progress, self._loaders)
         self.checkpoints = ExactCheckpoints(
             runner, self._progress, self._state, start.record, options.interval, cleanup
         )
-        self._signals = Signals(options.deadline, self._before_forced_exit)
+        self._signals = Signals(
+            options.deadline, self.checkpoints.bytes_being_written, self._before_forced_exit
+        )
         cleanup.callback(lambda: self._signals.close(has_failed=sys.exc_info()[1] is not None))
         cleanup.enter_context(ignoring_dead_workers(lambda: bool(self._signals.received)))
         folder = Path(runner.log_dir) / 'mmoom'
@@ -83,16 +77,20 @@ class Supervisor(Listener):
         if stored is not None and stored.by_epoch == self._progress.by_epoch:
 
             def restore() -> Batches | None:
-                differences = self._state.restore(stored)
+                differences = ['its state could not be restored whole']
+                with journal_of(runner).optional('restore the state for an exact resume'):
+                    differences = self._state.restore(stored)
+                if start.was_loaded_before:
+                    differences.append('train() built the schedulers and the EMA after the loading')
                 stored.ranks = []
                 after_restoring(self._state.has_restored_gradients)
                 self._record_resume(stored.place.iteration, differences)
-                return self._state.running
+                return self._loaders.running
 
             CatchUp(runner, self._progress, stored, restore, self._cleanup)
             self.checkpoints.restarts = stored.restarts * start.is_restart
             self.checkpoints.note_resume(start.checkpoint, stored.place)
-        elif runner.iter:
+        elif runner.iter and start.is_first_of_runner:
             self._record_resume(runner.iter, ['the checkpoint has no state from ResumeHook'])
         elif start.continues is not None:
             message = 'the last process left no checkpoint, so the run starts from its beginning.'
@@ -110,6 +108,11 @@ class Supervisor(Listener):
         if place == 'before_val_iter' and self._signals.received and self._progress.is_validating:
             raise Interrupted  # the user's code has caught the first one
 
+    def start_epoch(self, call_hooks: Callable[[], None]) -> None:
+        with self._state.objects.watching_epoch_start():
+            call_hooks()
+        self._loaders.follow()
+
     def run_step(self, run_iter: Callable[[], Any]) -> Any:
         if not self._is_fetching:
             self._begin_step(None)
@@ -120,7 +123,7 @@ class Supervisor(Listener):
 
     def run_validation(self, run: Callable[[], Any]) -> Any:
         """It is saved first, since the state from before it can't be had later."""
-        self._vote()
+        self._vote('before a validation')
         is_saved = self._save()
         try:
             with self._signals.interrupting():
@@ -141,6 +144,9 @@ class Supervisor(Listener):
         if self._progress.is_between_steps:
             self._is_fetching = True
             self._begin_step(batches)
+
+    def after_last_batch(self) -> None:
+        self._watchdog.reach(('after the last batch', self._progress.is_validating))
 
     def while_waiting(self) -> None:
         """Other ranks have begun this step, so they could neither vote nor save."""
@@ -165,7 +171,7 @@ class Supervisor(Listener):
 
     def _begin_step(self, batches: Batches | None) -> None:
         iteration = self._progress.place.iteration + 1
-        self._state.running = batches
+        self._loaders.running = batches
         self._state.rng_before_batch = RandomState(self._state.device)
         self._mark(iteration)
         if self._peers.rank in self._start.record.left_out.get(str(iteration), ()):
@@ -187,7 +193,7 @@ class Supervisor(Listener):
         checkpoints, done = self.checkpoints, self._progress.place.iteration
         # A gradient for each rank would make the file large, so the clock waits for an update.
         is_due = checkpoints.clock.is_due() and not checkpoints.holds_gradients()
-        is_due_anywhere = self._vote(is_due)
+        is_due_anywhere = self._vote('after a step', is_due)
         if done == self._runner.max_iters:
             return
         if self._leak is not None:
@@ -195,9 +201,9 @@ class Supervisor(Listener):
         elif is_due_anywhere or done + 1 == self._start.record.died_at:
             self._save()
 
-    def _vote(self, is_due: bool = False) -> bool:
+    def _vote(self, place: str, is_due: bool = False) -> bool:
         """Stop if any rank has got a signal. Return whether a save is due on any."""
-        self._watchdog.reach('voting')
+        self._watchdog.reach(f'voting {place}')
         number, is_due_anywhere = self._peers.highest(self._signals.received, is_due)
         if number:
             self._stop(number)
@@ -220,8 +226,7 @@ class Supervisor(Listener):
 
     def _save(self, leak: str = '') -> bool:
         self._watchdog.reach('saving')
-        with patched(self._signals, 'is_saving', True):
-            return self.checkpoints.save_own(leak)
+        return self.checkpoints.save_own(leak)
 
     def _stop(self, number: int, when: str = '') -> NoReturn:
         self._end_for(number, self._save(), when)
