@@ -54,7 +54,7 @@ class BaseHook(Hook):
             self._saving = Saving(runner)
             self._cleanup.callback(self._saving.close)
             if runner.rank == 0:
-                journal = journal_of(runner)
+                journal = journal_of(runner, 'val')  # 'train' would build the training loop
                 self._cleanup.enter_context(journal.telling(Dashboards(runner, journal).show))
             if ResumeOptions in options_of(runner):
                 starting = Interception()

@@ -89,3 +89,10 @@ def test_a_wrong_argument_fails_when_the_hook_is_built(arguments, error, words):
     with pytest.raises(error) as caught:
         mmoom.GuardHook(**arguments)
     assert words in str(caught.value)
+
+
+def test_a_test_run_needs_neither_the_training_set_nor_its_list(tmp_path):
+    absent = dict(dataset=dict(type='BaseDataset', ann_file='absent.json'))
+    hooks = [dict(GUARD, exclude='absent.txt')]
+    run = build('toy', hooks, work_dir=tmp_path, val=dict(length=2), train_dataloader=absent)
+    assert run.runner.test() == {'test/count': 2}

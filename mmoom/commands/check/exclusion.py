@@ -8,7 +8,7 @@ from typing import Sequence
 
 from mmoom.commands.check.datasets import Split
 from mmoom.commands.check.kinds import KINDS
-from mmoom.data.exclude_list import add_to
+from mmoom.data.exclude_list import add_to, line_to_paste
 from mmoom.utils.text import counted
 
 _NEVER_A_LIST = ('.py', '.json', '.xml', '.yaml', '.yml', '.html', '.htm')
@@ -25,9 +25,7 @@ class Exclusion:
 
     @property
     def hook(self) -> str:
-        # mmengine fills in {{...}} anywhere in a config's text.
-        literal = repr(self.path).replace('{{', r'{\x7b')
-        return f"dict(type='mmoom.NaNSkipHook', exclude={literal})"
+        return line_to_paste(self.path)
 
     def in_words(self) -> list[str]:
         already = f' It had {self.files - self.added:,} already.' * (self.files > self.added)
