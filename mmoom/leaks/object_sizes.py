@@ -49,7 +49,7 @@ def measure_object_sizes(
     roots: Mapping[str, Any], bounded_types: tuple[type, ...] = (), seconds: float = SECONDS
 ) -> ObjectSizes:
     """Search `roots`, then the globals of modules, for at most `seconds`."""
-    walk = _Walk(bounded_types, time.monotonic() + seconds)
+    walk = _Walk(bounded_types, time.thread_time() + seconds)
     modules = {name: attributes(module) for name, module in sys.modules.copy().items()}
     walk.visit(roots.items())
     walk.visit(_module_globals(modules, installed=False))
@@ -107,7 +107,7 @@ class _Walk:
         for name, value in roots:
             self._enqueue(value, None, name, 1.0)
         while self._next < min(len(self._nodes), _MAX_OBJECTS):
-            if time.monotonic() > self._deadline:
+            if time.thread_time() > self._deadline:
                 return
             node = self._nodes[self._next]
             self._next += 1
