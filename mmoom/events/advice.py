@@ -22,7 +22,7 @@ class Advice:
     spike_files: dict[str, int] = field(default_factory=dict)  # and the iteration that named each
     steps: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     fixes: dict[tuple, tuple[int, str]] = field(default_factory=dict)  # by topic: row and text
-    changes: dict[str, None] = field(default_factory=dict)
+    changes: dict[str, bool] = field(default_factory=dict)  # and whether it surely is one
     seconds: dict[str, float] = field(default_factory=dict)
     first_iteration: int | None = None
     has_checked_values: bool = False
@@ -108,7 +108,8 @@ class Advice:
         rounding = ', up to rounding' * ('rounding' in self.steps)
         if self.changes:
             reasons = ', '.join([*self.changes, *[f'and it had {skipped}'] * bool(count)])
-            return f'{weights} differ from those of a run without faults: {reasons}.'
+            differ = 'differ' if count or any(self.changes.values()) else 'may differ'
+            return f'{weights} {differ} from those of a run without faults: {reasons}.'
         no_change = 'mmoom changed no update' + f', but for {skipped}' * bool(count)
         if start > 1:  # nothing is known of the weights that it started from
             return f'From iteration {start:,} on, {no_change}{rounding}.'
@@ -149,7 +150,9 @@ class Advice:
         if row.weights is Weights.ROUNDED or any(count > 1 for count in chunks):
             self.steps['rounding'].add(at)
         if row.weights is Weights.CHANGED or event.get('exact') is False:
-            self.changes[row.change] = None
+            self.changes[row.change] = True
+        elif row.weights is Weights.PERHAPS_CHANGED:
+            self.changes[row.change] = False
 
 
 def _fix_for(row: EventType, event: Event) -> str:

@@ -17,6 +17,7 @@ class Weights(Enum):
     SAME = auto()
     ROUNDED = auto()
     WITHOUT_THE_BATCH = auto()
+    PERHAPS_CHANGED = auto()
     CHANGED = auto()
 
 
@@ -195,7 +196,12 @@ TYPES = (
     EventType('leak/checkpoint', 'saved a rescue checkpoint'),
     EventType('leak/restart', 'leak: restarted the process'),
     EventType('resume/exact', 'resumed exactly'),
-    EventType('resume/inexact', 'resumed, with differences', _CHANGED, 'a resume was not exact'),
+    EventType(
+        'resume/inexact',
+        'resumed, with differences',
+        Weights.PERHAPS_CHANGED,
+        'a resume lacked some state',
+    ),
     EventType('resume/start_over', 'restarted from the beginning'),
     EventType('resume/stop', 'no checkpoint to resume from'),
     EventType('checkpoint/fall_back', 'damaged checkpoint: used an earlier one'),

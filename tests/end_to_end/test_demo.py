@@ -41,7 +41,8 @@ def assert_only_the_hooks_survive_the_faults(stock, guarded):
     assert re.search(r'Spike +iteration 50 skipped; at fault: \S+\.jpg', guarded)
     assert 'KeepBatchesHook.images' in guarded
     assert 'SIGTERM in iteration 94; resumed (exact)' in guarded
-    assert '1 rank, 1 restart,' in guarded and '32 x out of memory: recomputed' in guarded
+    assert '1 rank, 1 restart,' in guarded
+    assert '31 x out of memory: recomputed' in guarded  # the last epoch, less its NaN batch
     assert re.search('Finished +all 96 iterations', guarded)
     assert re.search("Weights +identical to the reference run's", guarded)
 

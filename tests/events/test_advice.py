@@ -141,3 +141,7 @@ def test_the_most_important_step_comes_first():
 def test_no_inexact_step_passes_for_the_same_weights(event):
     assert 'differ' in advice_on(event).on_weights()
     assert advice_on(dict(event, phase='val')).on_weights() is None
+
+
+def test_a_resume_that_lacked_state_is_not_known_to_have_changed_the_weights():
+    assert 'may differ' in advice_on(dict(kind='resume', action='inexact')).on_weights()

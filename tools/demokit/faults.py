@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from mmcv.transforms import BaseTransform
@@ -48,8 +48,7 @@ class BrightImageHook(Hook):
 class KeepBatchesHook(Hook):
     """Keeps every batch's images, as a forgotten debugging hook would."""
 
-    def __init__(self) -> None:
-        self.images: list[Any] = []
+    images: ClassVar[list[Any]] = []
 
     def after_train_iter(self, runner: Runner, data_batch: Any, **_: Any) -> None:
         self.images.append(data_batch['inputs'])

@@ -46,7 +46,7 @@ class Incident(NamedTuple):
     @property
     def is_remark(self) -> bool:
         """A remark belongs to the whole run, not to the step at which it was written."""
-        return self.action in ('summary', 'advise')
+        return self.action in ('summary', 'advise') or self.kind == 'exclude'
 
 
 @dataclass
