@@ -64,7 +64,6 @@ class Supervisor(Listener):
         with journal.optional('note the step in progress'):
             self._marker = marker = StepMarker(folder, runner.rank)
             cleanup.callback(lambda: marker.close(_fatal_text(sys.exc_info()[1])))
-        self.checkpoints.write_record()
 
     def take_up(self, data: Any, after_restoring: Callable[[bool], None]) -> None:
         """`data` is what the loaded checkpoint has, if any.
@@ -85,16 +84,20 @@ class Supervisor(Listener):
                 stored.ranks = []
                 after_restoring(self._state.has_restored_gradients)
                 self._record_resume(stored.place.iteration, differences)
+                self.checkpoints.write_record()
                 return self._loaders.running
 
             CatchUp(runner, self._progress, stored, restore, self._cleanup)
             self.checkpoints.restarts = stored.restarts * start.is_restart
             self.checkpoints.note_resume(start.checkpoint, stored.place)
-        elif runner.iter and start.is_first_of_runner:
+            return
+        if runner.iter and start.is_first_of_runner:
             self._record_resume(runner.iter, ['the checkpoint has no state from ResumeHook'])
         elif start.continues is not None:
             message = 'the last process left no checkpoint, so the run starts from its beginning.'
             journal_of(runner).record('resume', 'start_over', message, continues=start.continues)
+        # Only after that event, or a kill could break the chain of processes that a report follows.
+        self.checkpoints.write_record()
 
     def restart_soon(self, leak: str) -> None:
         """All ranks call it together, before memory runs out."""
