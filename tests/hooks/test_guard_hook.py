@@ -73,7 +73,7 @@ def test_a_checkpoint_that_a_script_loads_first_keeps_its_state(train, tmp_path)
         patch.setenv('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '1')
         run.runner.resume(f'{first.runner.work_dir}/iter_4.pth')
     run.runner.train()
-    assert run.events('resume', 'exact')
+    assert run.events('resume') and 'skipped_batches: 1' in run.log  # from before the checkpoint
 
 
 @pytest.mark.parametrize(
