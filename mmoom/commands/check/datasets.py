@@ -41,7 +41,9 @@ class Split:
 def build_splits(config: Config, path: str) -> list[Split]:
     loaders = {name: config.get(f'{name}_dataloader') for name in ('train', 'val', 'test')}
     settings = {name: one.get('dataset') for name, one in loaders.items() if isinstance(one, dict)}
-    if not settings.keys() & {'train', 'val'}:
+    if list(settings) == ['test']:
+        return [_build_split('test', settings['test'])]
+    if not settings:
         raise ValueError(f'{path} has neither a train_dataloader nor a val_dataloader.')
     splits = [_build_split(name, settings[name]) for name in settings if name != 'test']
     if 'test' not in settings:
