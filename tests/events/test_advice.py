@@ -25,7 +25,8 @@ def last_lines(run):
 
 def test_a_skipped_image_is_the_first_thing_to_fix(train):
     run = train('toy', ALL_HOOKS, dataset=dict(faults={3: 'nan'}))
-    fix, time, weights = last_lines(run)
+    fix, exclude, time, weights = last_lines(run)
+    assert exclude.startswith('2. To train without') and 'exclude.txt' in exclude
     assert fix.startswith(f'1. Fix or remove these samples: data/{file_name(3)}')
     assert time.startswith('Faults and their rescues took')
     assert weights == 'The weights are those of a run that never saw its 1 skipped batch.'
@@ -78,7 +79,7 @@ def test_a_run_that_trained_on_a_spike_is_not_called_free_of_faults(train):
         dataset=dict(faults={25: 'bright'}),
         changes=dict(frozen_norm=True, depth=1),
     )
-    _, fix, weights = last_lines(run)
+    _, _, fix, weights = last_lines(run)
     assert "dict(type='mmoom.DivergenceHook')" in fix and weights.endswith('trained on a spike.')
 
 
