@@ -32,6 +32,11 @@ def started(runner: Runner) -> Runner:
         runner.call_hook('before_train_epoch')
         runner.model.train()
 
+    def call_but_the_last(stage: str, **arguments: Any) -> None:
+        if stage != 'after_run':  # the hooks would stop guarding
+            Runner.call_hook(runner, stage, **arguments)
+
+    runner.call_hook = call_but_the_last
     with patched(loop, 'run', begin):
         runner.train()
     return runner
@@ -52,7 +57,9 @@ def wait_for_the_device() -> None:
         torch.cuda.synchronize()
 
 
-def assert_healthy(run: runs.Run) -> None:
+def finish(run: runs.Run, hooks: list[Any]) -> None:
+    Runner.call_hook(run.runner, 'after_run')
+    assert bool(run.events('loss')) == bool(hooks), 'the steps were not guarded'
     assert not run.events('non_finite', 'skip') and not any(map(run.events, ('oom', 'divergence')))
 
 
@@ -84,7 +91,7 @@ def timed_pairs(build: Callable[..., runs.Run], pairs: int, hooks: list[Any]) ->
         loop.run_iter(batch)
         wait_for_the_device()
         times[index, side] = time.perf_counter() - start
-    assert_healthy(run)
+    finish(run, hooks)
     if devices.name() != 'cuda':  # a GPU's default kernels don't repeat themselves
         runs.assert_same(*(runner.model.state_dict() for runner in both))
     return times[WARM_UP:]
@@ -126,6 +133,6 @@ def _one_side(
         loop.run_iter(batch)
         times.append(time.process_time() - start)
         barrier.wait()  # loading the next batch would push the slower side out of the caches
-    assert_healthy(run)
+    finish(run, hooks)
     torch.save(run.runner.model.state_dict(), to / 'weights.pth')
     return times

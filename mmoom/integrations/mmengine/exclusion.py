@@ -19,6 +19,7 @@ from mmoom.data.exclude_list import Line, UnusableList, read_lines
 from mmoom.data.matching import DataFile, Matches, match
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.file_names import wrapped_by
+from mmoom.integrations.mmengine.new_loops import around_new_loops
 from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.utils.text import counted, listed
 
@@ -39,18 +40,14 @@ _OF_RUNNER: WeakKeyDictionary[Runner, _Exclusion] = WeakKeyDictionary()
 
 @functools.lru_cache(maxsize=None)
 def exclude_in_new_loops(lists_of: Callable[[Runner], Sequence[str]]) -> None:
-    """A hook gets no runner before the training loop is built, so this patches the class."""
-    build = BaseLoop.__init__
-
-    @functools.wraps(build)
-    def build_without(loop: Any, runner: Any, dataloader: Any) -> None:
-        is_training = hasattr(type(loop), 'max_iters') and isinstance(runner, Runner)
+    def build_without(build: Any, loop: BaseLoop, runner: Runner, dataloader: Any) -> None:
+        is_training = hasattr(type(loop), 'max_iters')
         if is_training and isinstance(dataloader, dict) and (lists := lists_of(runner)):
             dataset, _OF_RUNNER[runner] = _without(dataloader['dataset'], lists)
             dataloader = dict(dataloader, dataset=dataset)
         build(loop, runner, dataloader)
 
-    BaseLoop.__init__ = build_without
+    around_new_loops(build_without)
 
 
 def report_exclusion(runner: Runner, lists: Sequence[str]) -> set[str]:

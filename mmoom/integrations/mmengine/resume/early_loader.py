@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from mmengine.runner import BaseLoop, IterBasedTrainLoop, Runner
 
+from mmoom.integrations.mmengine.new_loops import around_new_loops
 from mmoom.resume.loader import ResumableLoader
 from mmoom.resume.private import is_plain_loader
 
@@ -16,21 +17,15 @@ _OF_LOOP: WeakKeyDictionary[BaseLoop, ResumableLoader] = WeakKeyDictionary()
 
 @functools.lru_cache(maxsize=None)
 def watch_new_loops(ask: Callable[[Runner], bool | None]) -> None:
-    """`ask` says whether a runner's loader is to prefetch, or gives None to leave it alone.
+    """`ask` says whether a runner's loader is to prefetch, or gives None to leave it alone."""
 
-    A hook gets no runner before the loop is built, so this patches the class.
-    """
-    build = BaseLoop.__init__
+    def build_and_wrap(build: Any, loop: BaseLoop, runner: Runner, dataloader: Any) -> None:
+        build(loop, runner, dataloader)
+        prefetches = ask(runner) if isinstance(loop, IterBasedTrainLoop) else None
+        if prefetches is not None and is_plain_loader(loop.dataloader):
+            _OF_LOOP[loop] = ResumableLoader(loop.dataloader, prefetches)
 
-    @functools.wraps(build)
-    def build_and_wrap(loop: Any, *args: Any, **kwargs: Any) -> None:
-        build(loop, *args, **kwargs)
-        if isinstance(loop, IterBasedTrainLoop) and isinstance(loop.runner, Runner):
-            prefetches = ask(loop.runner)
-            if prefetches is not None and is_plain_loader(loop.dataloader):
-                _OF_LOOP[loop] = ResumableLoader(loop.dataloader, prefetches)
-
-    BaseLoop.__init__ = build_and_wrap
+    around_new_loops(build_and_wrap)
 
 
 def resumable_loader_of(loop: BaseLoop | None) -> ResumableLoader | None:
