@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from itertools import chain, compress
 from typing import Sequence, Tuple, Union
 
@@ -44,7 +45,9 @@ class Edits:
             groups: dict[object, list[Tensor]] = {}
             for one in layout.parameters:
                 if has_plain_floats(one):
-                    groups.setdefault((one.device, one.dtype), []).append(one)
+                    groups.setdefault(
+                        (one.device, one.dtype, one.ndim == 1 and len(one)), []
+                    ).append(one)
             self._layout, self._groups = layout, list(groups.values())
             self._parameters = list(chain(*self._groups))
             places = (place[:2] for group in layout.groups for place in group)
@@ -92,13 +95,21 @@ class Edits:
 
     def _read(self) -> Tensor:
         device = self._context.device
-        found = [torch.stack(list(norms(group))) for group in self._groups]
+        found = list(map(_norms_in, self._groups))
         if self._buffers:
             found.append(
                 torch.stack([_sum_of(buffer_named(*one), device) for one in self._buffers])
             )
         joined = [values.to(device, torch.float32) for values in found]
         return torch.cat(joined).nan_to_num() if joined else torch.zeros(0, device=device)
+
+
+def _norms_in(group: list[Tensor]) -> Tensor:
+    """Most tensors are biases and scales, and one copy is faster than a norm for each."""
+    if group[0].ndim == 1:
+        with suppress(RuntimeError):  # pruning may have changed a length since they were grouped
+            return torch.linalg.vector_norm(torch.stack(group), dim=1)
+    return torch.stack(list(norms(group)))
 
 
 def _marks_of(parameters: Sequence[Tensor]) -> list[tuple[int, int]]:

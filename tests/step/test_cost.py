@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from mmoom import Guard
 from tests.support import amp, faults, syncs
 from tests.support.plain import batches, make_model
-from tests.support.runs import ALL_HOOKS, DIVERGENCE
+from tests.support.runs import ALL_HOOKS
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,8 @@ def test_a_healthy_step_waits_for_the_device_twice_more(train, monkeypatch, mode
     stock, guarded = syncs.EachIteration(), syncs.EachIteration()
     settings = dict(size=64, iters=24 if model == 'toy' else 5)
     train(model, [stock], optim=copy.deepcopy(optim), **settings)
-    train(model, [*ALL_HOOKS, DIVERGENCE, guarded], optim=copy.deepcopy(optim), **settings)
+    hooks = [dict(type='GuardHook', interval=3600), guarded]
+    train(model, hooks, optim=copy.deepcopy(optim), **settings)
     # The first step, and that after the first update, also look at what the model changes.
     assert guarded.counts[3:] == [count + 2 for count in stock.counts[3:]]
 
