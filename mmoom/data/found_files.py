@@ -23,7 +23,7 @@ class FoundFiles:
 
     def __init__(self, journal: Journal, path: Path, excluded: Collection[str]) -> None:
         self._journal, self._path = journal, path
-        self._excluded = sorted(excluded)
+        self._known, self._excluded = set(excluded), sorted(excluded)
         self._spikes: dict[str, None] = {}
         self._has_advised = False
 
@@ -56,7 +56,7 @@ class FoundFiles:
             self._add(file for file in self._spikes if file in self._journal.advice.files)
 
     def _add(self, files: Iterable[str]) -> None:
-        if not (files := list(files)):
+        if not (files := [file for file in files if file not in self._known]):
             return
         add_to(self._path, [*self._excluded, *files])
         if not self._has_advised:

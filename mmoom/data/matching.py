@@ -80,6 +80,9 @@ def _is_the_same(
         below_root = len(own) - len(root)
     if shared < min(len(written), below_root):
         return False
+    above = slice(-shared - 2, -shared - 1)
+    if not file.root and written[above] and written[above] == own[above]:
+        return False  # two folders side by side, such as data/val and data/train
     others = [_path(here)] * os.path.isfile(_path(here))
     if shared < len(written):
         beside = [*own[: -shared - 1], *written[-shared - 1 :]]

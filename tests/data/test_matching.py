@@ -82,3 +82,9 @@ def test_a_list_that_is_not_readable_says_how_to_make_one(meant):
         meant(ONE, 'utf-16-le')
     with pytest.raises(UnusableList, match='--exclude-list'):
         read_lines('absent.txt')
+
+
+def test_with_no_data_root_a_line_of_another_split_takes_no_training_file(tmp_path):
+    (tmp_path / 'bad.txt').write_text('pets/val/cat/1.png\n')
+    found = match(read_lines(tmp_path / 'bad.txt'), [DataFile('pets/train/cat/1.png')])
+    assert (found.files, *found.unmatched.values()) == (set(), ['pets/train/cat/1.png'])

@@ -39,6 +39,11 @@ NOT_MEMORY = {
         below(RESUMING, 'checkpoint.py', 'load_checkpoint', 'raise', 'FileNotFoundError: a.pth'),
         'last_checkpoint',
     ),
+    'features-not-there': (
+        below(FETCHING, 'torch/serialization.py', 'load', 'open', 'FileNotFoundError: 3.pt'),
+        'Loading a sample',
+    ),
+    'empty-array': (FETCHING + 'EOFError: No data left in file', 'a sample needs is empty'),
     'past-the-end': ('AssertionError: loss_factor should be larger than zero!', 'middle of an'),
     'full-disk': ('RuntimeError: PytorchStreamWriter failed writing file data/3', 'max_keep'),
     'time-limit': ('JOB 8 CANCELLED AT 09:00 DUE TO TIME LIMIT\n' + SIGTERM, 'Ask for more time'),

@@ -39,6 +39,19 @@ def test_epochs_and_schedules_are_those_of_a_set_without_the_files(train, sets, 
     assert_same(run.weights, reference.weights)
 
 
+@pytest.mark.parametrize('kind', ['mmoom.NaNSkipHook', 'mmoom.GuardHook'])
+def test_a_list_that_is_added_on_resuming_shortens_the_later_epochs(train, sets, tmp_path, kind):
+    whole, listed, _ = sets
+    settings = dict(epochs=4, optim=dict(accumulative_counts=2), work_dir=tmp_path / 'run')
+    settings['default_hooks'] = dict(checkpoint=dict(type='CheckpointHook', interval=1))
+    first = train('toy', [dict(type=kind)], **settings, **loading(whole))
+    settings.update(resume=True, load_from=str(tmp_path / 'run' / 'epoch_3.pth'))
+    run = train('toy', [dict(type=kind, exclude=str(listed))], **settings, **loading(whole))
+    assert run.runner.iter == run.runner.max_iters == first.runner.max_iters - 1
+    # Both runs may have one log folder, since that is named by the second.
+    assert [event for event in run.events('exclude', 'write') if event['iter'] > 15] == []
+
+
 @pytest.mark.slow
 def test_an_iteration_based_run_with_workers_resumes_exactly(train, sets, tmp_path):
     def fail(runner):

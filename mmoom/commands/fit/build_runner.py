@@ -41,6 +41,7 @@ def with_runner(config: Config, work: Callable[[Runner], Result]) -> Result:
     with tempfile.TemporaryDirectory(prefix='mmoom_fit_') as folder:
         try:
             runner = Runner.from_cfg(_without_side_effects(config, Path(folder)))
+            runner.train_dataloader  # noqa: B018 (it is built here, while `exclude` is seen)
             # Other hooks may write files or call services, and hold no model.
             runner.hooks[:] = [h for h in runner.hooks if isinstance(h, (EMAHook, RuntimeInfoHook))]
             runner.register_hook(hook)

@@ -99,7 +99,8 @@ SIGNATURES = (
         (
             'Enlarge /dev/shm: docker run --shm-size=8g or --ipc=host, or in Kubernetes an '
             'emptyDir with medium: Memory.',
-            'Lower num_workers or prefetch_factor. num_workers=0 needs no shared memory.',
+            'Lower num_workers or prefetch_factor. num_workers=0, with persistent_workers=False, '
+            'needs no shared memory.',
         ),
         'Unexpected bus error encountered in worker',
         'killed by signal: Bus error',

@@ -276,6 +276,12 @@ _DATA = (
         ),
     ),
     Rule(
+        ('_utils/fetch.py', 'self.pipeline('),
+        ('EOFError',),
+        'A file that a sample needs is empty or cut short: "{line}".',
+        (FIND_BAD_SAMPLES, LEAVE_IT_OUT),
+    ),
+    Rule(
         _LOADING,
         (),
         'Loading a sample raised "{line}".',
@@ -297,7 +303,10 @@ def rule_for(site: Site) -> Rule | None:
     """`site` is the start of an exception's line."""
     traceback = squeeze(site.before).rpartition(b'mostrecentcalllast')[2].replace(b'\\', b'/')
     error = squeeze(site.after[:_ERROR_CHARS]).partition(b'traceback')[0]
+    is_of_a_sample = _has_any(traceback, list(map(squeeze, _LOADING)))
     for rule, frames, errors in _RULES:
+        if is_of_a_sample and rule in _CHECKPOINTS:  # a transform may call torch.load too
+            continue
         if _has_any(traceback, frames) and _has_any(error, errors):
             return rule
     return None

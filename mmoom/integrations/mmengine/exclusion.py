@@ -90,6 +90,8 @@ def _on_unmatched(runner: Runner, unmatched: Mapping[Line, list[str]]) -> str:
     for line, similar in list(unmatched.items())[:_MOST_NAMED]:
         if line not in nowhere:
             notes.append(f'{line} is of the validation set, which is always scored whole')
+        elif not line.text.isprintable():
+            notes.append(f'{line}, which is not UTF-8: save the list as UTF-8')
         else:
             notes.append(f'{line} (a similar file is {similar[0]!r})' if similar else str(line))
     more = f'; and {len(unmatched) - len(notes):,} more' * (len(unmatched) > len(notes))

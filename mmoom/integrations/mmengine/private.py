@@ -47,6 +47,10 @@ def set_place(loop: Any, iteration: int, epoch: int) -> None:
     loop._iter, loop._epoch = iteration, epoch
 
 
+def set_max_iters(loop: Any, count: int) -> None:
+    loop._max_iters = count
+
+
 def accumulation_steps(wrapper: OptimWrapper) -> int:
     return getattr(wrapper, '_accumulative_counts', 1)
 

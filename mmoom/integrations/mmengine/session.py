@@ -27,6 +27,7 @@ from mmoom.integrations.mmengine.private import resume_request
 from mmoom.integrations.mmengine.resume import state as resume_state
 from mmoom.integrations.mmengine.resume.start import Start
 from mmoom.integrations.mmengine.resume.supervisor import Supervisor
+from mmoom.integrations.mmengine.run_length import correct_max_iters
 from mmoom.integrations.mmengine.runner import averages_of, journal_of, peers_of, roots_of
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.scene import Scene
@@ -63,6 +64,7 @@ class Session:
         self._reported: dict[str, int] = {}
         self._logged = LoggedValues(runner)
         self._uses_wrapper = False
+        self._excludes = bool(options.get(ExcludeOptions, ExcludeOptions()).exclude)
         with ExitStack() as cleanup:
             self._found = _list_faulty_files(runner, options, start, cleanup)
             self._supervisor = start and Supervisor(runner, options[ResumeOptions], start, cleanup)
@@ -88,6 +90,8 @@ class Session:
             stored = {}
         if step is not None and _KEY in stored:
             step.load_state_dict(stored[_KEY])
+        if self._excludes and resume_state.KEY not in (stored if self._supervisor else ()):
+            correct_max_iters(runner)
         if self._supervisor:
             self._supervisor.take_up(stored.get(resume_state.KEY), self._note_gradients)
 

@@ -12,6 +12,7 @@ from mmoom.cli import main
 from mmoom.memory.host_limits import HostLimits, Room
 from tests.commands.fit.configs import choices_in, largest_in, train_with, write_config
 from tests.support import amp, card, devices
+from tests.support.excluding import hook, loading, sets_without
 from tests.support.runs import assert_same
 from tests.support.toy import Toy
 
@@ -234,3 +235,9 @@ def test_the_first_line_keeps_the_users_own_batch_and_weights(tmp_path, fit, hoo
 def test_the_hook_is_not_offered_for_a_batch_that_it_would_split(tmp_path, fit):
     answer = fit(write_config(tmp_path, batch=64), '--memory-limit', '2MiB')
     assert BATCH in choices_in(answer)[0] and 'own batch' not in answer
+
+
+def test_files_that_the_config_excludes_are_not_loaded(tmp_path, fit):
+    whole, listed, _ = sets_without(tmp_path / 'set', 0, 1, 6)
+    path = write_config(tmp_path, custom_hooks=[hook(listed)], **loading(whole))
+    assert largest_in(fit(path, '--memory-limit', '1GiB')) == 7

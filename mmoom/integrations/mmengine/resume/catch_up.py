@@ -18,6 +18,7 @@ from mmengine.runner import Runner
 from mmoom.integrations.mmengine.private import go_on_with, set_place
 from mmoom.integrations.mmengine.resume.progress import EPOCH, STEP, VALIDATION, Progress, wrap
 from mmoom.integrations.mmengine.resume.state import Stored
+from mmoom.integrations.mmengine.run_length import correct_max_iters
 from mmoom.integrations.mmengine.runner import averages_of, wrappers_of
 from mmoom.resume.batches import Batches
 
@@ -37,6 +38,7 @@ class CatchUp:
         self._place, self._pass_number = stored.place, stored.pass_number
         self._later_hooks, self._metrics = stored.later_hooks, stored.metrics
         self._switches = [epoch for epoch in stored.switch_epochs if epoch < stored.place.epoch]
+        self._max_iters = stored.max_iters
         self._loop: Any = runner.train_loop
         self._has_begun = self._is_in_first_epoch = self._passes_over_validation = False
         self._first_index = self._batches_to_drop = 0
@@ -73,6 +75,11 @@ class CatchUp:
         self._passes_over_validation = place.reached == VALIDATION
         if self._progress.by_epoch:
             self._is_in_first_epoch = True
+            if self._max_iters != loop.max_iters:
+                in_pass = place.batches if batches is None else batches.next_number
+                correct_max_iters(
+                    self._runner, in_pass if place.reached == STEP else len(loop.dataloader)
+                )
             if place.reached != STEP:
                 loop.dataloader = _OnePass(loop, iter(()))
             elif batches is not None:
