@@ -13,7 +13,7 @@ import numpy as np
 
 from mmoom.commands.check.causes import why_missing, why_unreadable
 from mmoom.commands.check.class_names import Names
-from mmoom.commands.check.coco_file import note_coco_file
+from mmoom.commands.check.coco_file import note_coco_file, note_repeated_ids
 from mmoom.commands.check.findings import Entry, Findings
 from mmoom.commands.check.keypoints import why_dropped
 from mmoom.data import boxes
@@ -118,6 +118,7 @@ class AnnotationWatch:
         if not isinstance(content := getattr(coco, 'dataset', None), dict):
             return
         note_coco_file(content, source_of(dataset), self._findings)
+        note_repeated_ids(content, getattr(coco, 'anns', {}), source_of(dataset), self._findings)
         names = self._names_of(dataset)
         if isinstance(labels := getattr(dataset, 'cat2label', None), dict):
             categories = {one['id']: str(one['name']) for one in content.get('categories', ())}
@@ -136,6 +137,7 @@ class AnnotationWatch:
         path = str(missed or xml_path or image)
         if xml_path and file_flaw(path) == MISSING:
             self._findings.add('missing-file', Entry(path, why_missing(path), picture=image))
+            self._findings.totals['absent'] += 1
         else:
             detail = why_unreadable(error, xml_path)
             self._findings.add('damaged-annotation', Entry(path, detail, picture=image))

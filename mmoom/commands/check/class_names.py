@@ -94,11 +94,17 @@ def compare_labels(trained: Names, other: Names, head: int | None, findings: Fin
         findings.add('missing-category', Entry(other.source, detail))
 
 
-def compare_head(head: int, trained: Sequence[Names], findings: Findings) -> None:
+def compare_head(
+    head: int, predicted: int, trained: Sequence[Names], scored: Sequence[Names], findings: Findings
+) -> None:
+    """`predicted` is the number of labels that the model can give. `scored` are the metrics'."""
     counts = [max(len(names.labels), len(names.wanted)) for names in trained]
-    if counts and all(counts) and head > max(counts):
-        detail = f'num_classes is {head}, and the data has {max(counts)}'
-        findings.add('spare-classes', Entry('model', detail))
+    if not counts or not all(counts) or head <= max(counts):
+        return
+    detail = f'num_classes is {head}, and the data has {max(counts)}'
+    limits = [names.label_limit for names in scored if names.label_limit is not None]
+    raises = predicted > max(counts) and any(predicted > limit for limit in limits)
+    findings.add('too-many-classes' if raises else 'spare-classes', Entry('model', detail))
 
 
 def _quoted(names: Iterable[str]) -> str:

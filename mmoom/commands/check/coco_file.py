@@ -31,6 +31,23 @@ def note_coco_file(content: Mapping[str, Any], source: str, findings: Findings) 
             findings.add('crowds', Entry(source, detail))
 
 
+def note_repeated_ids(
+    content: Mapping[str, Any], by_id: Mapping[Any, Any], source: str, findings: Findings
+) -> None:
+    """`by_id` is the toolbox's index, which keeps only the last annotation with each id."""
+    lost = [
+        one['id']
+        for one in content.get('annotations') or ()
+        if isinstance(kept := by_id.get(one.get('id')), dict) and kept is not one and kept != one
+    ]
+    if lost:
+        detail = (
+            f'a later annotation with the same id replaces {counted(len(lost), "annotation")}, '
+            f'such as one with the id {lost[0]!r}'
+        )
+        findings.add('wrong-id', Entry(source, detail))
+
+
 def _note_orphans(
     noun: str, used: Counter[Any], known: Mapping[Any, Any], source: str, findings: Findings
 ) -> None:

@@ -12,7 +12,7 @@ from mmengine import Config
 from mmengine.registry import init_default_scope
 
 from mmoom.commands.check.comparisons import compare_parts
-from mmoom.commands.check.datasets import Split, build_splits, class_limits
+from mmoom.commands.check.datasets import Split, build_splits, class_limits, drop_absent_test
 from mmoom.commands.check.exclusion import refuse_as_list, write_list
 from mmoom.commands.check.output import as_json, as_text, findings_of
 from mmoom.commands.check.page import render_page
@@ -57,6 +57,7 @@ def _checked_splits(config: Config, path: str, names_all: bool) -> list[Split]:
     init_default_scope(config.get('default_scope') or 'mmengine')
     splits, limits = build_splits(config, path), class_limits(config)
     scan_splits(config, splits, limits, names_all)
+    drop_absent_test(splits)
     # After the scans, since a process that has run a pipeline may hang when it is forked.
     compare_parts(config, splits, limits.labels)
     for split in splits:

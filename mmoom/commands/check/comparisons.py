@@ -8,9 +8,10 @@ from mmengine import Config
 
 from mmoom.commands.check import class_names, keypoints
 from mmoom.commands.check.class_names import Names
-from mmoom.commands.check.datasets import Split
+from mmoom.commands.check.datasets import Split, fewest_classes
 from mmoom.commands.check.evaluator import check_evaluator
 from mmoom.commands.check.findings import Entry
+from mmoom.commands.check.zero_label import compare_zero_labels
 from mmoom.commands.config import dicts_in
 
 
@@ -22,12 +23,16 @@ def compare_parts(config: Config, splits: Sequence[Split], classes: int | None) 
     has_labels = train is not None and (classes or not config.get('model'))
     sources = train.names.values() if train and has_labels else ()
     trained = next((names for names in sources if names.labels), None)
+    scored: list[Names] = []
     for split in splits:
         with split.findings.trying('the class names'):
             for names in split.names.values():
                 class_names.judge_names(names, used, split.findings)
                 class_names.judge_doubled_names(names, classes, split.findings)
         readings = _check_evaluators(config, split, classes)
+        scored += readings
+        if train and split is not train:
+            compare_zero_labels(train.findings, split.findings, split.name)
         # Where the metrics number the categories themselves, the dataset's labels are unused.
         for names in readings or split.names.values():
             if trained:
@@ -40,7 +45,8 @@ def compare_parts(config: Config, splits: Sequence[Split], classes: int | None) 
         with train.findings.trying('the head'):
             keypoints.compare_head(config.get('model'), train.findings)
             if classes:
-                class_names.compare_head(classes, list(train.names.values()), train.findings)
+                predicted, own = fewest_classes(config) or classes, list(train.names.values())
+                class_names.compare_head(classes, predicted, own, scored, train.findings)
 
 
 def _compare_keypoint_orders(config: Config, train: Split, splits: Sequence[Split]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 from mmengine import Config
 from mmengine.registry import DATASETS, Registry
@@ -13,9 +13,11 @@ from mmoom.commands.check.annotations import AnnotationWatch
 from mmoom.commands.check.causes import why_unparsed
 from mmoom.commands.check.class_names import Names
 from mmoom.commands.check.findings import Entry, Findings
+from mmoom.commands.check.left_out import leave_out, lists_of
 from mmoom.commands.config import dicts_in
 from mmoom.commands.failure import describe_error
 from mmoom.data.classes import ClassLimits, limits_of
+from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.file_names import transforms_of, wrapped_by
 
 
@@ -45,7 +47,8 @@ def build_splits(config: Config, path: str) -> list[Split]:
         return [_build_split('test', settings['test'])]
     if not settings:
         raise ValueError(f'{path} has neither a train_dataloader nor a val_dataloader.')
-    splits = [_build_split(name, settings[name]) for name in settings if name != 'test']
+    splits = [_build_train(settings['train'], lists_of(config))] if 'train' in settings else []
+    splits += [_build_split('val', settings['val'])] if 'val' in settings else []
     if 'test' not in settings:
         return splits
     if 'val' in settings and settings['test'] == settings['val']:
@@ -63,16 +66,39 @@ def build_splits(config: Config, path: str) -> list[Split]:
     return splits
 
 
-def _build_split(name: str, settings: Any) -> Split:
+def drop_absent_test(splits: list[Split]) -> None:
+    """After the scan. People download a test set's annotations with val's, but not its images."""
+    totals = splits[-1].findings.totals
+    is_extra = len(splits) > 1 and splits[-1].name == 'test'
+    if is_extra and 0 < totals['absent'] == totals['samples'] + totals['unread']:
+        first = splits.pop().findings.groups['missing-file'].entries[0]
+        why = f'every sample lacks a file, such as {first.file}.'
+        splits[-1].findings.add('unchecked', Entry('test_dataloader', why))
+
+
+def _build_train(settings: Any, lists: Sequence[str]) -> Split:
+    try:
+        return _build_split('train', settings, lists)
+    except TrainingStopped as error:  # this very check may be about to write the list
+        split = _build_split('train', settings)
+        split.findings.add('unchecked', Entry('train_dataloader', str(error)))
+        return split
+
+
+def _build_split(name: str, settings: Any, lists: Sequence[str] = ()) -> Split:
     if not isinstance(settings, dict):
         raise ValueError(f'{name}_dataloader has no dataset.')
     findings = Findings()
     watch = AnnotationWatch(findings)
     try:
         with watch.watching(_types_in(settings)):
+            if lists:
+                settings = leave_out(settings, lists, findings)
             dataset = DATASETS.build(copy.deepcopy(settings))
             if hasattr(dataset, 'full_init'):
                 dataset.full_init()
+    except TrainingStopped:
+        raise
     except (Exception, SystemExit) as error:
         if not watch.has_emptied:
             cause = error.__cause__ or error  # older registries wrap it
@@ -101,6 +127,17 @@ def class_limits(config: Config) -> ClassLimits:
         (f'{path} {settings.get("type")}', settings)
         for path, settings in dicts_in(config.get('model'))
     )
+
+
+def fewest_classes(config: Config) -> int | None:
+    """A mask head may have more classes than the head that gives the labels, and stuff has none."""
+    counts = [
+        settings.get(key)
+        for path, settings in dicts_in(config.get('model'))
+        if 'head' in path and 'rpn' not in path
+        for key in ('num_classes', 'num_things_classes')
+    ]
+    return min((count for count in counts if type(count) is int), default=None)
 
 
 def class_of(settings: Mapping[str, Any], root: Registry) -> type | None:

@@ -21,6 +21,9 @@ from mmoom.data.files import file_flaw
 
 # Shares of the score that the dataset's own file gives. Another file may correct a few boxes.
 _RUINED, _LOWER = 0.5, 0.95
+# Sound data may score little, since a metric counts only so many objects in an image.
+_NOTHING = 0.02
+_READ_PACKED_BOXES = ('VOCMetric', 'DOTAMetric')
 
 
 def check_evaluator(key: str, evaluator: Any, split: Split, classes: int | None) -> list[Names]:
@@ -86,9 +89,19 @@ class _MetricCheck:
         except MetricFailed as failure:
             self._add('evaluator', _why_failed(failure.__cause__, coco))
             return
-        if coco and score is not None and 0 <= score < _LOWER and not is_own:
-            control = self._control(trial, dataset, own_file, own, task, folder)
-            self._judge_score(score, control, scored_file.other_images(coco, trial.files))
+        if is_scored and type(metric).__name__ in _READ_PACKED_BOXES:
+            if moved := trial.moved_boxes():
+                self._add('ruined-score', f'{moved}. Put LoadAnnotations after Resize')
+        elif coco and score is not None and 0 <= score < _LOWER:
+            control = (
+                score if is_own else self._control(trial, dataset, own_file, own, task, folder)
+            )
+            if 0 <= max(score, control) < _NOTHING and not _has_detected_boxes(sources):
+                words = [f'perfect predictions score {score:.3f}']
+                words += scored_file.keypoint_causes(coco) if task == 'keypoints' else []
+                self._add('ruined-score', '; '.join(words))
+            else:
+                self._judge_score(score, control, scored_file.other_images(coco, trial.files))
 
     def _names_of(self, metric: Any, task: str, own: Names | None) -> Names | None:
         """Only mmdet's COCO metrics turn a label into a category."""
@@ -102,8 +115,8 @@ class _MetricCheck:
         if unknown := scored_file.unknown_images(coco, trial.files):
             self._add('other-split', unknown)
             return False
-        if any(getattr(source, 'bbox_file', None) for source in sources):
-            return True  # its samples are a detector's boxes, and that may miss an image
+        if _has_detected_boxes(sources):
+            return True  # the detector may miss an image
         if self._split.findings.totals['unread']:
             return True  # the dataset lacks those images only until they are repaired
         is_subset = any(getattr(source, '_indices', None) is not None for source in sources)
@@ -141,6 +154,11 @@ def _labels_for(scored: Names | None, own: Names | None, count: int) -> Sequence
         return range(count)
     places = {name: label for label, name in enumerate(scored.labels[: scored.label_limit])}
     return [places.get(name, 0) for name in own.labels]
+
+
+def _has_detected_boxes(sources: list[Any]) -> bool:
+    """Then the samples are a detector's boxes, and have no keypoints to predict."""
+    return any(getattr(source, 'bbox_file', None) for source in sources)
 
 
 def _why_failed(error: Any, coco: Any) -> str:

@@ -6,7 +6,7 @@ import heapq
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Container, Hashable, Iterator, NamedTuple, Sequence
+from typing import Any, Container, Hashable, Iterator, NamedTuple, Sequence
 
 from mmoom.commands.check.kinds import KINDS
 from mmoom.commands.failure import describe_error
@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     """`boxes` are upright, the bad ones first. `picture` is the image, if `file` isn't.
 
     `is_mixed`: the fault may be that of another image in a mosaic.
+    `is_of_the_set_up`: the file is sound, and only shows a fault of the config.
     """
 
     file: str
@@ -33,6 +34,7 @@ class Entry(NamedTuple):
     bad_boxes: int = 0
     picture: str = ''
     is_mixed: bool = False
+    is_of_the_set_up: bool = False
 
     @property
     def image(self) -> str:
@@ -40,7 +42,7 @@ class Entry(NamedTuple):
 
     @property
     def is_traced(self) -> bool:
-        return not self.is_mixed and not isinstance(self.image, Unnamed)
+        return not (self.is_mixed or self.is_of_the_set_up or isinstance(self.image, Unnamed))
 
 
 @dataclass
@@ -82,6 +84,7 @@ class Group:
 class Findings:
     """looks: samples by their format or range, of which the rare ones become findings at the end.
     totals: sums over the samples, such as 'samples' and 'with targets'.
+    seen: the distinct values of something, such as the numbers of 'keypoints'.
     fingerprints, twins: for `Overlap`. A twin is the image of train for a split and its image.
     """
 
@@ -91,7 +94,7 @@ class Findings:
     totals: Counter[str] = field(default_factory=Counter)
     fingerprints: dict[Hashable, str] = field(default_factory=dict)
     twins: dict[tuple[str, str], str] = field(default_factory=dict)
-    keypoint_counts: set[int] = field(default_factory=set)
+    seen: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))
 
     def add(self, kind: str, entry: Entry) -> None:
         self.groups[kind].add(entry)
@@ -140,7 +143,8 @@ class Findings:
         self.totals.update(other.totals)
         self.fingerprints.update(other.fingerprints)
         self.twins.update(other.twins)
-        self.keypoint_counts |= other.keypoint_counts
+        for name, values in other.seen.items():
+            self.seen[name] |= values
 
     def _keep_if_best(self, kind: str, score: int, entry: Entry) -> None:
         best = self.ranked[kind]

@@ -49,22 +49,29 @@ def why_dropped(annotation: Mapping[str, Any]) -> str:
     return 'it has keypoints, but a box of no size' * (min(annotation['bbox'][2:]) <= 0)
 
 
-def count_in_targets(sample: Any) -> int | None:
+def note_counts(sample: Any, findings: Findings) -> None:
     """As the loss gets them, after any transform that converts them."""
     element = sample.get('data_samples') if isinstance(sample, dict) else None
     weights = getattr(getattr(element, 'gt_instance_labels', None), 'keypoint_weights', None)
     shape: Sequence[int] = getattr(weights, 'shape', ())
-    return shape[1] if len(shape) == 2 else None
+    if len(shape) == 2:
+        findings.seen['keypoints'].add(shape[1])
+    heatmaps = getattr(getattr(element, 'gt_fields', None), 'heatmaps', None)
+    for level in heatmaps if isinstance(heatmaps, (list, tuple)) else [heatmaps]:
+        if level is not None and getattr(level, 'ndim', 0) == 3:
+            findings.seen['heatmaps'].add(len(level))
 
 
 def compare_head(model: Any, findings: Findings) -> None:
     head = (model.get('head') if isinstance(model, Mapping) else None) or {}
     head = head.get('pose_cfg', head) if isinstance(head, Mapping) else {}
     key = next((key for key in ('num_keypoints', 'num_joints', 'out_channels') if key in head), '')
-    counts = findings.keypoint_counts
+    # A codec may give each keypoint several heatmaps, as UDP's does for offsets.
+    noun = 'heatmaps' if key == 'out_channels' and findings.seen['heatmaps'] else 'keypoints'
+    counts = findings.seen[noun]
     # A single sample with another number is a fault of that sample.
     if type(head.get(key)) is int and counts and head[key] not in counts:
-        detail = f"the head's {key} is {head[key]}, and the pipeline gives {max(counts)} keypoints"
+        detail = f"the head's {key} is {head[key]}, and the pipeline gives {max(counts)} {noun}"
         findings.add('keypoint-count', Entry('model', detail))
 
 

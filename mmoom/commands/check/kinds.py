@@ -35,7 +35,8 @@ _OF_THE_SET_UP = {
         True,
         'Labels that mean another class than in train',
         'List the same categories in the same order in every annotation file. COCO labels follow '
-        'the file, and not metainfo. With a folder for each class, give each split every folder.',
+        'the file, and not metainfo. With a folder for each class, give each split every folder. '
+        'Masks that are stored alike need the same reduce_zero_label.',
         ('class-order',),
     ),
     'missing-category': Kind(
@@ -43,6 +44,12 @@ _OF_THE_SET_UP = {
         'Fewer categories than the model can predict',
         "Give it all of train's categories, also those with no instance here. The metric raises "
         'IndexError once the model predicts another, which may be after several epochs.',
+    ),
+    'too-many-classes': Kind(
+        True,
+        'A head with classes that the evaluator has no category for',
+        "Set each head's num_classes to the number of classes. In mmdet, it doesn't count the "
+        'background. The metric raises IndexError once the model predicts a spare class.',
     ),
     'evaluator': Kind(
         True,
@@ -55,16 +62,22 @@ _OF_THE_SET_UP = {
         "An evaluator whose annotations aren't the dataset's",
         "Set the evaluator's ann_file to the file that the dataloader reads, with its data_root.",
     ),
+    'ruined-score': Kind(
+        True,
+        'An evaluator under which a perfect model scores next to nothing',
+        "The metric must get each object in the pixels of its image's file, with its real area and "
+        'the category id that predictions have. Correct the annotations or the pipeline.',
+    ),
     'wrong-id': Kind(
         True,
-        'Ids that lead to the wrong image or category, or to none',
+        'Ids that lead to the wrong image, category or annotation, or to none',
         'Make the ids unique, and write them alike in images, categories and annotations.',
-        ('no-samples', 'no-targets', 'dropped-sample', 'unused-class'),
+        ('no-samples', 'no-targets', 'dropped-sample', 'unused-class', 'ruined-score'),
     ),
     'keypoint-count': Kind(
         True,
         'A head with another number of keypoints than the data',
-        "Set it to the number of keypoints in the dataset's metainfo.",
+        "Set it to the number of keypoints in the dataset's metainfo, or of its codec's heatmaps.",
     ),
     'all-ignored': Kind(
         True,
@@ -167,6 +180,11 @@ _OF_SAMPLES = {
 }
 _NOTES = {
     'unchecked': Kind(False, "Parts that couldn't be checked", 'The other findings still hold.'),
+    'excluded': Kind(
+        False,
+        'Files that `exclude` leaves out of training',
+        "They weren't checked. To check one, take it off the list.",
+    ),
     'overlap': Kind(
         False, 'Images that are in train too', 'The score will be too good, unless you remove them.'
     ),
@@ -178,8 +196,7 @@ _NOTES = {
     'spare-classes': Kind(
         False,
         'A head with more classes than the data',
-        "In mmdet, num_classes doesn't count the background, and CocoMetric raises IndexError if "
-        'a spare class is ever predicted. Unless you need them, lower num_classes.',
+        "In mmdet, num_classes doesn't count the background. Unless you need them, lower it.",
     ),
     'orphan': Kind(
         False,

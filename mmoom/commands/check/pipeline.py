@@ -10,11 +10,11 @@ import torch
 from mmengine.runner import set_random_seed
 
 from mmoom.commands.check.findings import Entry, Findings, Unnamed
-from mmoom.commands.check.keypoints import count_in_targets
+from mmoom.commands.check.keypoints import note_counts
 from mmoom.commands.check.pixels import note_pixels
 from mmoom.commands.check.records import Failures, with_dataset_classes
 from mmoom.commands.check.targets import note_targets
-from mmoom.data.classes import ClassLimits
+from mmoom.data.classes import ClassLimits, class_names_of
 from mmoom.data.screen import has_targets
 from mmoom.integrations.mmengine.file_names import mixes_images
 from mmoom.integrations.mmengine.targets import host_targets
@@ -37,6 +37,7 @@ class PipelineCheck:
         self._dataset, self._is_all, self._unsafe = dataset, is_all, unsafe
         self._failures = Failures(len(dataset))
         self._limits = with_dataset_classes(limits, dataset)
+        self._named = len(class_names_of(dataset))
         self._is_mixed = mixes_images(dataset)
 
     def __call__(self, index: int, findings: Findings) -> None:
@@ -50,6 +51,7 @@ class PipelineCheck:
         if not self._is_all:
             own.groups = {kind: own.groups[kind] for kind in _AFTER_TRANSFORMS}
             own.looks.clear()
+            own.seen['through the pipeline'].add(file)
         for kind, group in [*own.groups.items(), *own.looks.items()]:
             group.entries = [self._placed(kind, entry) for entry in group.entries]
         findings.merge(own)
@@ -64,11 +66,10 @@ class PipelineCheck:
             return
         paths = (getattr(leaf, 'img_path', None) for leaf in leaves(sample))
         file = next((path for path in paths if isinstance(path, str)), file)
-        if count := count_in_targets(sample):
-            findings.keypoint_counts.add(count)
+        note_counts(sample, findings)
         targets = host_targets(sample)
         for one in targets:
-            note_targets(one, self._limits, file, findings)
+            note_targets(one, self._limits, self._named, file, findings)
         if (answer := has_targets(targets)) is not None:
             findings.totals['with targets' if answer else 'without targets'] += 1
         inputs = sample.get('inputs', sample) if isinstance(sample, dict) else sample

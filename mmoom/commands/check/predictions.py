@@ -9,6 +9,9 @@ import torch
 
 from mmoom.commands.check.instance_masks import is_polygon
 
+# In pixels. No model is exact, and only exact keypoints score against an area of 0.
+_SLIGHTLY = 0.01
+
 
 def boxes(record: Mapping[str, Any], labels: Sequence[int], with_masks: bool) -> dict[str, Any]:
     """`labels` has the evaluator's label for each label of the dataset."""
@@ -37,7 +40,7 @@ def keypoints(record: Mapping[str, Any], sample: Mapping[str, Any]) -> dict[str,
     points = sample.get('gt_instances', {}).get('keypoints', record.get('keypoints'))
     if points is None or not len(points):
         return None
-    points = np.array(points)
+    points = np.array(points) + _SLIGHTLY
     return dict(pred_instances=dict(keypoints=points, keypoint_scores=np.ones(points.shape[:2])))
 
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from mmoom.batch.samples import HostTargets
 from mmoom.commands.check.causes import why_missing
-from mmoom.commands.check.findings import Entry, Findings, Unnamed
+from mmoom.commands.check.findings import Entry, Findings, Group, Unnamed
 from mmoom.commands.check.instance_masks import note_instance_masks
 from mmoom.commands.check.keypoints import note_keypoints
 from mmoom.commands.check.overlap import Overlap
 from mmoom.commands.check.pixels import note_file, note_pixels
 from mmoom.commands.check.targets import note_targets
+from mmoom.commands.check.zero_label import note_highest_value
 from mmoom.commands.failure import describe_error
 from mmoom.data.classes import ClassLimits, class_names_of
 from mmoom.data.files import MISSING, FileTest, bad_file_behind, file_flaw, neighbours
@@ -38,6 +39,7 @@ class RecordCheck:
     ) -> None:
         self._dataset, self._failures = dataset, Failures(len(dataset))
         self._limits = with_dataset_classes(limits, dataset)
+        self._named = len(class_names_of(dataset))
         self._overlap, self._may_be_unlabelled = overlap, may_be_unlabelled
         self._load_image = next((t for t in transforms if _is_named(t, _LOADS_PIXELS)), None)
         readers = [t for t in transforms if _is_named(t, _LOADS_TARGETS)]
@@ -53,6 +55,7 @@ class RecordCheck:
 
     def __call__(self, index: int, findings: Findings) -> None:
         record = self._dataset.get_data_info(index)
+        missing = _missing_in(findings)
         path = record.get('img_path') or record.get('filename')
         file = str(path) if path else Unnamed(f'sample {index}')
         size = self._size_of(index, record, file, findings)
@@ -80,7 +83,9 @@ class RecordCheck:
         targets = HostTargets(
             labels, boxes, self._mask_of(index, record, size, file, findings), size
         )
-        note_targets(targets, self._limits, file, findings, str(record.get('seg_map_path') or ''))
+        mask_file = str(record.get('seg_map_path') or '')
+        note_targets(targets, self._limits, self._named, file, findings, mask_file)
+        findings.totals['absent'] += _missing_in(findings) > missing
 
         if (answer := has_targets([targets])) is not None:
             findings.totals['with targets' if answer else 'without targets'] += 1
@@ -133,6 +138,7 @@ class RecordCheck:
         if size and mask.ndim == 2 and mask.shape != tuple(size):
             detail = f'the mask is {_in_words(mask.shape)}, and its image {_in_words(size)}'
             findings.add('wrong-size', Entry(str(path), detail, picture=file))
+        note_highest_value(mask, bool(record.get('reduce_zero_label')), findings)
         return mask
 
     def _loads(
@@ -194,6 +200,10 @@ def _note_bad_file(place: Entry, flaw: str, findings: Findings) -> None:
         findings.add('missing-file', place._replace(detail=why_missing(place.file)))
     else:
         findings.add('damaged-file', place._replace(detail=flaw))
+
+
+def _missing_in(findings: Findings) -> int:
+    return findings.groups.get('missing-file', Group()).count
 
 
 def _labels_of(record: dict[str, Any], instances: list[dict[str, Any]]) -> np.ndarray | None:

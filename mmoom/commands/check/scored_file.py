@@ -51,6 +51,16 @@ def lacking(coco: Any, key: str) -> str:
     return f'{count:,} of its {counted(len(coco.anns), "annotation")} lack {key!r}' * bool(count)
 
 
+def keypoint_causes(coco: Any) -> list[str]:
+    """What may keep mmpose's metric from matching any prediction."""
+    causes = []
+    if count := sum(one.get('area') == 0 for one in coco.anns.values()):
+        causes.append(f'{count:,} of its {counted(len(coco.anns), "annotation")} have the area 0')
+    if 1 not in coco.cats:
+        causes.append('no category has the id 1, which mmpose gives to a prediction without one')
+    return causes
+
+
 def images_to_try(coco: Any, ids: Sequence[Hashable]) -> list[Hashable]:
     """Some of all, and one for each form of annotation, since a single odd one ends the run."""
     by_form: dict[Hashable, Hashable] = {}

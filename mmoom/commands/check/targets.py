@@ -16,10 +16,12 @@ _MOST_BOXES = 100
 def note_targets(
     targets: HostTargets,
     limits: classes.ClassLimits,
+    named: int,
     file: str,
     findings: Findings,
     mask_file: str = '',
 ) -> None:
+    """`named` is the number of classes in metainfo."""
     found = targets.boxes
     if found is not None and len(found):
         flaws = boxes.box_flaws(found, targets.size)
@@ -30,7 +32,7 @@ def note_targets(
         if not flaws and found.shape[1] == 4 and targets.size:
             _note_overhang(found, targets.size, file, findings)
     if targets.labels is not None and limits.labels:
-        _note_labels(targets.labels, limits.labels, found, file, findings)
+        _note_labels(targets.labels, found, limits.labels, named, file, findings)
     mask = targets.mask
     if mask is None or not limits.masks:
         return
@@ -38,17 +40,31 @@ def note_targets(
         *_, ys, xs = np.nonzero(np.isin(np.atleast_2d(mask), wrong))
         area = [float(end) for end in (xs.min(), ys.min(), xs.max() + 1, ys.max() + 1)]
         detail = f'{classes.in_words("value", wrong, limits.masks)}, in {len(xs):,} pixels'
-        findings.add('mask-value', Entry(mask_file or file, detail, [area], 1, file))
+        entry = Entry(mask_file or file, detail, [area], 1, file)
+        findings.add('mask-value', _blamed(entry, wrong, named))
 
 
 def _note_labels(
-    labels: np.ndarray, count: int, found: np.ndarray | None, file: str, findings: Findings
+    labels: np.ndarray,
+    found: np.ndarray | None,
+    count: int,
+    named: int,
+    file: str,
+    findings: Findings,
 ) -> None:
     if wrong := classes.values_outside(labels, count):
         entry = Entry(file, classes.in_words('label', wrong, count))
         if found is not None and len(found) == len(labels):
             entry = _with_boxes(file, entry.detail, found, np.flatnonzero(np.isin(labels, wrong)))
-        findings.add('label', entry)
+        findings.add('label', _blamed(entry, wrong, named))
+
+
+def _blamed(entry: Entry, wrong: Sequence[int], named: int) -> Entry:
+    """A class that metainfo names is one that the head lacks."""
+    if not all(0 <= value < named for value in wrong):
+        return entry
+    detail = f'{entry.detail}. metainfo names {named}, so num_classes is too low'
+    return entry._replace(detail=detail, is_of_the_set_up=True)
 
 
 def _note_overhang(found: np.ndarray, size: Sequence[int], file: str, findings: Findings) -> None:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from contextlib import ExitStack, suppress
 from typing import Any, Container, Hashable, Sequence
 
+import numpy as np
 from mmengine.structures import BaseDataElement
 
 from mmoom.commands.check import predictions
 from mmoom.commands.check.metrics import coco_of
 from mmoom.commands.check.scored_file import images_to_try
+from mmoom.data.boxes import corners_of
 from mmoom.utils.patching import patched
 
 _WITHOUT_A_FILE = 4
+_SAME_BOX = 0.7  # their IoU. A quadrilateral grows a little when it becomes a rotated box.
 _MOST_SAMPLES = 200  # a top-down dataset has one for each instance
 
 
@@ -53,7 +56,7 @@ class Trial:
                         self._samples.append((record, element))
 
     def score(self, metric: Any, labels: Sequence[int]) -> float | None:
-        """The metric's first score, if it gives one. See `predictions.boxes` for `labels`."""
+        """The metric's first overall score, if any. See `predictions.boxes` for `labels`."""
         samples = []
         for record, element in self._samples:
             sample = element.to_dict()
@@ -70,7 +73,22 @@ class Trial:
                 scores = metric.compute_metrics(metric.results) if self._computes(metric) else {}
             except Exception as error:
                 raise MetricFailed from error
-        return next((float(score) for score in scores.values()), None)
+        overall = (score for name, score in scores.items() if not name.endswith('_precision'))
+        return next(map(float, overall), None)
+
+    def moved_boxes(self) -> str:
+        """For metrics that read the packed boxes. A model's are in the pixels of the file."""
+        moved, total = [], 0
+        for record, element in self._samples:
+            packed = getattr(getattr(element, 'gt_instances', None), 'bboxes', None)
+            given = [one['bbox'] for one in record.get('instances', ()) if len(one.get('bbox', ()))]
+            if packed is not None and len(packed) and given:
+                own = corners_of(np.array(given, float))
+                boxes = corners_of(np.asarray(getattr(packed, 'tensor', packed), float))
+                moved += [record.get('img_path') for box in boxes if not _is_among(box, own)]
+                total += len(boxes)
+        words = f'the pipeline moves or scales {len(moved)} of {total} boxes that it takes as true'
+        return f'{words}, as in {moved[0]}' if 2 * len(moved) > total else ''
 
     def _predict(
         self, record: dict[str, Any], sample: dict[str, Any], metric: Any, labels: Sequence[int]
@@ -91,3 +109,10 @@ class Trial:
         """Metrics in the style of Pascal VOC start four processes, which would take longer."""
         is_of_voc = self._task == 'rotated boxes' or type(metric).__name__ == 'VOCMetric'
         return not is_of_voc and not getattr(metric, 'format_only', False)
+
+
+def _is_among(box: np.ndarray, others: np.ndarray) -> bool:
+    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+    shared = sides.clip(0).prod(1)
+    union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1) - shared
+    return bool((shared >= _SAME_BOX * union).any())

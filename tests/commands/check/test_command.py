@@ -143,8 +143,8 @@ def test_the_text_has_both_splits_the_files_and_the_fix(check, tmp_path):
     )
     assert answer.status == 1
     assert (
-        f'(1 in val)\n  {tmp_path}/val/2.png: the label 2 (the classes are 0 to 1)\n  Fix: Labels'
-        in answer.out
+        f'(1 in val)\n  {tmp_path}/val/2.png: the label 2 (the classes are 0 to 1). '
+        'metainfo names 3, so num_classes is too low\n  Fix: Labels' in answer.out
     )
     assert '5 samples at a batch size of 2' in answer.out
     assert '2 faults in 5 samples of train and 3 samples of val.' in answer.out

@@ -68,15 +68,38 @@ def test_the_order_is_that_which_the_metric_uses(compare):
     assert compare(held_out('val'), metric('copy')).faults == {'label-order': ['coco.json']}
 
 
-def test_a_class_that_is_learnt_needs_a_category_and_a_spare_one_is_a_note(compare):
+def test_a_class_that_is_learnt_needs_a_category(compare):
     def without_its_category(content):
         without_blue(content), content['categories'].pop()
 
     answer = compare(held_out('val', without_its_category), metric())
     assert list(answer.faults) == ['missing-category']
     assert "lacks 'blue'" in answer.details('missing-category')[0]
-    answer = compare(held_out('val'), metric(), classes=4)
+
+
+def test_a_spare_class_is_a_fault_only_if_it_can_reach_a_metric_that_raises(compare):
+    val = held_out('val')
+    assert compare(val, metric(), classes=4).faults == {'too-many-classes': ['model']}
+    answer = compare(val, dict(type='VOCMetric'), classes=4)
     assert (answer.faults, answer.kinds) == ({}, {'spare-classes'})
+    heads = dict(bbox_head=dict(num_classes=2), mask_head=dict(num_classes=80))
+    assert compare(val, metric(), model=heads).faults == {}
+
+
+def test_resized_boxes_are_a_fault_only_for_a_metric_that_reads_them(compare):
+    resize = dict(type='Resize', scale=(128, 96))
+    val = held_out('val', pipeline=[LOAD, ANNOTATIONS, resize, SCORED])
+    assert compare(val, metric()).kinds == set()
+    assert list(compare(val, dict(type='VOCMetric')).faults) == ['ruined-score']
+    val = held_out('val', pipeline=[LOAD, resize, ANNOTATIONS, SCORED])
+    assert compare(val, dict(type='VOCMetric')).kinds == set()
+
+
+@pytest.mark.parametrize(('values', 'faults'), [((0, 1, 2), ['label-order']), ((0, 1, 2, 3), [])])
+def test_reduce_zero_label_in_val_only_needs_masks_that_count_from_1(check, values, faults):
+    scope, val = needs('mmseg'), masks(Path('val'), values, reduce_zero_label=True)
+    answer = check(masks(Path('train')), val_dataloader=dict(dataset=val), **scope)
+    assert list(answer.faults) == faults
 
 
 @pytest.mark.parametrize(
@@ -149,6 +172,11 @@ def test_a_test_set_that_is_absent_is_a_note_and_a_damaged_one_a_fault(check):
     assert (answer.faults, answer.notes['unchecked']) == ({}, ['test_dataloader'])
     cut(Path('test/2.png'))
     assert check(train, test_dataloader=dict(dataset=test)).faults == {'damaged-file': ['2.png']}
+    Path('test/0.png').unlink(), Path('test/1.png').unlink()
+    assert 'missing-file' in check(train, test_dataloader=dict(dataset=test)).faults
+    Path('test/2.png').unlink()
+    answer = check(train, test_dataloader=dict(dataset=test))
+    assert (answer.faults, answer.notes['unchecked']) == ({}, ['test_dataloader'])
 
 
 def test_a_val_image_that_is_in_train_under_another_name_is_a_note(check):

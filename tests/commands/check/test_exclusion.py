@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mmengine import Config
 
-from tests.support.annotated import masks, needs, voc
+from tests.support.annotated import changing, coco, masks, needs, voc
 from tests.support.image_files import cut, picture, save, write_set
 
 FLAGS = ['--exclude-list', 'bad.txt']
@@ -75,3 +75,51 @@ def test_what_is_not_a_list_is_refused_at_once(check, name):
 def test_a_list_that_cannot_be_written_does_not_lose_the_findings(check):
     answer = check(write_set(Path('set'), 2, {1: FLAT}), ['--exclude-list', 'config.py/bad.txt'])
     assert answer.status == 2 and 'FAULT' in answer.out and 'NaNSkipHook' not in answer.out
+
+
+def test_a_class_that_only_the_head_lacks_blames_no_file(check):
+    unnamed = dict(instances=[dict(bbox=[2.0, 3.0, 12.0, 13.0], bbox_label=3)])
+    answer = check(write_set(Path('set'), 6, {0: unnamed}), FLAGS, classes=2)
+    assert 'does not cure 2 faults' in answer.out and listed() == ['set/0.png']
+
+
+@pytest.mark.parametrize(
+    'wrong',
+    [dict(data_prefix=dict(img_path='elsewhere')), dict(pipeline=[dict(type='PackPicture')])],
+)
+def test_a_fault_that_every_sample_of_one_source_has_blames_no_file(check, wrong):
+    parts = [write_set(Path('a'), 3), {**write_set(Path('b'), 3), **wrong}]
+    Path('a/1.png').unlink()
+    answer = check(dict(type='ConcatDataset', datasets=parts), FLAGS)
+    assert 'does not cure 3 faults' in answer.out and listed() == ['a/1.png']
+
+
+def test_a_fault_of_val_is_not_listed(check):
+    val = dict(dataset=write_set(Path('val'), 3, {1: FLAT}))
+    answer = check(write_set(Path('train'), 3), FLAGS, val_dataloader=val)
+    assert 'no file of val' in answer.out and listed() == []
+
+
+@pytest.mark.parametrize(
+    'hooks',
+    [
+        dict(custom_hooks=[dict(type='mmoom.NaNSkipHook', exclude='bad.txt')]),
+        dict(default_hooks=dict(guard=dict(type='mmoom.GuardHook', exclude=['bad.txt']))),
+    ],
+)
+def test_the_files_that_the_config_leaves_out_are_one_note(check, hooks):
+    dataset = write_set(Path('set'), 4, {1: FLAT})
+    cut(Path('set/2.png'))
+    assert check(dataset, FLAGS, **hooks).status == 1
+    answer = check(dataset, **hooks)
+    assert (answer.faults, answer.notes['excluded']) == ({}, ['1.png', '2.png'])
+    cut(Path('set/3.png'))
+    assert check(dataset, **hooks).faults == {'damaged-file': ['3.png']}
+
+
+def test_a_listed_image_that_the_toolbox_filters_out_is_no_fault(check):
+    scope = needs('mmdet')
+    dataset = coco(Path('set'), edit=changing('images', 1, width=0), filter_cfg=dict(min_size=8))
+    assert check(dataset, FLAGS, **scope).status == 1
+    hooks = [dict(type='mmoom.NaNSkipHook', exclude='bad.txt')]
+    assert check(dataset, custom_hooks=hooks, **scope).faults == {}

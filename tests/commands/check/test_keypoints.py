@@ -1,5 +1,6 @@
 """`mmoom check` on mmpose's datasets and metrics."""
 
+import json
 import math
 from pathlib import Path
 
@@ -65,3 +66,48 @@ def test_val_lists_its_keypoints_in_another_order(check_poses):
 
     answer = check_poses(named('tip', 'left', 'right'), named('tip', 'right', 'left'))
     assert answer.kinds == {'label-order'} and 'keypoint 1' in answer.details('label-order')[0]
+
+
+def test_annotation_ids_that_restart_in_each_image(check_poses):
+    answer = check_poses(changing('annotations', id=1))
+    assert 'replaces 5 annotations' in answer.details('wrong-id')[0] and answer.status == 1
+
+
+def test_an_area_of_0_ruins_the_score(check_poses):
+    answer = check_poses(val=changing('annotations', area=0))
+    assert list(answer.faults) == ['ruined-score'] and 'area 0' in answer.details('ruined-score')[0]
+
+
+def scored(check, **settings):
+    val = poses(Path('val'), test_mode=True, **settings)
+    parts = dict(val_dataloader=dict(dataset=val), val_evaluator=dict(type='CocoMetric'))
+    return check(poses(Path('train')), model=None, **parts, **needs('mmpose'))
+
+
+def test_a_bottom_up_model_scores_nothing_without_a_category_1(check):
+    pipeline = [dict(type='LoadImage'), dict(type='PackPoseInputs', meta_keys=('id', 'img_id'))]
+    settings = dict(data_mode='bottomup', pipeline=pipeline)
+    assert scored(check, **settings).faults == {}
+
+    def edit(content):
+        changing('annotations', category_id=0)(content)
+        del content['categories'][1:]
+
+    answer = scored(check, edit=edit, **settings)
+    assert answer.status == 1 and 'the id 1' in answer.details('ruined-score')[0]
+
+
+def test_a_detectors_boxes_have_no_keypoints_to_score(check):
+    found = [dict(image_id=i, category_id=1, bbox=[2, 3, 10, 10], score=1) for i in range(6)]
+    Path('found.json').write_text(json.dumps(found))
+    assert scored(check, bbox_file='found.json').kinds == set()
+
+
+@pytest.mark.parametrize(('channels', 'kinds'), [(9, set()), (3, {'keypoint-count'})])
+def test_a_head_has_a_channel_for_each_heatmap(check, tmp_path, channels, kinds):
+    dataset = poses(tmp_path)
+    dataset['pipeline'][3]['encoder'].update(
+        type='UDPHeatmap', heatmap_size=(8, 8), heatmap_type='combined'
+    )
+    model = dict(head=dict(type='HeatmapHead', out_channels=channels))
+    assert check(dataset, model=model, **needs('mmpose')).kinds == kinds

@@ -131,3 +131,17 @@ def test_classification(check, tmp_path):
         'damaged-file': ['1.png'],
         'label': ['0.png', '3.png'],
     }
+
+
+def test_rotated_boxes_that_val_resizes(check, tmp_path):
+    def faults(place):
+        steps = [*dataset['pipeline'][:-1], dict(PACK, meta_keys=('img_id', 'img_path'))]
+        steps.insert(place, dict(type='mmdet.Resize', scale=(128, 96)))
+        val = dict(dataset=dict(dataset, pipeline=steps, test_mode=True))
+        answer = check(dataset, val_dataloader=val, val_evaluator=dict(type='DOTAMetric'), **scope)
+        assert 'unchecked' not in answer.notes
+        return list(answer.faults)
+
+    scope = needs('mmrotate')
+    dataset = dota(tmp_path, ['2 8 6 1 14 8 5 16 red', '4 4 20 8 19 12 3 8 green'])
+    assert (faults(1), faults(3)) == ([], ['ruined-score'])
