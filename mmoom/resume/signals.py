@@ -155,12 +155,26 @@ class Signals:
         os._exit(128 + number)
 
 
-def _uninstall_in_child() -> None:
+def _before_fork() -> None:
+    """Python forgets a signal that reaches a child while that still has our handler."""
+    _FORKING.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING) if _INSTALLED else None
+
+
+def _after_fork() -> None:
+    if _FORKING.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _FORKING.mask)
+
+
+def _after_fork_in_child() -> None:
     """A pool ends its processes with SIGTERM, and they must neither ignore it nor tell us."""
     for signals in _INSTALLED[::-1]:
         signals._uninstall()
+    _after_fork()
 
 
 _INSTALLED: list[Signals] = []
+_FORKING = threading.local()
 if hasattr(os, 'register_at_fork'):
-    os.register_at_fork(after_in_child=_uninstall_in_child)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+    )

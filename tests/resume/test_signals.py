@@ -65,17 +65,17 @@ def test_a_child_that_gets_sigterm_dies_and_the_run_goes_on(tmp_path):
     statuses = []
 
     def use_a_process():
-        context = multiprocessing.get_context('fork')
-        is_ready = context.Event()
-        child = context.Process(target=lambda: (is_ready.set(), time.sleep(60)))
-        child.start()
-        is_ready.wait()
-        child.terminate()
-        child.join(20)
-        statuses.append(child.exitcode)
+        """A metric's pool ends its processes so, even those that have only just been forked."""
+        for delay in (0, 0, 0, 0.2):
+            child = multiprocessing.get_context('fork').Process(target=time.sleep, args=[5])
+            child.start()
+            time.sleep(delay)
+            child.terminate()
+            child.join()
+            statuses.append(child.exitcode)
 
     assert SETUP.train(tmp_path, [RESUME], {('validation', 1): use_a_process}).counts['step'] == 10
-    assert statuses == [-signal.SIGTERM]
+    assert statuses == [-signal.SIGTERM] * 4
 
 
 def test_a_run_in_another_thread_trains_without_signals(tmp_path, stock):

@@ -11,7 +11,7 @@ from mmoom.commands.check.findings import Entry, Findings
 from mmoom.commands.config import hooks_of
 from mmoom.data.exclude_list import ExcludeOptions, UnusableList, read_lines
 from mmoom.data.matching import DataFile, match
-from mmoom.integrations.mmengine.exclusion import _without
+from mmoom.integrations.mmengine.exclusion import without_listed
 
 
 def lists_of(config: Config) -> list[str]:
@@ -25,7 +25,7 @@ def lists_of(config: Config) -> list[str]:
 
 def leave_out(settings: Any, lists: Sequence[str], findings: Findings) -> Any:
     """Returns the dataset's new config. `findings` has what reading the annotations shows."""
-    settings, exclusion = _without(settings, lists)
+    settings, exclusion = without_listed(settings, lists)
     files = set(exclusion.matches.files)
     # The toolbox may have filtered these out already. An unreadable annotation stays a fault.
     if sizeless := findings.groups.get('zero-size'):

@@ -43,7 +43,7 @@ def exclude_in_new_loops(lists_of: Callable[[Runner], Sequence[str]]) -> None:
     def build_without(build: Any, loop: BaseLoop, runner: Runner, dataloader: Any) -> None:
         is_training = hasattr(type(loop), 'max_iters')
         if is_training and isinstance(dataloader, dict) and (lists := lists_of(runner)):
-            dataset, _OF_RUNNER[runner] = _without(dataloader['dataset'], lists)
+            dataset, _OF_RUNNER[runner] = without_listed(dataloader['dataset'], lists)
             dataloader = dict(dataloader, dataset=dataset)
         build(loop, runner, dataloader)
 
@@ -100,7 +100,7 @@ def _on_unmatched(runner: Runner, unmatched: Mapping[Line, list[str]]) -> str:
     )
 
 
-def _without(settings: Any, lists: Sequence[str]) -> tuple[Any, _Exclusion]:
+def without_listed(settings: Any, lists: Sequence[str]) -> tuple[Any, _Exclusion]:
     """Wrappers note their lengths as they are built, so they are built again from the config."""
     sources: list[Any] = []
     try:
