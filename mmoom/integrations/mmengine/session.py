@@ -5,24 +5,21 @@ from __future__ import annotations
 import functools
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
 from mmengine.logging import HistoryBuffer
-from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 
 from mmoom.data import found_files
 from mmoom.data.exclude_list import ExcludeOptions
 from mmoom.guarded_run import GuardedRun, Options, Trainer, guards_steps, skip_options
-from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.checkpoint import RescueCheckpoints, remember_epoch_start
 from mmoom.integrations.mmengine.dashboards import logging_our_scalars
 from mmoom.integrations.mmengine.exclusion import report_exclusion
-from mmoom.integrations.mmengine.file_names import take_metainfo
 from mmoom.integrations.mmengine.loaders import Loaders
 from mmoom.integrations.mmengine.logged_peak import logging_true_peaks
 from mmoom.integrations.mmengine.logged_values import LoggedValues
-from mmoom.integrations.mmengine.model_state import helpers_of, unwrapped
+from mmoom.integrations.mmengine.model_state import unwrapped
 from mmoom.integrations.mmengine.private import resume_request
 from mmoom.integrations.mmengine.resume import state as resume_state
 from mmoom.integrations.mmengine.resume.start import Start
@@ -31,13 +28,11 @@ from mmoom.integrations.mmengine.run_length import correct_max_iters
 from mmoom.integrations.mmengine.runner import averages_of, journal_of, peers_of, roots_of
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.scene import Scene
-from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
+from mmoom.integrations.mmengine.step_guard import StepGuard
 from mmoom.integrations.mmengine.unsupported import refuse_unguardable, refuse_unresumable
 from mmoom.integrations.mmengine.validation import insure_validations
 from mmoom.resume.options import ResumeOptions
-from mmoom.step.guarded_step import GuardedStep
-from mmoom.utils.patching import Interception, patched
-from mmoom.utils.torch_private import version
+from mmoom.utils.patching import patched
 
 _KEY = 'mmoom'
 
@@ -60,10 +55,8 @@ class Session:
         if guards_steps(options):
             refuse_unguardable(runner)
         self._runner = runner
-        self._interception = Interception()
-        self._reported: dict[str, int] = {}
+        self._guard: StepGuard | None = None
         self._logged = LoggedValues(runner)
-        self._uses_wrapper = False
         self._excludes = bool(options.get(ExcludeOptions, ExcludeOptions()).exclude)
         with ExitStack() as cleanup:
             self._found = _list_faulty_files(runner, options, start, cleanup)
@@ -75,10 +68,10 @@ class Session:
             cleanup.callback(self.run.close)
             cleanup.enter_context(logging_our_scalars(runner, self.run, options))
             if self.run.step is not None:
-                self._helpers = helpers_of(runner.model)
-                cleanup.callback(self._interception.disarm)
                 cleanup.enter_context(logging_true_peaks(runner))
-                self._loaders = Loaders(runner, skip_options(options), cleanup)
+                loaders = Loaders(runner, skip_options(options), cleanup)
+                self._guard = StepGuard(runner, self.run.step, loaders, self._logged, self._fail)
+                cleanup.callback(self._guard.disarm)
                 if not self._supervisor:  # which saves before each validation itself
                     insure_validations(runner, saving, cleanup)
             self._cleanup = cleanup.pop_all()
@@ -109,9 +102,8 @@ class Session:
     def before_step(self, data_batch: Any) -> None:
         journal_of(self._runner)  # brings its iteration up to date
         self.run.before_step()
-        if self.run.step is not None:
-            around = functools.partial(self._train_step, self.run.step, take_metainfo(data_batch))
-            self._interception.arm(self._runner.model, 'train_step', around)
+        if self._guard is not None:
+            self._guard.arm(data_batch)
 
     def finish(self) -> None:
         journal_of(self._runner).iteration = self._runner.iter
@@ -123,6 +115,12 @@ class Session:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _fail(self) -> None:
+        if self._found:
+            self._found.conclude()
+        self.run.summarise_alone()
+        self.close()
 
     def _note_gradients(self, are_accumulated: bool) -> None:
         if self.run.step is not None:
@@ -147,48 +145,6 @@ class Session:
             logs=self._logged,
             last_iteration=runner.max_iters,
         )
-
-    def _train_step(
-        self,
-        step: GuardedStep,
-        metainfo: Any,
-        train_step: Callable[..., Any],
-        data: Any,
-        optim_wrapper: OptimWrapper,
-    ) -> Any:
-        runner = self._runner
-        journal = journal_of(runner)
-        batch = MMBatch(data, metainfo, runner.train_dataloader.dataset, self._loaders.unloaded())
-        model = step.context.model
-        work = TrainStep(runner.model, model, train_step, optim_wrapper, batch, self._helpers)
-        versions = self._weight_versions(step)
-        try:
-            outputs = step(work)
-            self._uses_wrapper |= work.stepped_wrapper
-            update_due = work.closes_window and not isinstance(outputs, SkippedOutputs)
-            if update_due and not self._uses_wrapper and versions != self._weight_versions(step):
-                raise journal.stop(
-                    'unsupported',
-                    f'{type(model).__name__}.train_step changed the weights '
-                    "behind its optim_wrapper, where mmoom can't check the update. Call "
-                    'optim_wrapper.update_params(loss) instead.',
-                )
-        except BaseException:
-            if self._found:
-                self._found.conclude()
-            self.run.summarise_alone()
-            self.close()  # `after_train` won't be called
-            raise
-        with journal.optional('correct the logged values'):
-            self._logged.after_step(outputs)
-        for name, count in step.counters().items():
-            if count != self._reported.get(name):
-                self._reported[name] = count
-                runner.message_hub.update_scalar(f'train/{name}', count)
-        return outputs
-
-    def _weight_versions(self, step: GuardedStep) -> list[int]:
-        return [] if self._uses_wrapper else list(map(version, step.context.parameters()))
 
 
 def _list_faulty_files(
