@@ -41,7 +41,8 @@ class Supervisor(Listener):
     def __init__(
         self, runner: Runner, options: ResumeOptions, start: Start, cleanup: ExitStack
     ) -> None:
-        self._runner, self._options, self._start, self._cleanup = runner, options, start, cleanup
+        self._runner, self._options, self._start = runner, options, start
+        self._cleanup = cleanup = cleanup.enter_context(ExitStack())  # `take_up` adds to it later
         self._peers, journal = peers_of(runner), journal_of(runner)
         self._worker_deaths = WorkerDeaths()
         self._leak: str | None = None  # the path of what leaks, once memory is about to run out
