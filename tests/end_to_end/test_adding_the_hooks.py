@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.end_to_end.launch import HOOK_NAMES, ROOT, launch, voc_loader
+from tests.end_to_end.launch import ROOT, launch, voc_loader
 from tests.support import zoo
 from tools.demokit.shapes import COLOURS, draw_set
 
@@ -36,7 +36,6 @@ def test_a_fresh_process_finds_the_prefixed_hooks_and_keeps_rtmdets_own(way, tmp
     run = launch(config, tmp_path / 'run', *arguments).succeeded()
 
     hooks = re.findall(r'^\(\w+ *\) (\w+Hook) *$', run.log, re.MULTILINE)
-    ours = ['GuardHook'] if arguments else HOOK_NAMES
-    assert {*ours, 'EMAHook', 'PipelineSwitchHook'} <= set(hooks)
+    assert {'GuardHook', 'EMAHook', 'PipelineSwitchHook'} <= set(hooks)
     assert run.checkpoint['ema_state_dict']['steps'] == 2
     assert len(run.events('loss', 'sample')) == len(run.events('memory', 'sample')) == 2

@@ -62,7 +62,7 @@ def test_the_rest_loses_no_test_and_repeats_none_on_its_stack(passed_on):
     )
     assert stable == {'test_ranks[3]'}
     assert simulated == {'test_device', 'test_long_on_cuda'}
-    assert oldest == QUICK
+    assert oldest == QUICK | {'test_ranks[3]'}  # its DDP differs
     assert passed_on('--stack=stable', '-n0') == [QUICK | stable], 'only --rest remembers'
 
 
