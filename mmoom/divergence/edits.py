@@ -108,7 +108,7 @@ def _norms_in(group: list[Tensor]) -> Tensor:
     """Most tensors are biases and scales, and one copy is faster than a norm for each."""
     if group[0].ndim == 1:
         with suppress(RuntimeError):  # pruning may have changed a length since they were grouped
-            return torch.linalg.vector_norm(torch.stack(group), dim=1)
+            return torch.stack(group).norm(2, dim=1)
     return torch.stack(list(norms(group)))
 
 
