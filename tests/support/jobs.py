@@ -87,6 +87,7 @@ def _run_rank(train, rank, ranks, scratch, environ):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
     multiprocessing.set_start_method('fork', force=True)
     os.environ.update(environ)
+    os.chdir(scratch)  # a kill in a validation leaves mmengine's .dist_test there
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the run's folder has its log
     if ranks > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK='0', WORLD_SIZE=str(ranks))
