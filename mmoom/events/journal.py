@@ -38,6 +38,11 @@ class Journal:
         self._steps: Counter[str] = Counter()
         self._last_counted: dict[str, int] = {}
 
+    @property
+    def visible_level(self) -> int:
+        """For a warning that only this rank gives. Ranks other than 0 show only errors."""
+        return logging.ERROR if self.rank else logging.WARNING
+
     def say(self, message: str, level: int = logging.INFO) -> None:
         self._logger.log(level, f'mmoom: {message}')
 

@@ -53,8 +53,8 @@ class RunRecord:
             not has_state
         )
 
-    def note_deaths(self, by_rank: Sequence[Death | None]) -> bool:
-        """Return whether their batch is now shown to be the cause.
+    def note_deaths(self, by_rank: Sequence[Death | None]) -> None:
+        """Leave their batch out, once it is shown to be the cause.
 
         Two crashes show it. A kill from outside may be chance, or a leak that ends at the same
         place each time. So it takes three, since the run is saved just before the second.
@@ -62,15 +62,14 @@ class RunRecord:
         deaths = {rank: death for rank, death in enumerate(by_rank) if death is not None}
         crashed = [rank for rank, death in deaths.items() if death.crash]
         if not (ranks := crashed or list(deaths)):
-            return False
+            return
         iteration = deaths[ranks[0]].iteration
         if iteration != self.died_at:
             self.died_at, self.deaths, self.crashes = iteration, 0, 0
         self.deaths, self.crashes = self.deaths + 1, self.crashes + bool(crashed)
-        if self.crashes < 2 and self.deaths < 3:
-            return False
-        self.left_out[str(iteration)] = sorted({*ranks, *self.left_out.get(str(iteration), ())})
-        return True
+        if self.crashes >= 2 or self.deaths >= 3:
+            earlier = self.left_out.get(str(iteration), ())
+            self.left_out[str(iteration)] = sorted({*ranks, *earlier})
 
 
 def identity_of(path: str | None) -> str:

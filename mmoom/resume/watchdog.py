@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import threading
 import time
@@ -69,7 +68,8 @@ class Watchdog:
             place, since = now = self._now
             if reported is not None and now is not reported:
                 self.journal.say(
-                    f'the run goes on, after {since - reported[1]:.0f} s.', self._level
+                    f'the run goes on, after {since - reported[1]:.0f} s.',
+                    self.journal.visible_level,
                 )
                 reported = None
             longest = self._longest.get(place)
@@ -80,15 +80,13 @@ class Watchdog:
                 with suppress(Exception):  # what it looks at may change under it
                     self._report(seconds, longest)
 
-    @property
-    def _level(self) -> int:
-        return logging.ERROR if self.journal.rank else logging.WARNING  # others show only errors
-
     def _report(self, seconds: float, longest: float | None) -> None:
         who = f'Rank {self.journal.rank}' if self._has_peers else 'The run'
         usual = '' if longest is None else f' Until now this took {longest:.2g} s at most.'
         message = f'no progress for {seconds:.0f} s.{usual} {who} is {self.account()}'
-        self.journal.record('hang', 'report', message, self._level, waited=round(seconds))
+        self.journal.record(
+            'hang', 'report', message, self.journal.visible_level, waited=round(seconds)
+        )
 
 
 def _account_of(activity: Activity, batches: Batches) -> str:

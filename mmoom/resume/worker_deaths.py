@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any, Sequence
 
 from mmoom.events.journal import Journal
@@ -43,7 +42,7 @@ class WorkerDeaths:
     ) -> None:
         """Prepare for new workers. Only in training may a sample be left out."""
         self._in_a_row += 1
-        level = logging.ERROR if journal.rank else logging.WARNING  # other ranks show only errors
+        level = journal.visible_level
         for death in deaths:
             how = name_of_exit(death.exit_code or 0)
             indices = batches.indices_of(death.batch)

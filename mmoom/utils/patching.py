@@ -50,6 +50,11 @@ def patched_method(owner: Any, name: str, call: Callable[..., Any]) -> patched:
     return patched(owner, name, _StandIn(owner, name, call))
 
 
+def wrapped_method(owner: Any, name: str, around: Callable[..., Any]) -> patched:
+    """Each `owner.name(...)` becomes `around(the present method, ...)`."""
+    return patched_method(owner, name, functools.partial(around, getattr(owner, name)))
+
+
 @contextmanager
 def entered(contexts: Iterable[ContextManager[Any]]) -> Iterator[None]:
     """All of them, the first outermost."""

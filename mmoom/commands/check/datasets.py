@@ -18,7 +18,6 @@ from mmoom.commands.config import dicts_in
 from mmoom.commands.failure import describe_error
 from mmoom.data.classes import ClassLimits, limits_of
 from mmoom.errors import TrainingStopped
-from mmoom.integrations.mmengine.file_names import transforms_of, wrapped_by
 
 
 @dataclass
@@ -110,15 +109,6 @@ def _build_split(name: str, settings: Any, lists: Sequence[str] = ()) -> Split:
             ) from error
         dataset = None
     return Split(name, dataset, watch.names, findings, [name])
-
-
-def sources_of(dataset: Any, later: tuple[Any, ...] = ()) -> Iterator[tuple[Any, list[Any]]]:
-    """Each innermost dataset, with the transforms that its samples go through."""
-    transforms = (*transforms_of(dataset), *later)
-    if not (inner := wrapped_by(dataset)):
-        yield dataset, list(transforms)
-    for one in inner:
-        yield from sources_of(one, transforms)
 
 
 def class_limits(config: Config) -> ClassLimits:

@@ -11,13 +11,14 @@ from mmoom.commands.check import scored_file
 from mmoom.commands.check.annotations import source_of
 from mmoom.commands.check.causes import why_unparsed
 from mmoom.commands.check.class_names import Names
-from mmoom.commands.check.datasets import Split, class_of, sources_of
+from mmoom.commands.check.datasets import Split, class_of
 from mmoom.commands.check.findings import Entry
 from mmoom.commands.check.metrics import build_metric, coco_of, metrics_in, quietly, task_of
 from mmoom.commands.check.trial import MetricFailed, Trial
 from mmoom.commands.failure import describe_error
 from mmoom.data.classes import class_names_of
 from mmoom.data.files import file_flaw
+from mmoom.integrations.mmengine.file_names import sources_of
 
 # Shares of the score that the dataset's own file gives. Another file may correct a few boxes.
 _RUINED, _LOWER = 0.5, 0.95

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from mmoom.commands.check.datasets import Split, sources_of
+from mmoom.commands.check.datasets import Split
 from mmoom.commands.check.kinds import KINDS
 from mmoom.data.exclude_list import add_to, line_to_paste
+from mmoom.integrations.mmengine.file_names import sources_of
 from mmoom.utils.text import counted, listed
 
 _NEVER_A_LIST = ('.py', '.json', '.xml', '.yaml', '.yml', '.html', '.htm')

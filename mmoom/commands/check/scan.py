@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any, Mapping, Sequence
 
 from mmoom.commands.check.annotations import source_of
-from mmoom.commands.check.datasets import Split, sources_of
+from mmoom.commands.check.datasets import Split
 from mmoom.commands.check.findings import Entry, Findings, Group
 from mmoom.commands.check.metrics import metrics_in
 from mmoom.commands.check.overlap import Overlap
@@ -15,6 +15,7 @@ from mmoom.commands.check.pipeline import PipelineCheck
 from mmoom.commands.check.pixels import judge_pixels
 from mmoom.commands.check.records import RecordCheck
 from mmoom.data.classes import ClassLimits
+from mmoom.integrations.mmengine.file_names import sources_of
 
 _THROUGH_THE_PIPELINE = 100
 

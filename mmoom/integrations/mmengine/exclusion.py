@@ -18,7 +18,7 @@ from mmengine.runner import BaseLoop, Runner
 from mmoom.data.exclude_list import Line, UnusableList, read_lines
 from mmoom.data.matching import DataFile, Matches, match
 from mmoom.errors import TrainingStopped
-from mmoom.integrations.mmengine.file_names import wrapped_by
+from mmoom.integrations.mmengine.file_names import sources_of, wrapped_by
 from mmoom.integrations.mmengine.new_loops import around_new_loops
 from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.utils.text import counted, listed
@@ -83,7 +83,7 @@ def report_exclusion(runner: Runner, lists: Sequence[str]) -> set[str]:
 
 def _on_unmatched(runner: Runner, unmatched: Mapping[Line, list[str]]) -> str:
     val = getattr(getattr(runner.val_loop, 'dataloader', None), 'dataset', None)
-    val_files = (file for one in _sources_in(val) for files in _files_of(one) for file in files)
+    val_files = (file for one, _ in sources_of(val) for files in _files_of(one) for file in files)
     nowhere, notes = unmatched, []
     with suppress(UnusableList):
         nowhere = match(list(unmatched), val_files).unmatched
@@ -164,13 +164,6 @@ def _drop(source: Any, is_listed: Sequence[bool]) -> None:
         source.get_subset_(kept)
         if len(source) != len(kept):
             raise UnusableList(f'{type(source).__name__}.get_subset_ removes nothing. {_INSTEAD}')
-
-
-def _sources_in(dataset: Any) -> Iterator[Any]:
-    if not (inner := wrapped_by(dataset)):
-        yield dataset
-    for one in inner:
-        yield from _sources_in(one)
 
 
 def _files_of(source: Any) -> Iterator[list[DataFile]]:

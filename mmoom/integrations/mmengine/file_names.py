@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from mmengine.dataset import default_collate, pseudo_collate
 
@@ -39,6 +39,15 @@ def mixes_images(dataset: Any) -> bool:
     if any(_MIXING.search(type(transform).__name__) for transform in transforms_of(dataset)):
         return True
     return any(map(mixes_images, wrapped_by(dataset)))
+
+
+def sources_of(dataset: Any, later: tuple[Any, ...] = ()) -> Iterator[tuple[Any, list[Any]]]:
+    """Each innermost dataset, with the transforms that its samples go through."""
+    transforms = (*transforms_of(dataset), *later)
+    if not (inner := wrapped_by(dataset)):
+        yield dataset, list(transforms)
+    for one in inner:
+        yield from sources_of(one, transforms)
 
 
 def transforms_of(dataset: Any) -> list[Any]:

@@ -23,7 +23,7 @@ from mmengine.runner import Runner
 
 from mmoom.integrations.mmengine.private import ANNEALINGS, PUBLISH
 from mmoom.integrations.mmengine.runner import journal_of
-from mmoom.utils.patching import patched, patched_method
+from mmoom.utils.patching import patched, wrapped_method
 
 _IS_SAFE_BY_DEFAULT = hasattr(torch.serialization, 'get_unsafe_globals_in_checkpoint')
 _DIGESTS = 'mmoom/checkpoints.sha256'
@@ -43,8 +43,7 @@ def accept_own_checkpoints(runner: Runner, cleanup: ExitStack) -> None:
     loaders: list[tuple[Any, str]] = [(runner, 'resume'), (runner, 'load_checkpoint')]
     loaders += [(hook, PUBLISH) for hook in runner.hooks if hasattr(hook, PUBLISH)]
     for owner, name in loaders if _IS_SAFE_BY_DEFAULT else ():
-        accepting = functools.partial(around, getattr(owner, name))
-        cleanup.enter_context(patched_method(owner, name, accepting))
+        cleanup.enter_context(wrapped_method(owner, name, around))
 
 
 @contextmanager

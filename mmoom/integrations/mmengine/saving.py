@@ -25,7 +25,7 @@ from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.integrations.mmengine.safe_loading import accept_own_checkpoints, noting_as_own
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.cuda import release_cached_memory
-from mmoom.utils.patching import Interception, patched, patched_method
+from mmoom.utils.patching import Interception, patched, wrapped_method
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _TO_SAVE = (
@@ -49,19 +49,16 @@ class Saving:
         self._is_saving_best = self._has_warned = False
         self._patches = ExitStack()
         for name, around in (('save_checkpoint', self._save), ('resume', self._resume)):
-            self._wrap(runner, name, around)
+            self._patches.enter_context(wrapped_method(runner, name, around))
         for hook in runner.hooks:
             for name in (SAVE_REGULAR, SAVE_BEST) if isinstance(hook, CheckpointHook) else ():
-                self._wrap(hook, name, functools.partial(self._rotate, hook, name == SAVE_BEST))
+                rotate = functools.partial(self._rotate, hook, name == SAVE_BEST)
+                self._patches.enter_context(wrapped_method(hook, name, rotate))
         accept_own_checkpoints(runner, self._patches)
         Interception().arm(runner, 'load_or_resume', self._load)
 
     def close(self) -> None:
         self._patches.close()
-
-    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        wrapper = functools.partial(around, getattr(owner, name))
-        self._patches.enter_context(patched_method(owner, name, wrapper))
 
     def _rotate(
         self, hook: Any, is_best: bool, save: Callable[..., None], *args: Any, **kwargs: Any

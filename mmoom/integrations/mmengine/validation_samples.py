@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -157,7 +156,7 @@ class ValidationSamples:
             message = f'Validation stopped, since {excess} had a bad sample. {account}'
             raise journal.stop('data', f'{message} {CHECK_ADVICE}', samples=samples)
         message = f'validation goes on without a bad sample. {account}'
-        level = logging.ERROR if journal.rank else logging.WARNING  # other ranks show only errors
+        level = journal.visible_level
         journal.record('data', 'leave_out', message, level, samples=samples)
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -16,11 +16,12 @@ from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 
 from mmoom.integrations.mmengine.private import go_on_with, set_place
-from mmoom.integrations.mmengine.resume.progress import EPOCH, STEP, VALIDATION, Progress, wrap
+from mmoom.integrations.mmengine.resume.progress import EPOCH, STEP, VALIDATION, Progress
 from mmoom.integrations.mmengine.resume.state import Stored
 from mmoom.integrations.mmengine.run_length import correct_max_iters
 from mmoom.integrations.mmengine.runner import averages_of, wrappers_of
 from mmoom.resume.batches import Batches
+from mmoom.utils.patching import wrapped_method
 
 
 class CatchUp:
@@ -44,11 +45,11 @@ class CatchUp:
         self._first_index = self._batches_to_drop = 0
         self._iterator: Any = None
         set_place(self._loop, self._place.iteration, self._place.epoch)
-        wrap(cleanup, runner, 'call_hook', self._call_hook)
+        cleanup.enter_context(wrapped_method(runner, 'call_hook', self._call_hook))
         step = self._step_of_epoch if progress.by_epoch else self._step
-        wrap(cleanup, self._loop, 'run_iter', step)
+        cleanup.enter_context(wrapped_method(self._loop, 'run_iter', step))
         if runner.val_loop is not None:
-            wrap(cleanup, runner.val_loop, 'run', self._validate)
+            cleanup.enter_context(wrapped_method(runner.val_loop, 'run', self._validate))
 
     def _call_hook(self, call_hook: Callable[..., None], fn_name: str, **arguments: Any) -> None:
         is_loops = self._progress.is_between_steps

@@ -16,14 +16,14 @@ from mmoom.integrations.mmengine.checkpoint import RescueCheckpoints
 from mmoom.integrations.mmengine.checkpoint_files import Pointer
 from mmoom.integrations.mmengine.model_state import unwrapped
 from mmoom.integrations.mmengine.private import SAVE_BEST, SAVE_REGULAR
-from mmoom.integrations.mmengine.resume.progress import Place, Progress, wrap
+from mmoom.integrations.mmengine.resume.progress import Place, Progress
 from mmoom.integrations.mmengine.resume.state import KEY, RunnerState, Stored
 from mmoom.integrations.mmengine.runner import journal_of, peers_of
 from mmoom.nonfinite.checks import non_finite_weights
 from mmoom.resume.clock import Clock
 from mmoom.resume.run_record import RunRecord
 from mmoom.utils.files import PARTIAL
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import patched, wrapped_method
 
 NAME = 'mmoom_resume.pth'
 _NOT_COLLECTED: Any = object()
@@ -52,7 +52,8 @@ class ExactCheckpoints(RescueCheckpoints):
         self._has_attached = False
         for hook in runner.hooks:
             for name in (SAVE_REGULAR, SAVE_BEST) if isinstance(hook, CheckpointHook) else ():
-                wrap(cleanup, hook, name, functools.partial(self._save_for_hook, hook, name))
+                around = functools.partial(self._save_for_hook, hook, name)
+                cleanup.enter_context(wrapped_method(hook, name, around))
 
     def attach_to(self, checkpoint: dict[str, Any]) -> None:
         """Other code may save on rank 0 alone, so the other ranks can't be asked here."""

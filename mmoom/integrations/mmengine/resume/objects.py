@@ -35,7 +35,8 @@ class RunnerObjects:
     @contextmanager
     def watching_epoch_start(self) -> Iterator[None]:
         """A new pipeline can't be stored, but the hook that made it can be called again."""
-        before, data, workers = self._structure(), self._changes['data'].prints(), self._workers()
+        before, workers = self._structure(), self._workers()
+        data = None if workers is None else self._changes['data'].prints()
         yield
         self._datasets.update(_datasets_of(self._runner))
         self._outside += [one for one in self._datasets.values() if not _is_in(one, self._outside)]

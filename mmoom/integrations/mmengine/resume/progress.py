@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Callable, Protocol
 
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from mmoom.utils.patching import patched, patched_method
+from mmoom.utils.patching import patched, wrapped_method
 
 STEP, EPOCH, VALIDATION = 'after_train_iter', 'after_train_epoch', 'after_val_epoch'
 
@@ -47,10 +46,10 @@ class Progress:
         self.is_stepping = self.is_validating = False
         self.by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
         self._runner, self.follower = runner, follower
-        wrap(cleanup, runner, 'call_hook', self._call_hook)
-        wrap(cleanup, runner.train_loop, 'run_iter', self._run_iter)
+        cleanup.enter_context(wrapped_method(runner, 'call_hook', self._call_hook))
+        cleanup.enter_context(wrapped_method(runner.train_loop, 'run_iter', self._run_iter))
         if runner.val_loop is not None:
-            wrap(cleanup, runner.val_loop, 'run', self._validate)
+            cleanup.enter_context(wrapped_method(runner.val_loop, 'run', self._validate))
 
     @property
     def is_between_steps(self) -> bool:
@@ -96,8 +95,3 @@ class Progress:
                 return run(*args, **kwargs)
 
         return self.follower.run_validation(validate)
-
-
-def wrap(cleanup: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
-    wrapper = functools.partial(around, getattr(owner, name))
-    cleanup.enter_context(patched_method(owner, name, wrapper))
