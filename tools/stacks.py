@@ -125,8 +125,29 @@ BENCH = Stack(
         f'numpy<2 setuptools<80 {_TEST_TOOLS}',
     ),
 )
+# mmdet imports Transformers if it is there, so these two have stacks of their own.
+TRAINERS = Stack(
+    'trainers',
+    'about a minute',
+    '',
+    ('transformers==5.27.1 lightning==2.6.6 timm',),
+    over=SIMULATED,
+)
+MMAGIC = Stack(
+    'mmagic',
+    'about a minute',
+    '',
+    (
+        '--no-deps mmagic==1.2.0 diffusers==0.24.0 transformers==4.36.2 huggingface_hub==0.20.3 '
+        'tokenizers==0.15.2 pandas==2.1.4 albumentations==1.3.1 scikit-image==0.22.0 '
+        'scikit-learn==1.3.2 lmdb lpips resize-right click safetensors imageio pytz tzdata qudida '
+        'joblib threadpoolctl lazy_loader cloudpickle',
+    ),
+    over=STABLE,
+)
 STACKS = {
-    stack.name: stack for stack in (STABLE, LEGACY, LATEST, OLDEST, FORK, SOURCE, SIMULATED, BENCH)
+    one.name: one
+    for one in (STABLE, LEGACY, LATEST, OLDEST, FORK, SOURCE, SIMULATED, BENCH, TRAINERS, MMAGIC)
 }
 
 

@@ -104,7 +104,7 @@ def _shim() -> ctypes.PyDLL:
     if not built.exists():
         partial = f'{built}.{os.getpid()}'  # several processes may start at once
         command = ['g++', '-std=c++20', '-shared', '-fPIC', source, '-o', partial]
-        for prefix in (root, sys.prefix):  # where pip and conda put torch's files
+        for prefix in (root, sys.base_prefix):  # where pip and conda put torch's files
             command += [f'-I{prefix}/include', f'-L{prefix}/lib']
         command += [f'-I{sysconfig.get_path("include")}', '-lc10', '-ltorch_cpu', '-ltorch_python']
         subprocess.run(command, check=True)
