@@ -9,8 +9,8 @@ from torch import nn
 
 from mmoom.data.left_out import LeftOut
 from mmoom.data.policy import DataPolicy
-from mmoom.distributed.ddp import replicas_for
 from mmoom.distributed.peers import Peers
+from mmoom.distributed.replicas import replicas_for
 from mmoom.divergence.policy import DivergenceOptions, DivergencePolicy
 from mmoom.divergence.rewinds import Logs
 from mmoom.divergence.watch import SpikeWatch

@@ -8,9 +8,6 @@ and DDP's own all-reduces. One step's all-reduces of the gradients are called a 
 from __future__ import annotations
 
 import functools
-import threading
-import zlib
-from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, ContextManager, Iterator
 
@@ -21,9 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmoom.distributed import private
 from mmoom.distributed.group import GroupPeers
-from mmoom.distributed.peers import PeerFailed, Peers, Replicas
+from mmoom.distributed.peers import Replicas
 from mmoom.distributed.reducer import Reducer
-from mmoom.distributed.schedule import Schedule, small_collective
+from mmoom.distributed.voting import END, VotingReplicas
 from mmoom.errors import TrainingStopped
 from mmoom.utils.patching import patched
 from mmoom.utils.trees import map_tensors
@@ -32,16 +29,9 @@ from mmoom.utils.trees import map_tensors
 _ROUNDS_WITH_BROADCASTS = 3
 # With fewer collectives in a step, watching DDP's buckets costs more than the votes that it saves.
 _WORTH_PROMISING = 4
-# A ballot holds a fault's status and its place among the collectives in one 64-bit number.
-STATUSES = 2**16
-_MOST_COLLECTIVES = 2**40
-_SECONDS_TO_NOTICE_A_DEATH = 1
-_END = "the step's end"
 
 
-def replicas_for(model: nn.Module, peers: Peers) -> Replicas:
-    if not isinstance(peers, GroupPeers):
-        return Replicas()
+def ddp_replicas(model: nn.Module, peers: GroupPeers) -> Replicas:
     if not isinstance(model, DistributedDataParallel) or not hasattr(model, 'reducer'):
         raise TrainingStopped(
             f'With several processes mmoom needs the model in one DistributedDataParallel, not in '
@@ -59,17 +49,15 @@ def replicas_for(model: nn.Module, peers: Peers) -> Replicas:
     return DDPReplicas(model, peers)
 
 
-class DDPReplicas(Replicas):
+class DDPReplicas(VotingReplicas):
     def __init__(self, ddp: DistributedDataParallel, peers: GroupPeers) -> None:
-        self.peers: GroupPeers = peers
+        super().__init__(peers, ddp.process_group)
         self._ddp = ddp
         self._reducer = Reducer(ddp)
         # A static graph's first round can't be completed with zeros, nor be repeated. If it is
         # interrupted, or any first round is stuck, mmoom averages the gradients from then on.
         self._bypasses_ddp = False
         self._is_alone = self._made_a_round = self._graph_was_learnt = False
-        self._schedule = Schedule()
-        self._functional = private.functional_collectives()
         self._watches_buckets: bool | None = None
         self._begin(reduces=False)
 
@@ -83,13 +71,7 @@ class DDPReplicas(Replicas):
         self._begin(reduces)
         self._watch_buckets_when_useful()
         with ExitStack() as stack:
-            for name in private.COLLECTIVES:
-                stack.enter_context(patched(dist.ProcessGroup, name, self._after_a_vote(name)))
-            for name in private.POINT_TO_POINT:
-                stack.enter_context(patched(dist.ProcessGroup, name, self._refused(name)))
-            for operator in self._functional:
-                vote = functools.partial(self._before_collective, str(operator))
-                stack.enter_context(private.preceded_by(vote, operator))
+            self._vote_before_collectives(stack)
             forward = functools.partial(self._forward, self._ddp.forward)
             stack.enter_context(patched(DistributedDataParallel, 'forward', self._other_forward()))
             stack.enter_context(patched(self._ddp, 'forward', forward))
@@ -117,7 +99,7 @@ class DDPReplicas(Replicas):
             self._catch_up()
         elif status and (owes_a_round or self._schedule.promised):
             worst = self._vote_while_catching_up(status)
-        elif not (worst := self._agree(status, _END)):
+        elif not (worst := self._agree(status, END)):
             self._schedule.note_healthy_end()
         self._made_a_round |= owes_a_round
         if worst and self.peers.highest(self._reducer.is_stuck)[0]:
@@ -158,15 +140,13 @@ class DDPReplicas(Replicas):
     def _begin(self, reduces: bool) -> None:
         ddp = self._ddp
         self._reduces = reduces
-        self._is_open = True
-        self._peers_status = 0  # until a vote shows that another rank has failed
-        self._has_entered = self._made_a_round = self._graph_was_learnt = self.was_misled = False
+        self._open(reduces)
+        self._has_entered = self._made_a_round = self._graph_was_learnt = False
         self._would_sync_buffers = ddp.require_forward_param_sync
         may_rebuild = self._reducer.rounds < _ROUNDS_WITH_BROADCASTS
         # These collectives are made in C++, where no vote can come between.
         self._votes_on_entry = may_rebuild or bool(ddp.broadcast_buffers)
         self._reducer.reset()
-        self._schedule.begin(reduces)
 
     def _watch_buckets_when_useful(self) -> None:
         """A promise is safe only if no bucket can come between its collectives unseen."""
@@ -179,6 +159,9 @@ class DDPReplicas(Replicas):
             except Exception:  # such as no memory. A vote before each collective is only slower.
                 failed = True
             self._watches_buckets = not self.peers.highest(failed)[0]
+
+    def _may_promise(self) -> bool:
+        return bool(self._watches_buckets)
 
     def _before_bucket(self) -> None:
         if self._is_open and self._watches_buckets:
@@ -238,44 +221,6 @@ class DDPReplicas(Replicas):
         for output in outputs:
             output.register_hook(lambda _: private.after_backward(vote_once))
 
-    def _after_a_vote(self, name: str) -> Callable[..., Any]:
-        method, schedule = getattr(dist.ProcessGroup, name), self._schedule
-
-        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._is_open or group is self.peers.group or group.size() == 1:
-                return method(group, *args, **kwargs)
-            is_everyones = group is self._ddp.process_group
-            small = small_collective(name, args) if is_everyones else None
-            if small is None:
-                self._before_collective(name if is_everyones else 'a collective of some ranks')
-                return method(group, *args, **kwargs)
-            if self._peers_status or schedule.promised[:1] != [small]:
-                self._vote(f'{name} of {small.size} x {small.dtype}')
-                schedule.promise(small, with_following=bool(self._watches_buckets))
-            work = method(group, *args, **kwargs)
-            schedule.note_made()
-            return work
-
-        return call
-
-    def _before_collective(self, name: str) -> None:
-        if self._is_open:
-            self._vote(name)
-            self._schedule.note_break()
-
-    def _refused(self, name: str) -> Callable[..., Any]:
-        method = getattr(dist.ProcessGroup, name)
-
-        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._is_open and group is not self.peers.group:
-                raise TrainingStopped(
-                    f"mmoom can't guard a step that calls torch.distributed's {name}: a rank that "
-                    'failed would leave its partner waiting. Use a collective, such as all_gather.'
-                )
-            return method(group, *args, **kwargs)
-
-        return call
-
     def _other_forward(self) -> Callable[..., Any]:
         forward = DistributedDataParallel.forward
 
@@ -293,60 +238,6 @@ class DDPReplicas(Replicas):
 
     def _catch_up(self) -> None:
         """Join what the other ranks may have entered. Promised collectives precede any bucket."""
-        self._schedule.keep_promise(self._ddp.process_group)
+        super()._catch_up()
         if self._others_expect_a_round():
             self._reducer.finish_round()
-
-    def _vote_while_catching_up(self, status: int) -> int:
-        """Some ranks may be waiting for this one's vote, and others in a collective."""
-        self.peers.require_contact()
-        vote: Future[int] = Future()
-
-        def cast() -> None:
-            try:
-                vote.set_result(self._cast_ballot(status, _END))
-            except Exception as error:
-                vote.set_exception(error)
-
-        # A daemon thread: if this rank's GPU has failed, only its exit releases the other ranks.
-        threading.Thread(target=cast, daemon=True).start()
-        try:
-            self._catch_up()
-        except Exception as error:
-            if wait([vote], _SECONDS_TO_NOTICE_A_DEATH).done:
-                vote.result()  # it raises if the cause is a rank that died
-            raise self.peers.give_up(
-                f"Rank {self.peers.rank} failed, and couldn't finish its collectives: {error}"
-            ) from error
-        return vote.result()
-
-    def _vote(self, place: str) -> None:
-        self._peers_status = self._peers_status or self._agree(0, place)
-        if self._peers_status:
-            self.was_misled = True  # torch 1.13 may turn this exception into a RuntimeError
-            raise PeerFailed
-
-    def _agree(self, status: int, place: str) -> int:
-        # Ranks that went on as promised are waiting in a collective, where they can't vote.
-        if self._schedule.promised:
-            with patched(self, '_is_open', False):
-                self._schedule.keep_promise(self._ddp.process_group)
-        return self._cast_ballot(status, place)
-
-    def _cast_ballot(self, status: int, place: str) -> int:
-        """The worst status among the faults that came first. Later ones may be their effects."""
-        made = self._schedule.made
-        earliness, where = _MOST_COLLECTIVES - made, zlib.crc32(f'{place} {made}'.encode())
-        first, highest, negated_lowest = self.peers.highest(
-            status and earliness * STATUSES + status, where, -where
-        )
-        first_earliness, worst = divmod(first, STATUSES)
-        self.was_misled = first_earliness > earliness
-        if highest != -negated_lowest and not worst:
-            places = dict.fromkeys(self.peers.gather(f'{place}, after {made} small collectives'))
-            raise self.peers.give_up(
-                'The ranks made different collective calls in one step, such as a reduce_mean '
-                'inside a branch that only some of them took, or an all_reduce of a loss that only '
-                f'some have. They had come to: {"; ".join(list(places)[:4])}.'
-            )
-        return worst

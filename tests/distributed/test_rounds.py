@@ -5,7 +5,7 @@ import inspect
 import pytest
 from torch.nn.parallel import DistributedDataParallel
 
-from mmoom.distributed import ddp
+from mmoom.distributed import voting
 from mmoom.step.recipe import Status
 from tests.support import rounds
 
@@ -57,6 +57,6 @@ def test_skipping_unused_buckets_is_refused_by_name(on_ranks):
 
 @pytest.mark.quick
 def test_a_ballot_carries_every_status_below_its_bound(on_ranks):
-    statuses = [*map(int, Status), 8, 9, ddp.STATUSES - 1]
-    assert max(Status) < ddp.STATUSES
+    statuses = [*map(int, Status), 8, 9, voting.STATUSES - 1]
+    assert max(Status) < voting.STATUSES
     assert on_ranks(2, rounds.settled, statuses=statuses) == [statuses] * 2

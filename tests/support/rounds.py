@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmoom import Guard, TrainingStopped
-from mmoom.distributed.ddp import replicas_for
 from mmoom.distributed.group import current_peers
+from mmoom.distributed.replicas import replicas_for
 from tests.support import devices, faults
 from tests.support.distributed import SyncCentre, train, window
 from tests.support.runs import ALL_HOOKS, assert_same
