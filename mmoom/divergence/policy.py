@@ -80,7 +80,7 @@ class DivergencePolicy(SpikeWatch):
             self._trouble = []
             self._skip_limit.add(lost=False)
             self._note_trained_step()
-            self._rewinds.after_commit(self._history, outcome.updated)
+            step.after_update(lambda: self._rewinds.after_commit(self._history, outcome.updated))
         return outcome
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor | None:

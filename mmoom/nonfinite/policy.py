@@ -100,7 +100,7 @@ class NonFinitePolicy(Policy):
                 self._raise_unless_proven(step, outcome)
         if outcome.done:
             self._skip_limit.add(lost=False)
-            self._scaler.after(outcome)
+            step.after_update(lambda: self._scaler.after(outcome))
             self._culprits.note_trained(step)
         elif outcome.status in _NON_FINITE:
             return self._recover(step, recipe, inner, outcome)
@@ -164,7 +164,7 @@ class NonFinitePolicy(Policy):
             retried = inner(replace(recipe, full_precision=True))
             if retried.done:
                 self._skip_limit.add(lost=False)
-                self._scaler.after(retried)
+                step.after_update(lambda: self._scaler.after(retried))
                 for sample in samples:
                     sample.flaws = self._search.telling(sample.flaws)
                 report = self._report(failed, samples, origin)

@@ -100,6 +100,11 @@ class Attempt:
 
     def update(self) -> ContextManager[Any]:
         """Surround clipping and the optimizer's step with it."""
+        self.approve_update()
+        return entered([monitor.around_update() for monitor in self._monitors])
+
+    def approve_update(self) -> None:
+        """For a `Work` that `updates_later`, in place of `update`."""
         self._refuse_after_update('steps its optimizer more than once an iteration')
         if self._is_last_part:
             self._judge()
@@ -107,7 +112,6 @@ class Attempt:
             raise _PassIsOver
         self._outcome.updated = True
         self._rollback.release()
-        return entered([monitor.around_update() for monitor in self._monitors])
 
     def update_with_closure(self, step: Callable[[], Any]) -> None:
         """For an optimizer that runs the passes itself, as LBFGS does. It is judged afterwards."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from contextlib import suppress
-from typing import Any, Callable, Optional, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, Iterator, Optional, Sequence
 
 from mmoom.batch.base import Batch
 from mmoom.batch.samples import Sample
@@ -32,6 +32,7 @@ class Transaction:
         self.has_failed = self.has_raised = self.has_updated = self._advances_rng = False
         self.attempts, self.committed_seconds = 0, 0.0
         self.failure: Outcome | None = None
+        self._after_update: list[Callable[[], None]] = []
 
     def attempt(self, recipe: Recipe) -> Outcome:
         """Afterwards the step is either done, or as it was at the start, also after an error."""
@@ -51,6 +52,8 @@ class Transaction:
             context.last_step_raised = False
             context.window_has_gradients = not outcome.updated
             context.window_status = Status.HEALTHY if outcome.updated else outcome.status
+            if outcome.updated and self.work.updates_later:
+                self.work.pending_update = self._updating()
         else:
             if outcome.status and not recipe.is_internal:
                 self.failure = outcome
@@ -98,17 +101,35 @@ class Transaction:
         # With no gradients, an update would make GradScaler raise, or apply momentum and decay.
         if self.work.closes_window and context.window_has_gradients:
             self.rollback.release()
-            self.update(is_logged=context.window_status is Status.HEALTHY)
+            if self.work.updates_later:
+                context.replicas.reduce_kept_gradients()
+                self.work.pending_update = self._updating()
+            else:
+                self.update(is_logged=context.window_status is Status.HEALTHY)
             context.begin_window()
         return self.work.skip()
 
     def update(self, is_logged: bool) -> None:
         """Apply the gradients that the parameters hold, outside any attempt."""
         self.context.replicas.reduce_kept_gradients()
+        with self._updating():
+            self.work.update(is_logged)
+
+    def after_update(self, call: Callable[[], None]) -> None:
+        """Call it now, or after an update that the trainer has yet to make."""
+        if self.work.pending_update is None:
+            call()
+        else:
+            self._after_update.append(call)
+
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
         monitors = self._monitors(Recipe())
         passes = entered(one.around_passes() for one in monitors)
         with passes, entered(one.around_update() for one in monitors):
-            self.work.update(is_logged)
+            yield
+        for call in self._after_update:
+            call()
 
     def _save(self) -> Rollback:
         context, work = self.context, self.work

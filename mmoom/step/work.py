@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ContextManager
 
 from mmoom.batch.base import Batch, Part
 from mmoom.rollback.step_state import Beside
@@ -14,11 +14,15 @@ class Work(ABC):
     """One batch, and how its framework trains on it.
 
     closes_window: the optimizer steps after this batch, which ends an accumulation window.
+    updates_later: the trainer makes the update itself, after the step. If one is due, the step
+        leaves a `pending_update` to surround it with.
     """
 
     batch: Batch
     closes_window: bool
     beside: Beside
+    updates_later = False
+    pending_update: ContextManager[None] | None = None
 
     @abstractmethod
     def run(self, part: Part, attempt: Attempt) -> Any:
