@@ -29,6 +29,7 @@ class Stack:
     """A recipe: conda-forge packages (none means a venv), then one pip call a line.
 
     A stack `over` another is a venv that borrows all the packages that it doesn't install.
+    `tests` is the folder to collect them from, if the stack is only for some.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Stack:
     pip: tuple[str, ...]
     device: str = 'cpu'
     over: Stack | None = None
+    tests: str = 'tests'
 
 
 _CONDA_COMMON = (
@@ -132,6 +134,7 @@ TRAINERS = Stack(
     '',
     ('transformers==5.27.1 lightning==2.6.6 timm',),
     over=SIMULATED,
+    tests='tests/integrations',
 )
 MMAGIC = Stack(
     'mmagic',
@@ -144,6 +147,7 @@ MMAGIC = Stack(
         'joblib threadpoolctl lazy_loader cloudpickle',
     ),
     over=STABLE,
+    tests='tests/integrations/mmengine',
 )
 STACKS = {
     one.name: one

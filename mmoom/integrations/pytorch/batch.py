@@ -39,7 +39,7 @@ class Arguments(Batch):
     )
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], may_split: bool = True) -> None:
-        self.data = (list(args), kwargs)
+        self.data = (args if isinstance(args, list) else list(args), kwargs)
         self._count, self.has_known_shapes = 1, False
         if may_split:
             try:

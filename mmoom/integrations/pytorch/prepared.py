@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from typing import Any
 
 from mmoom.errors import TrainingStopped
 
 # With these, the update is made in backward or by an engine, and the optimizer's step does nothing.
-_UPDATES_ELSEWHERE = re.compile('DeepSpeed|Megatron|Lomo')
+_UPDATES_ELSEWHERE = re.compile('DeepSpeed|Megatron|Lomo|LayerWiseDummy')
 
 
 def is_prepared(optimizer: Any) -> bool:
@@ -18,8 +19,13 @@ def is_prepared(optimizer: Any) -> bool:
 def unprepared(optimizer: Any) -> Any:
     """torch's own optimizer, whose `zero_grad` also works in the middle of a window."""
     if _UPDATES_ELSEWHERE.search(name := type(optimizer).__name__):
-        raise TrainingStopped(f"Guard can't use {name}, whose step doesn't make the update.")
+        raise TrainingStopped(f"mmoom can't guard {name}, whose step doesn't make the update.")
     return unprepared(optimizer.optimizer) if is_prepared(optimizer) else optimizer
+
+
+def needs_closure(optimizer: Any) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get('closure')
+    return closure is not None and closure.default is closure.empty
 
 
 def scaler_for(optimizer: Any, given: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmoom.batch.base import Part
 from mmoom.integrations.pytorch.batch import Arguments
-from mmoom.integrations.pytorch.prepared import Windows, is_prepared, unprepared
+from mmoom.integrations.pytorch.prepared import is_prepared, unprepared
 from mmoom.rollback.objects import is_a, reachable
 from mmoom.rollback.step_state import Beside
 from mmoom.rollback.variables import Variable, variables_of
@@ -28,7 +28,6 @@ class Optimisation:
     model: nn.Module
     optimizer: Any
     scaler: Any
-    windows: Windows
     clip_grad_norm: float | None
 
     def clip_and_step(self) -> None:
@@ -46,10 +45,15 @@ class Optimisation:
 
 class LossStep(Work):
     def __init__(
-        self, setup: Optimisation, compute_loss: Callable[..., Any], batch: Arguments, index: int
+        self,
+        setup: Optimisation,
+        compute_loss: Callable[..., Any],
+        batch: Arguments,
+        window: int,
+        closes_window: bool,
     ) -> None:
         self.batch: Arguments = batch
-        self._window, self.closes_window = setup.windows.place_of(index)
+        self._window, self.closes_window = window, closes_window
         self._setup = setup
         self._compute_loss = compute_loss
         self._losses: list[Tensor] = []

@@ -1,0 +1,92 @@
+"""GuardCallback, for Lightning's Trainer."""
+
+from __future__ import annotations
+
+import importlib
+from importlib.util import find_spec
+from typing import Any
+
+from mmoom.integrations.lightning import private
+from mmoom.integrations.lightning.fitting import Fitting
+from mmoom.integrations.lightning.unsupported import refuse_unguardable
+from mmoom.integrations.pytorch.callback import Guarding
+
+_HOOKS_IN_A_STEP = (
+    'on_before_zero_grad',
+    'on_before_backward',
+    'on_after_backward',
+    'on_before_optimizer_step',
+)
+
+
+def _callback_classes() -> list[type]:
+    """Lightning comes as two packages, and the Trainer of each takes only its own callbacks."""
+    packages = ('lightning.pytorch', 'pytorch_lightning')
+    installed = [name for name in packages if find_spec(name.partition('.')[0])]
+    return [importlib.import_module(name).Callback for name in installed or packages[:1]]
+
+
+class GuardCallback(Guarding, *_callback_classes()):  # type: ignore[misc]
+    """Guards a Lightning `Trainer` against NaNs, spikes, a lack of memory and leaks.
+
+    It takes the arguments of `mmoom.Guard`, but for those that the Trainer has itself.
+    """
+
+    _fitting: Fitting | None = None
+    _stored: dict[str, Any] | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == 'fit':
+            refuse_unguardable(trainer, pl_module)
+            private.require_known_version(trainer)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._close()
+        if not trainer.global_step:  # this callback may have served another trainer
+            self._stored = None
+        # All ranks must ask for it together.
+        self._folder = str(trainer.log_dir or trainer.default_root_dir)
+        self._start(trainer)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if self._fitting is not None and self._fitting.optimizer is not trainer.optimizers[0]:
+            self._close()
+            self._start(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fitting is not None:
+            self._fitting.session.run.summarise()
+        self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close(exception)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._fitting.session.state_dict() if self._fitting else self._stored or {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._stored = state_dict
+
+    def _start(self, trainer: Any) -> None:
+        optimizer, scaler = trainer.optimizers[0], getattr(trainer.precision_plugin, 'scaler', None)
+        session = self._session_for(
+            trainer, trainer.strategy.model, optimizer, scaler, self._folder
+        )
+        session.journal.iteration = private.batches_done(trainer)
+        if self._stored:
+            session.load_state_dict(self._stored)
+        listeners = list(filter(_runs_inside_a_step, trainer.callbacks))
+        self._fitting = Fitting(trainer, optimizer, session, listeners)
+
+    def _close(self, error: BaseException | None = None) -> None:
+        if self._fitting is not None:
+            self._stored = self.state_dict()
+            self._fitting.close(error)
+            self._fitting = None
+
+
+def _runs_inside_a_step(callback: Any) -> bool:
+    hooks = {name: getattr(callback, name) for name in _HOOKS_IN_A_STEP}
+    return any(
+        getattr(one, '__qualname__', '') != f'Callback.{name}' for name, one in hooks.items()
+    )
