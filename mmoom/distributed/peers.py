@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import ContextManager, TypeVar
+from typing import Any, ContextManager, Sequence, TypeVar
 
 from torch import Tensor
 
@@ -45,10 +45,26 @@ class Replicas:
     peers = Peers()
     # After `settle`: a failed rank sent zeros or ended this pass, which may explain a fault here.
     was_misled = False
+    # Where a sharded model keeps gradients that it hasn't averaged. Each has `grad` and `device`.
+    unreduced: Sequence[Any] = ()
+
+    def around_step(self) -> ContextManager[None]:
+        """Inside it, a sharded model's modules hold their shards, except during the passes."""
+        return nullcontext()
+
+    def all_unreduced(self) -> Sequence[Any]:
+        """Those that hold a gradient now, of all the models that a rollback resets."""
+        return ()
 
     def attempt(self, reduces: bool) -> ContextManager[None]:
         """Surrounds an attempt, which ends with `settle`. `reduces`: it will average gradients."""
         return nullcontext()
+
+    def before_passes(self) -> None:
+        """The user's code is about to run."""
+
+    def after_passes(self) -> None:
+        """The checks are about to read the model and its gradients."""
 
     def alone(self) -> ContextManager[None]:
         """Surrounds a pass whose gradients are not to be averaged."""

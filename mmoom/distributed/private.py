@@ -32,6 +32,7 @@ _FUNCTIONAL = (
     'broadcast',
 )
 GATHERS_INTO_ONE_TENSOR = ('_allgather_base', 'all_gather_single')
+OF_ONE_TENSOR = (*GATHERS_INTO_ONE_TENSOR, '_reduce_scatter_base', 'reduce_scatter_single')
 
 
 def arm_reducer(ddp: DistributedDataParallel, outputs: list[Tensor], rebuilds: bool) -> None:

@@ -5,11 +5,28 @@ from __future__ import annotations
 from torch import nn
 
 from mmoom.distributed.ddp import ddp_replicas
+from mmoom.distributed.fsdp import sharded_replicas
+from mmoom.distributed.fsdp_private import is_sharded_module
 from mmoom.distributed.group import GroupPeers
 from mmoom.distributed.peers import Peers, Replicas
+from mmoom.errors import TrainingStopped
+from mmoom.utils.torch_private import local_shard
+
+_FSDP1 = 'FullyShardedDataParallel'
 
 
 def replicas_for(model: nn.Module, peers: Peers) -> Replicas:
+    if any(kind.__name__ == _FSDP1 for one in model.modules() for kind in type(one).__mro__):
+        raise TrainingStopped(
+            f"mmoom can't roll back {_FSDP1} (FSDP1). Shard the model with fully_shard (FSDP2)."
+        )
+    if any(map(is_sharded_module, model.modules())):
+        return sharded_replicas(model, peers)
     if not isinstance(peers, GroupPeers):
         return Replicas()
+    if any(local_shard(one) is not one for one in model.parameters()):
+        raise TrainingStopped(
+            "mmoom can't guard tensor parallelism: some parameters are DTensors that fully_shard "
+            "didn't make."
+        )
     return ddp_replicas(model, peers)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Check
 from mmoom.utils.tensors import has_plain_floats
-from mmoom.utils.torch_private import BatchNorm, buffer_named, norms, versions
+from mmoom.utils.torch_private import BatchNorm, buffer_named, local_shard, norms, versions
 
 # A parameter stands for itself, so one that replaces it is another. A buffer may be rebound.
 Key = Union[Tensor, Tuple[nn.Module, str]]
@@ -44,7 +44,7 @@ class Edits:
         if (layout := self._context.state.buffers.layout) is not self._layout:
             groups: dict[object, list[Tensor]] = {}
             for one in layout.parameters:
-                if has_plain_floats(one):
+                if has_plain_floats(local_shard(one)):
                     groups.setdefault(
                         (one.device, one.dtype, one.ndim == 1 and len(one)), []
                     ).append(one)
@@ -106,6 +106,7 @@ class Edits:
 
 def _norms_in(group: list[Tensor]) -> Tensor:
     """Most tensors are biases and scales, and one copy is faster than a norm for each."""
+    group = list(map(local_shard, group))
     if group[0].ndim == 1:
         with suppress(RuntimeError):  # pruning may have changed a length since they were grouped
             return torch.stack(group).norm(2, dim=1)
@@ -114,7 +115,7 @@ def _norms_in(group: list[Tensor]) -> Tensor:
 
 def _marks_of(parameters: Sequence[Tensor]) -> list[tuple[int, int]]:
     """They show a change that keeps the norm, such as another order of the classes."""
-    return list(zip(versions(parameters), map(Tensor.data_ptr, parameters)))
+    return list(zip(versions(parameters), map(Tensor.data_ptr, map(local_shard, parameters))))
 
 
 def _sum_of(buffer: Tensor | None, device: torch.device) -> Tensor:

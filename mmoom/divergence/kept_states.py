@@ -15,6 +15,7 @@ from mmoom.memory.host_copies import copy_to_host
 from mmoom.memory.host_limits import share_of_free_memory
 from mmoom.step.context import RunContext
 from mmoom.utils.tensors import bytes_of, is_strided, write_into
+from mmoom.utils.torch_private import local_shard
 from mmoom.utils.trees import map_children, tensors_in
 
 # Copies get rarer as the run gets longer, so a rewind loses a small share of it.
@@ -166,7 +167,7 @@ def _tensors_of(model: nn.Module) -> dict[Key, Tensor]:
     found: dict[Key, Tensor] = {parameter: parameter for parameter in model.parameters()}
     for module in model.modules():
         found.update({(module, name): one for name, one in module.named_buffers(recurse=False)})
-    return {key: tensor for key, tensor in found.items() if is_strided(tensor)}
+    return {key: tensor for key, tensor in found.items() if is_strided(local_shard(tensor))}
 
 
 def _own_tensors(owner: Any) -> dict[str, Tensor]:

@@ -27,6 +27,7 @@ from mmoom.step.recipe import Recipe, Status, Until
 from mmoom.step.transaction import Transaction
 from mmoom.utils.patching import entered, patched
 from mmoom.utils.tensors import bytes_of, is_strided, write_into
+from mmoom.utils.torch_private import local_shard
 
 # A hard batch's loss falls after its update, or rises a little. A ruinous step overshoots by far.
 HARM = 10
@@ -92,7 +93,7 @@ class Trials:
     @contextmanager
     def _copying(self, gradients: dict[Tensor, Tensor]) -> Iterator[None]:
         yield
-        found = (one for one in self._context.parameters() if one.grad is not None)
+        found = (one for one in self._context.gradient_holders() if one.grad is not None)
         gradients.update({one: copy_to_host(one.grad) for one in found})  # type: ignore[arg-type]
 
     @contextmanager
@@ -106,7 +107,7 @@ class Trials:
         has_updated, random_state = False, RandomState(context.device)  # an update may add noise
         try:
             with context.journal.optional('try an update'), _without_hooks(context.optimizer):
-                for parameter in context.parameters():
+                for parameter in context.gradient_holders():
                     values = gradients.pop(parameter, None)
                     parameter.grad = None if values is None else values.to(parameter.device)
                 step.update(is_logged=False)
@@ -150,8 +151,8 @@ class Trials:
             state.load_parameters()
         generator = torch.Generator().manual_seed(0)
         for one in self._context.parameters():
-            if one.requires_grad and one.dim() > 1 and is_strided(one):
-                noise = torch.randn(one.shape, generator=generator, device='cpu')
+            if one.requires_grad and one.dim() > 1 and is_strided(shard := local_shard(one)):
+                noise = torch.randn(shard.shape, generator=generator, device='cpu')
                 write_into(one, noise.mul_(_BLANK_SCALE))
 
 

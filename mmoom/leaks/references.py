@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from mmoom.rollback.objects import is_a
+from mmoom.utils.torch_private import local_shard
 
 # The size of a longer container is estimated from this many evenly spaced items.
 SAMPLE = 128
@@ -95,7 +96,7 @@ def storage(tensor: torch.Tensor) -> tuple[int, int]:
     """The address and size of a tensor's storage. A small view keeps all of it alive."""
     # torch 1.13 has only storage(), which later versions warn about.
     method = getattr(torch.Tensor, 'untyped_storage', torch.Tensor.storage)
-    block = method(tensor)
+    block = method(local_shard(tensor))
     return block.data_ptr(), block.nbytes()
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmoom.utils.tensors import is_strided
-from mmoom.utils.torch_private import outside_modes
+from mmoom.utils.torch_private import local_shard, outside_modes, with_shard
 
 # These keep their tensors in the host's own memory.
 _HOST_TYPES = ('cpu', 'mps')
@@ -26,6 +26,8 @@ def copy_to_host(tensor: Tensor) -> Tensor:
     """
     if tensor.is_meta:
         return tensor
+    if (shard := local_shard(tensor)) is not tensor:
+        return with_shard(tensor, copy_to_host(shard))
     is_ordinary = is_strided(tensor)
     with outside_modes() if is_ordinary else nullcontext():
         if tensor.device.type == 'cpu':

@@ -32,7 +32,7 @@ from mmoom.utils.tensors import (
     total_norm,
 )
 from mmoom.utils.torch_patches import vetted_autocast, wrapped_bce
-from mmoom.utils.torch_private import BatchNorm, buffer_named
+from mmoom.utils.torch_private import BatchNorm, buffer_named, local_shard
 from mmoom.utils.trees import tensors_in
 
 _SAFE_NORM = 1e19  # its square is still finite in float32
@@ -86,7 +86,7 @@ class NonFiniteMonitor(Monitor):
                 return Fault(Status.NON_FINITE, 'buffers', names, TOO_LARGE if is_huge else '')
             if self.gradients.norm < _SAFE_NORM * self.gradients.scale:
                 return None
-            gradients = gradients_of(self.context.parameters())
+            gradients = gradients_of(self.context.gradient_holders())
             if all(has_finite_norm(gradient, self.gradients.scale) for gradient in gradients):
                 return None
             # A GradScaler drops only non-finite gradients, and would apply huge ones.
@@ -163,8 +163,8 @@ def non_finite_weights(model: nn.Module, device: torch.device) -> list[str]:
     for prefix, module in model.named_modules():
         if isinstance(module, BatchNorm):
             named += module.named_buffers(prefix, recurse=False)
-    named = [(name, one) for name, one in named if _is_checked(one)]
-    if math.isfinite(total_norm((one for _, one in named), device)):
+    named = [(name, one) for name, one in named if _is_checked(local_shard(one))]
+    if math.isfinite(total_norm((local_shard(one) for _, one in named), device)):
         return []
     return [name for name, tensor in named if _is_bad_weight(tensor)]
 
@@ -175,7 +175,7 @@ def _is_checked(tensor: Tensor) -> bool:
 
 def _is_bad_weight(tensor: Tensor) -> bool:
     if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
-        return bool(tensor.isnan().any())
+        return bool(local_shard(tensor).isnan().any())
     return not is_finite(tensor)
 
 

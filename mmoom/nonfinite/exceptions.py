@@ -30,7 +30,7 @@ _ABOUT_VALUES = re.compile(
     re.IGNORECASE,
 )
 # Their results hold no values yet.
-_UNFILLED = re.compile(r'empty|resize|c10d')
+_UNFILLED = re.compile(r'empty|resize|c10d|fsdp')
 _FOR_INFINITY = 1e4  # it fits in float16, and a softmax still takes it for a mask
 
 

@@ -39,7 +39,7 @@ class OwnMemoryPolicy(Policy, Monitor):
                     self._record(step, failed, moved)
         elif context.state.copies_gradients_to_host and outcome.done and not outcome.updated:
             # Room for two copies, since the next step's new gradients may not be in the cache yet.
-            needed = 2 * bytes_of([parameter.grad for parameter in context.parameters()])
+            needed = 2 * bytes_of([holder.grad for holder in context.gradient_holders()])
             context.state.copies_gradients_to_host = self._budget.unreserved() <= needed
         return outcome
 

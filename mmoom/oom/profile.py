@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any, Callable, ContextManager, Dict, NoReturn
 
 import torch
@@ -106,7 +107,7 @@ class Profiler:
 
     def _storages(self, tensors: list[Tensor]) -> Storages:
         found = {}
-        for key, storage in storages_of(tensors).items():
+        for key, storage in storages_of(filterfalse(torch_private.is_weight, tensors)).items():
             if key not in self._weights:
                 self._alive.setdefault(key, StorageWeakRef(storage))
                 found[key] = storage.nbytes()

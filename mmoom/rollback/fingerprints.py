@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import zlib
 from collections import defaultdict
 from typing import Any, Dict, Hashable, Iterable, Iterator, List, Mapping, Sequence, Tuple, TypeVar
@@ -73,11 +74,17 @@ def _describe_tensor(tensor: Tensor, unread: _Unread) -> Any:
     entry = [values.shape, values.dtype, version(tensor)]
     if values.device.type == 'cpu':
         with outside_modes():  # which would take longer than the checksum
-            entry.append(zlib.crc32(bits(values).contiguous().numpy().data))
+            entry.append(_checksum(bits(values).contiguous()))
     else:  # integers are summed without rounding
         parts = bits(values).reshape(-1).split(_SUMMED_AT_ONCE)
         unread[values.device] += [(entry, part.sum()) for part in parts]
     return entry
+
+
+def _checksum(words: Tensor) -> int:
+    """After `numpy()` a storage can't be resized, which FSDP does to its gathered weights."""
+    size = words.numel() * words.element_size()
+    return zlib.crc32((ctypes.c_char * size).from_address(words.data_ptr()))
 
 
 def _identity(item: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from mmoom.memory.allocation_errors import if_it_fits
 from mmoom.memory.host_copies import copy_to_host
 from mmoom.utils.tensors import bytes_of, is_strided
-from mmoom.utils.torch_private import copies, version
+from mmoom.utils.torch_private import copies, local_shard, version
 
 Zeros = Mapping[int, int]  # the id and version of each gradient that is known to be zero
 
@@ -26,7 +26,7 @@ class Gradients:
         for gradient in self._before:
             if gradient is not None:
                 is_zero = zeros.get(id(gradient)) == version(gradient)
-                (self._zero if is_zero else self._kept).append(gradient)
+                (self._zero if is_zero else self._kept).append(local_shard(gradient))
         values = self._copy_on_device() if self._kept and not on_host else None
         self.are_on_host = values is None and bool(self._kept)
         self._values = list(map(copy_to_host, self._kept) if values is None else values)

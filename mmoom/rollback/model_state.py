@@ -23,7 +23,7 @@ from mmoom.rollback.objects import ARRAYS, ATOMS, can_change, is_a, reachable
 from mmoom.rollback.owners import Owner, Place, Variables, with_outside_modules
 from mmoom.rollback.snapshot import Snapshot
 from mmoom.rollback.variables import Variable
-from mmoom.utils.tensors import is_small, size_of
+from mmoom.utils.tensors import is_freed, is_small, size_of
 from mmoom.utils.torch_private import count_hooks, hook_tables, module_tables, version
 
 
@@ -150,6 +150,8 @@ class StateCopy:
                 for item in () if type(value) in ATOMS else state.objects_in(value)[1:]:
                     if is_a(item, Tensor) and is_lazy(item):
                         self._lazy.append((item, type(item), item.data))
+                    elif is_a(item, Tensor) and is_freed(item):
+                        continue
                     elif (
                         not is_a(item, ARRAYS)
                         or is_whole

@@ -36,8 +36,18 @@ class Beside(NamedTuple):
 class Rollback:
     """`traces` names what a failed attempt has changed, or may have, that wasn't put back."""
 
-    def __init__(self, run: RunState, batch: Any, beside: Beside, has_gradients: bool) -> None:
-        """`has_gradients`: earlier batches have left some for the next update."""
+    def __init__(
+        self,
+        run: RunState,
+        batch: Any,
+        beside: Beside,
+        has_gradients: bool,
+        unreduced: Sequence[Any] = (),
+    ) -> None:
+        """`has_gradients`: earlier batches have left some for the next update.
+
+        `unreduced`: a sharded model's other holders of a `grad`.
+        """
         self._run, self._beside, self._state = run, beside, run.model
         self.traces: dict[str, None] = {}
         if self._state.is_learning:
@@ -48,8 +58,9 @@ class Rollback:
         self._copy = self._state.copy()
         self._parameters = run.all_parameters()
         self._versions = versions(self._parameters)
+        outside = [*self._state.outside_leaves, *leaves_behind(self.batch.tensors)]
         self.gradients = Gradients(
-            [*self._parameters, *self._state.outside_leaves, *leaves_behind(self.batch.tensors)],
+            [*self._parameters, *outside, *unreduced],
             {} if has_gradients else run.zero_gradients,
             run.copies_gradients_to_host,
         )

@@ -18,7 +18,7 @@ from mmoom.utils.tensors import (
     joined,
     write_into,
 )
-from mmoom.utils.torch_private import versions
+from mmoom.utils.torch_private import local_shard, versions
 
 
 class TensorCopies:
@@ -91,7 +91,7 @@ class _Copy:
 
 
 def _try_to_copy(group: list[Tensor], on_host: bool) -> _Copy | None:
-    first = group[0]
+    first = local_shard(group[0])
     if is_wrapper(first):
         return None
     try:

@@ -183,6 +183,7 @@ class Attempt:
                 'did that, so mmoom kept no copy. Let the model change a copy of them.'
             )
         with_second_try(self._rollback.before_attempt)
+        self._context.replicas.before_passes()
         with ExitStack() as stack:
             if not recipe.is_stock and hasattr(getattr(torch, 'compiler', None), 'set_stance'):
                 # Compiled code would miss our wrappers, or be compiled again for each of them.
@@ -215,6 +216,7 @@ class Attempt:
         return summing(terms, self._context.device, self._outcome.terms)
 
     def _judge(self) -> None:
+        self._context.replicas.after_passes()
         fault = self._fault
         if self._recipe.until is Until.LOSS:
             with_second_try(lambda: run_checks([self._loss_reader(), self._terms_reader()]))

@@ -55,7 +55,13 @@ class RunContext:
     def parameters(self) -> list[Tensor]:
         return self.state.parameters()
 
+    def gradient_holders(self) -> list[Tensor]:
+        """The parameters, and where a sharded model keeps their gradients within a window."""
+        return [*self.parameters(), *self.replicas.unreduced]
+
     def drop_gradients(self) -> None:
+        for holder in self.replicas.unreduced:
+            holder.grad = None
         self.optimizer.zero_grad()
         self.state.note_zero_grad()
         self.begin_window()

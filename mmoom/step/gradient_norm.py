@@ -26,7 +26,7 @@ class GradientNorm:
 
     def _scalars(self) -> list[Tensor]:
         context = self._context
-        groups = group_by_kind(gradients_of(context.parameters()))
+        groups = group_by_kind(gradients_of(context.gradient_holders()))
         if not self.is_scaled:
             return norms_of(groups, context.device)
         scale = context.scaler.scale(torch.ones((), device=context.device)).reshape(())

@@ -34,7 +34,7 @@ class GuardedStep:
         if not self._has_started:  # after a resume, the events say nothing of earlier iterations
             self._has_started = True
             self.context.journal.record('time', 'start', 'guarding from here on.', logging.DEBUG)
-        with self.context.journal.recording_stops():
+        with self.context.journal.recording_stops(), self.context.replicas.around_step():
             try:
                 step = Transaction(self.context, work, [one.monitor for one in self._policies])
                 outcome = self._run(step)

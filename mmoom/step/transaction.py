@@ -133,7 +133,8 @@ class Transaction:
 
     def _save(self) -> Rollback:
         context, work = self.context, self.work
-        return Rollback(context.state, work.batch.data, work.beside, context.window_has_gradients)
+        has_gradients, unreduced = context.window_has_gradients, context.replicas.all_unreduced()
+        return Rollback(context.state, work.batch.data, work.beside, has_gradients, unreduced)
 
     def _monitors(self, recipe: Recipe) -> list[Monitor]:
         self.gradient_norm = GradientNorm(self.context)

@@ -8,7 +8,13 @@ from torch.jit import ScriptModule
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), torch.device('cpu'))
+    """Where it computes. With FSDP's CPU offloading, that is not where its shards are."""
+    if (parameter := next(model.parameters(), None)) is None:
+        return torch.device('cpu')
+    mesh = getattr(parameter, 'device_mesh', None)
+    if mesh is None or mesh.device_type == parameter.device.type:
+        return parameter.device
+    return torch.device(mesh.device_type, getattr(torch, mesh.device_type).current_device())
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

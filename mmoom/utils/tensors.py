@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
-from mmoom.utils.torch_private import flatten, norms, storage_id, storage_of
+from mmoom.utils.torch_private import flatten, local_shard, norms, storage_id, storage_of
 from mmoom.utils.trees import tensors_in
 
 _FEW_VALUES = 2**20
@@ -60,10 +60,18 @@ def _is_ordinary(kind: type) -> bool:
     )
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """FSDP empties a gathered weight's storage after use. Reading it, or a view, would crash."""
+    try:
+        return is_strided(tensor) and tensor.numel() > 0 and not storage_of(tensor).nbytes()
+    except RuntimeError:  # it has none, such as a tensor inside `vmap`
+        return False
+
+
 def values_of(tensor: Tensor) -> Tensor | None:
     """The stored values as an ordinary tensor, or None if they can't be read."""
-    if is_strided(tensor):
-        return tensor
+    if is_strided(tensor := local_shard(tensor)):
+        return None if is_freed(tensor) else tensor
     if tensor.is_meta or is_wrapper(tensor):
         return None
     if tensor.is_quantized:
@@ -77,11 +85,11 @@ def values_of(tensor: Tensor) -> Tensor | None:
 
 def dense(tensor: Tensor) -> Tensor:
     values = None if tensor.layout is torch.strided else values_of(tensor)
-    return tensor if values is None else values
+    return local_shard(tensor) if values is None else values
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """Of a sparse one, its stored values."""
+    """Of a sparse one, its stored values. Of a sharded one, this rank's."""
     return [dense(gradient) for one in parameters if (gradient := one.grad) is not None]
 
 
@@ -115,6 +123,7 @@ def are_identical(tensor: Tensor, copy: Tensor) -> bool:
 
 def write_into(tensor: Tensor, values: Tensor) -> None:
     """The version stays as it is, so a graph from outside the step can still use the tensor."""
+    tensor, values = local_shard(tensor), local_shard(values)
     if not is_strided(tensor):
         tensor.copy_(values)
         return
@@ -128,13 +137,14 @@ def write_into(tensor: Tensor, values: Tensor) -> None:
 
 def bytes_of(tree: Any) -> int:
     """Only ordinary tensors count: a sparse one's size can't be read without allocating."""
-    sized = {id(one): one for one in tensors_in(tree) if is_strided(one) or one.is_meta}
+    shards = map(local_shard, tensors_in(tree))
+    sized = {id(one): one for one in shards if is_strided(one) or one.is_meta}
     return sum(tensor.numel() * tensor.element_size() for tensor in sized.values())
 
 
 def storages_of(tensors: Iterable[Tensor]) -> dict[int, Any]:
     """Those of the ordinary ones, by their ids."""
-    storages = (storage_of(tensor) for tensor in tensors if is_strided(tensor))
+    storages = (storage_of(tensor) for tensor in map(local_shard, tensors) if is_strided(tensor))
     return {storage_id(storage): storage for storage in storages}
 
 

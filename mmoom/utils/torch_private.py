@@ -79,6 +79,21 @@ def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     return [given.get(one.name) for one in formal if one.alias_info and one.alias_info.is_write]
 
 
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, whose own operators may be collectives. Others are whole."""
+    return getattr(tensor, '_local_tensor', tensor)
+
+
+def with_shard(sharded: Any, shard: Tensor) -> Tensor:
+    """A DTensor like `sharded`, with another part on this rank."""
+    return type(sharded)(shard, sharded._spec, requires_grad=False)
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """A parameter, or a view of one. It also finds those that FSDP gathers during a pass."""
+    return isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+
+
 def version(tensor: Tensor) -> int:
     """A count that rises with each in-place change."""
     try:

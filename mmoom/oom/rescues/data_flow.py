@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from mmoom.utils.patching import patched
 from mmoom.utils.tensors import is_strided
-from mmoom.utils.torch_private import OperatorMode, is_view, storage_id, storage_of
+from mmoom.utils.torch_private import OperatorMode, is_view, is_weight, storage_id, storage_of
 from mmoom.utils.trees import tensors_in
 
 # With each sample twice, what belongs to one sample doubles, and a table of pairs grows fourfold.
@@ -123,7 +123,7 @@ class DataFlow(OperatorMode):
 
     def _origin_of(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> _Origin:
         origin = _joined(self._origins.get(_key(one), _Origin()) for one in inputs)
-        has_weights = any(_key(one) in self._weights for one in inputs)
+        has_weights = any(_key(one) in self._weights or is_weight(one) for one in inputs)
         if not has_weights and not origin.lines:
             return origin
         line = self._lines[name, _calling_line()]

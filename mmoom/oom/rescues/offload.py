@@ -17,7 +17,7 @@ from mmoom.memory.host_copies import copy_to_host
 from mmoom.memory.host_limits import share_of_free_memory
 from mmoom.utils.models import device_of
 from mmoom.utils.tensors import is_strided, storages_of
-from mmoom.utils.torch_private import is_shared, storage_id, storage_of, version
+from mmoom.utils.torch_private import is_shared, is_weight, storage_id, storage_of, version
 
 _SMALLEST = 2**12  # bytes. Moving less costs more time than it is worth.
 _HOST_SHARE = 0.75  # of the free memory. Dataloader workers need some too.
@@ -96,7 +96,7 @@ class Offloader:
     def save(self, tensor: Tensor) -> Saved:
         """Outside `applied`, the tensor stays where it is."""
         is_plain = type(tensor) is Tensor and is_strided(tensor) and not tensor.is_conj()
-        if self._allowance is None or not is_plain or tensor.is_neg():
+        if self._allowance is None or not is_plain or tensor.is_neg() or is_weight(tensor):
             return Saved(tensor)
         storage = storage_of(tensor)
         key = storage_id(storage)

@@ -148,7 +148,7 @@ class Measurer:
 
     @contextmanager
     def _recording_gradient_norm(self, norms: list[float]) -> Iterator[None]:
-        parameters = self._context.parameters()
+        parameters = self._context.gradient_holders()
         for parameter in parameters:  # the rollback brings those of earlier batches back
             parameter.grad = None
         try:
