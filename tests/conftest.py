@@ -10,6 +10,7 @@ from hypothesis import settings
 from tests.support import devices, markers
 from tools.stacks import DEVICE_VARIABLE, DEVICES, ROOT, device_environ, one_thread_environ
 
+pytest.register_assert_rewrite('tests.support.contract')
 settings.register_profile('seeded', derandomize=True, deadline=None, database=None)
 settings.load_profile('seeded')
 

@@ -7,6 +7,7 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Collection, Iterator, Sequence
 
@@ -26,7 +27,14 @@ def default_stacks(is_quick: bool) -> list[stacks.Stack]:
     if is_quick:
         return [stacks.STABLE, stacks.SIMULATED]
     names = ('stable', 'legacy', 'latest', 'simulated', 'oldest', 'fork')
-    return [stacks.STACKS[name] for name in names]
+    names += ('mmagic', 'trainers')
+    return [*map(stacks.STACKS.__getitem__, names), replace(stacks.TRAINERS, device='simulated')]
+
+
+def label_of(stack: stacks.Stack) -> str:
+    """One stack may run on two devices."""
+    is_usual = stack.device == stacks.STACKS[stack.name].device
+    return stack.name if is_usual else f'{stack.name}-{stack.device}'
 
 
 def pythons_of(chosen: Sequence[stacks.Stack]) -> Iterator[Path]:
@@ -61,7 +69,8 @@ def parse(argv: Sequence[str] | None) -> tuple[Namespace, list[str]]:
 
 def run_pytest(python: Path, stack: stacks.Stack, arguments: Sequence[str]) -> int:
     command = [str(python), '-m', 'pytest', '-n', '2', '--dist', 'loadgroup']
-    command += ['-p', 'tools.select_tests', f'--stack-name={stack.name}']
+    command += ['-p', 'tools.select_tests', f'--stack-name={label_of(stack)}']
+    command += ['-o', f'testpaths={stack.tests}']
     command += [f'--already-run={ALREADY_RUN}', *arguments]
     environment = {**stacks.one_thread_environ(), stacks.DEVICE_VARIABLE: stack.device}
     return subprocess.call(command, cwd=stacks.ROOT, env=environment)
@@ -76,14 +85,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     statuses, summary = [], []
     for python, stack in zip(pythons_of(chosen), chosen):
-        share = select_tests.DEFAULT if is_quick else select_tests.all_on(stack.name)
+        share = select_tests.DEFAULT if is_quick else select_tests.all_on(label_of(stack))
         wanted = filter(None, (None if ours.everything else share, ours.markers))
         markers = ' and '.join(f'({expression})' for expression in wanted)
-        print(f'\nTesting on the {stack.name} stack', flush=True)
+        print(f'\nTesting on the {label_of(stack)} stack', flush=True)
         start = time.monotonic()
         statuses.append(run_pytest(python, stack, ['-m', markers, *theirs]))
         verdict, minutes = _VERDICTS.get(statuses[-1], 'FAILED'), (time.monotonic() - start) / 60
-        summary.append(f'{stack.name}: {verdict} ({minutes:.1f} min)')
+        summary.append(f'{label_of(stack)}: {verdict} ({minutes:.1f} min)')
     print('\n' + '; '.join(summary))
     return 0 if succeeded(statuses) else 1
 

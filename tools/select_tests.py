@@ -26,6 +26,10 @@ REPEATED = {
     'simulated': f'{_QUICK} and device',
     'oldest': f'{_TOY_RANKS} or {_QUICK}',
     'fork': f'{_QUICK} and mmengine',
+    # These have the torch of other stacks, and run only what needs their libraries.
+    'mmagic': 'not ran',
+    'trainers': 'not ran',
+    'trainers-simulated': 'trainer and not (ranks or slow or process)',
 }
 
 

@@ -131,6 +131,8 @@ class Advice:
         for sample in event.get('samples', ()):
             flaws = sample.get('flaws') or ["doesn't fit in memory"] * is_too_large
             file = sample.get('file')
+            if file and sample.get('is_named') is False:
+                file = f'{file} of iteration {at}'
             if flaws and file and file not in self.files and len(self.files) < _MOST_KEPT:
                 self.files[file] = ' and '.join(flaws)
                 if kind == 'divergence':

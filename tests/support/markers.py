@@ -5,6 +5,7 @@ import pytest
 # The start of a test's path. A new folder needs no entry: its tests then run on most CPU stacks.
 _PATHS = dict(
     process=('end_to_end/',),
+    trainer=('integrations/transformers/', 'integrations/lightning/'),
     text=('diagnose/', 'commands/report/', 'tools/', 'test_layout.py'),
     mmengine=(
         'integrations/mmengine/',

@@ -76,12 +76,12 @@ def test_everything_that_the_user_selects_can_run_everywhere(passed_on):
 @pytest.mark.parametrize(
     ('statuses', 'expected'),
     [
-        ((0,) * 6, 0),
-        ((1, 0, 0, 0, 0, 0), 1),
-        ((0, 0, 0, 0, 0, 2), 1),
-        ((0, -9, 0, 0, 0, 0), 1),
-        ((5, 0, 5, 5, 5, 5), 0),
-        ((5,) * 6, 1),
+        ((0,) * 9, 0),
+        ((1, *[0] * 8), 1),
+        ((*[0] * 8, 2), 1),
+        ((0, -9, *[0] * 7), 1),
+        ((5, 0, *[5] * 7), 0),
+        ((5,) * 9, 1),
     ],
 )
 def test_any_failure_or_no_test_at_all_fails_the_command(
@@ -98,9 +98,19 @@ def test_conda_on_path_decides_the_stacks(run_tests, tmp_path, monkeypatch):
     monkeypatch.setenv('PATH', os.fspath(tmp_path))
 
     def names(is_quick):
-        return [stack.name for stack in run_tests.default_stacks(is_quick)]
+        return list(map(run_tests.label_of, run_tests.default_stacks(is_quick)))
 
     assert names(True) == names(False) == ['source']
     (tmp_path / 'mamba').touch(mode=0o755)
     assert names(True) == ['stable', 'simulated']
-    assert names(False) == ['stable', 'legacy', 'latest', 'simulated', 'oldest', 'fork']
+    assert names(False) == [
+        'stable',
+        'legacy',
+        'latest',
+        'simulated',
+        'oldest',
+        'fork',
+        'mmagic',
+        'trainers',
+        'trainers-simulated',
+    ]

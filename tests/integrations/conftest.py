@@ -1,0 +1,1 @@
+from tests.support.ranks import clusters, on_ranks  # noqa: F401
