@@ -21,6 +21,7 @@ from mmoom.nonfinite.policy import NonFinitePolicy, SkipOptions
 from mmoom.oom.own_memory import OwnMemoryPolicy
 from mmoom.oom.policy import OOMOptions, OOMPolicy
 from mmoom.replay.policy import ReplayOptions, ReplayPolicy, Surroundings
+from mmoom.rollback.optimizers import SeveralOptimizers
 from mmoom.step.context import RunContext
 from mmoom.step.guarded_step import GuardedStep
 from mmoom.step.policy import Policy
@@ -111,7 +112,8 @@ def skip_options(options: Options) -> SkipOptions | None:
 
 def _guarded_step(trainer: Trainer, options: Options) -> GuardedStep:
     journal, checkpoints = trainer.journal, trainer.checkpoints
-    replicas = replicas_for(trainer.wrapped, trainer.peers)
+    has_several = isinstance(trainer.optimizer, SeveralOptimizers)
+    replicas = replicas_for(trainer.wrapped, trainer.peers, has_several)
     context = RunContext(trainer.model, trainer.optimizer, journal, replicas, trainer.scaler)
     context.averages = trainer.averages
     if checkpoints is not None:

@@ -31,12 +31,22 @@ _ROUNDS_WITH_BROADCASTS = 3
 _WORTH_PROMISING = 4
 
 
-def ddp_replicas(model: nn.Module, peers: GroupPeers) -> Replicas:
-    if not isinstance(model, DistributedDataParallel) or not hasattr(model, 'reducer'):
+def is_ddp(model: nn.Module) -> bool:
+    """mmengine has a subclass that only holds a model whose parts are wrapped."""
+    return isinstance(model, DistributedDataParallel) and hasattr(model, 'reducer')
+
+
+def ddp_replicas(model: Any, peers: GroupPeers) -> Replicas:
+    if not is_ddp(model):
         raise TrainingStopped(
             f'With several processes mmoom needs the model in one DistributedDataParallel, not in '
             f'{type(model).__name__}.'
         )
+    refuse_unguardable(model, peers)
+    return DDPReplicas(model, peers)
+
+
+def refuse_unguardable(model: DistributedDataParallel, peers: GroupPeers) -> None:
     if hook := private.communication_hook(model):
         raise TrainingStopped(f"mmoom can't roll back DDP's communication hook ({hook}).")
     if private.skips_unused_buckets(model):
@@ -46,7 +56,6 @@ def ddp_replicas(model: nn.Module, peers: GroupPeers) -> Replicas:
         )
     if dist.get_world_size(model.process_group) != peers.size:
         raise TrainingStopped('mmoom needs DistributedDataParallel to span all the processes.')
-    return DDPReplicas(model, peers)
 
 
 class DDPReplicas(VotingReplicas):

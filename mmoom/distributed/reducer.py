@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from contextlib import ExitStack
-from typing import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -71,6 +71,7 @@ class Reducer:
             for name, parameter in ddp.module.named_parameters()
             if parameter.requires_grad and name not in ddp.parameters_to_ignore
         ]
+        self.size = len(self._parameters)
         self._sparse = {  # by DDP's own rule
             module.weight
             for module in ddp.module.modules()
@@ -150,6 +151,28 @@ class Reducer:
             arm_reducer(self._ddp, [p.view_as(p) for p in self._trainable(counts)], rebuilds)
         self._feed(counts)
 
+    def take_arrivals(self) -> list[int]:
+        """The parameters that have got a gradient since the last call, in that order."""
+        arrived = list(self._arrived)
+        self.reset()
+        return arrived
+
+    def average_in_order(self, order: Sequence[int]) -> None:
+        """Make the round of a backward that DDP has missed, with the buckets that it would use."""
+        if self._ddp.static_graph:  # only its own forward can start its first round
+            self.average_without_ddp()
+            return
+        self._each_round = Counter(reversed(order))
+        with self._all_trainable():
+            self.run_round(only_kept=True)
+
+    def forget_use(self) -> None:
+        """Only a round clears DDP's record of which parameters were used. It spoils gradients."""
+        if self.finds_unused:
+            self._each_round = Counter(range(self.size))
+            with self._all_trainable():
+                self.run_round()
+
     def bucket_order(self) -> list[int]:
         """The parameters in the order of DDP's buckets. All ranks call it, between two rounds."""
         rebuild_buckets(self._ddp)
@@ -188,6 +211,16 @@ class Reducer:
             dist.all_reduce(flat, group=group)
             for gradient, values in zip(similar, flat.split([g.numel() for g in similar])):
                 gradient.copy_(values.view(gradient.shape))
+
+    @contextmanager
+    def _all_trainable(self) -> Iterator[None]:
+        """A GAN freezes one side while it trains the other."""
+        frozen = [one.requires_grad_(True) for one in self._parameters if not one.requires_grad]
+        try:
+            yield
+        finally:
+            for one in frozen:
+                one.requires_grad_(False)
 
     def _arrive(self, index: int, *_: object) -> None:
         self._arrived.append(index)

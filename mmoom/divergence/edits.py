@@ -75,7 +75,9 @@ class Edits:
                 self._by_value = set(compress(keys, differs.tolist()))
             self._differs = differs
             self._since_update |= self._by_value
-            if (marks := _marks_of(self._parameters)) != self._marks:
+            # An update that was undone has left its marks too.
+            has_marks = not self._context.has_several_optimizers
+            if has_marks and (marks := _marks_of(self._parameters)) != self._marks:
                 written = (now != before for now, before in zip(marks, self._marks))
                 self._since_update.update(compress(self._parameters, written))
 

@@ -42,10 +42,10 @@ class KeptState:
         self._context = context
         self._weights = [_copied(_tensors_of(module)) for module in _modules(context)]
         self._optimizers = [_copied(dict(one.state)) for one in _optimizers(context)]
-        scaler = context.scaler
-        self._scaler = _copied(_own_tensors(scaler))
+        self._scalers = [_copied(_own_tensors(one)) for one in context.scalers]
         # Before its first step a scaler has no tensors, and afterwards `state_dict` waits for them.
-        self._new_scaler = scaler.state_dict() if scaler is not None and not self._scaler else None
+        new = (one for one in context.scalers if not _own_tensors(one))
+        self._new_scalers = [(one, one.state_dict()) for one in new if one.is_enabled()]
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -55,9 +55,10 @@ class KeptState:
         for optimizer, state in zip(_optimizers(context), self._optimizers):
             optimizer.state.clear()
             optimizer.state.update(_on_device(state))
-        _write(_own_tensors(context.scaler), self._scaler)
-        if self._new_scaler:
-            context.scaler.load_state_dict(self._new_scaler)
+        for scaler, copies in zip(context.scalers, self._scalers):
+            _write(_own_tensors(scaler), copies)
+        for scaler, state in self._new_scalers:
+            scaler.load_state_dict(state)
 
     def load_parameters(self) -> None:
         write_parameters(self._context.model, self._weights[0])
@@ -159,8 +160,8 @@ def _modules(context: RunContext) -> list[nn.Module]:
 
 def _optimizers(context: RunContext) -> list[Optimizer]:
     """One that shards its state, or looks ahead, has another inside."""
-    inner = [one for one in vars(context.optimizer).values() if isinstance(one, Optimizer)]
-    return [context.optimizer, *inner]
+    held = (value for one in context.optimizers for value in vars(one).values())
+    return [*context.optimizers, *(value for value in held if isinstance(value, Optimizer))]
 
 
 def _tensors_of(model: nn.Module) -> dict[Key, Tensor]:

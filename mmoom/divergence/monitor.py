@@ -39,6 +39,9 @@ class SpikeMonitor(Monitor):
     @contextmanager
     def around_passes(self) -> Iterator[None]:
         self._variances = Variances(self.step.context) if 'variance' in self.refuses else None
+        if self.step.context.has_several_optimizers:  # it must see the weights before any update
+            check = self.also()
+            self.also = lambda: check
         try:
             yield
         finally:
@@ -61,6 +64,9 @@ class SpikeMonitor(Monitor):
             gradient = gradients.norm / gradients.scale if gradients.scale else math.inf
             self.reading = Reading(sums.pop('loss'), gradient, sums)
             self.spikes = self.history.spikes_in(self.reading, self._is_bright)
+            # A GAN's losses leap whenever one side finds a weakness of the other.
+            if self.spikes and self.step.context.has_several_optimizers and not self._is_bright():
+                self.spikes = []
             if self._variances and any(GROWTH < value < math.inf for value in values):
                 self.spikes += self._variances.spikes(in_new_layers=self._is_bright())
             refused = [spike for spike in self.spikes if spike.measure in self.refuses]

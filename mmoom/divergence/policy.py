@@ -57,7 +57,7 @@ class DivergencePolicy(SpikeWatch):
         self._trouble: list[int] = []  # the iterations of the present streak of faults
         self._everyones: list[dict[str, Any]] = []  # each rank's history, as last shared
         self._notes = 0
-        self._is_testing = self._is_cleared = self._has_started = self._reads_an_iterator = False
+        self._is_testing = self._is_cleared = self._has_started = self._makes_no_trials = False
 
     def _judge(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         trials = Trials(step, recipe, inner)
@@ -88,8 +88,8 @@ class DivergencePolicy(SpikeWatch):
         if not is_real and not self._is_testing:
             return None
         monitor = self._watch(step, () if self._is_cleared else MEASURES)
-        monitor.needs_a_flaw = self._reads_an_iterator and not recipe.is_internal
-        if is_real and step.work.closes_window:
+        monitor.needs_a_flaw = self._makes_no_trials and not recipe.is_internal
+        if is_real and (step.work.closes_window or self._context.has_several_optimizers):
             monitor.also = self._rewinds.edits.check
         if self._rewinds.lr_scale != 1:
             monitor.update_context = self._rewinds.scaled_rate
@@ -134,17 +134,19 @@ class DivergencePolicy(SpikeWatch):
             self._journal.record(
                 'divergence', 'scale', message, exact=False, **rewinds.rate_details()
             )
-        if not self._has_started:  # a trial would take its items, and so change a healthy run
-            self._reads_an_iterator = (
-                self._peers.highest(bool(self._context.state.model.iterators()))[0] > 0
-            )
+        if not self._has_started:
+            # A trial would take an iterator's items, and so change a healthy run. Where several
+            # optimizers play against each other, a loss doesn't say whether an update did harm.
+            context = self._context
+            is_unfit = context.has_several_optimizers or bool(context.state.model.iterators())
+            self._makes_no_trials = self._peers.highest(is_unfit)[0] > 0
         self._has_started = True
         # Only one rank saves a checkpoint, and it can't ask the others then.
         interval = FEWEST if at < _ITERATIONS_PER_SHARING else _ITERATIONS_PER_SHARING
         if self._peers.size > 1 and at % interval == 0:
             self._everyones = self._peers.gather(self._history.state_dict(FEWEST))
         return rewinds.before_step(
-            self._history, None if self._reads_an_iterator else trials, is_calm=not self._trouble
+            self._history, None if self._makes_no_trials else trials, is_calm=not self._trouble
         )
 
     def _judge_spike(

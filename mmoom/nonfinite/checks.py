@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
 from mmoom.nonfinite.exceptions import is_suspect
 from mmoom.nonfinite.messages import TOO_LARGE
+from mmoom.rollback.optimizers import Updater
 from mmoom.step.context import RunContext
 from mmoom.step.gradient_norm import GradientNorm
 from mmoom.step.monitor import Check, Monitor
@@ -79,24 +80,11 @@ class NonFiniteMonitor(Monitor):
         checked = [*(loss.total for loss in losses), *self._bce_sums]
         return Check([summed(values, self.context.device) for values in checked], judge)
 
-    def after_backward(self) -> Check:
-        def judge(buffer_norms: list[float]) -> Fault | None:
-            if not math.isfinite(sum(buffer_norms)) and (names := self.buffers.newly_non_finite()):
-                is_huge = is_finite(attrgetter(names[0])(self.context.model))
-                return Fault(Status.NON_FINITE, 'buffers', names, TOO_LARGE if is_huge else '')
-            if self.gradients.norm < _SAFE_NORM * self.gradients.scale:
-                return None
-            gradients = gradients_of(self.context.gradient_holders())
-            if all(has_finite_norm(gradient, self.gradients.scale) for gradient in gradients):
-                return None
-            # A GradScaler drops only non-finite gradients, and would apply huge ones.
-            if all(map(is_finite, gradients)):
-                return Fault(Status.NON_FINITE, 'gradients', text=TOO_LARGE)
-            status = Status.OVERFLOW if self.gradients.is_scaled else Status.NON_FINITE
-            return Fault(status, 'gradients')
+    def before_update(self, updater: Updater) -> Check:
+        return self._check_with(GradientNorm(self.context, updater))
 
-        norms = norms_of(self.buffers.groups(), self.context.device)
-        return Check(norms, judge, after=[self.gradients.check()])
+    def after_backward(self) -> Check:
+        return self._check_with(self.gradients)
 
     def on_error(self, error: Exception) -> Fault | None:
         with self.context.journal.optional('look for non-finite values behind an error'):
@@ -104,6 +92,25 @@ class NonFiniteMonitor(Monitor):
                 self.clues.suspect = error
                 return Fault(Status.NON_FINITE)
         return None
+
+    def _check_with(self, size: GradientNorm) -> Check:
+        def judge(buffer_norms: list[float]) -> Fault | None:
+            if not math.isfinite(sum(buffer_norms)) and (names := self.buffers.newly_non_finite()):
+                is_huge = is_finite(attrgetter(names[0])(self.context.model))
+                return Fault(Status.NON_FINITE, 'buffers', names, TOO_LARGE if is_huge else '')
+            if size.norm < _SAFE_NORM * size.scale:
+                return None
+            gradients = gradients_of(size.holders())
+            if all(has_finite_norm(gradient, size.scale) for gradient in gradients):
+                return None
+            # A GradScaler drops only non-finite gradients, and would apply huge ones.
+            if all(map(is_finite, gradients)):
+                return Fault(Status.NON_FINITE, 'gradients', text=TOO_LARGE)
+            status = Status.OVERFLOW if size.is_scaled else Status.NON_FINITE
+            return Fault(status, 'gradients')
+
+        norms = norms_of(self.buffers.groups(), self.context.device)
+        return Check(norms, judge, after=[size.check()])
 
     def _safe_bce(self, kernel: Any, input: Tensor, target: Tensor, *args: Any, **kw: Any) -> Any:
         """On CUDA a NaN here is a device-side assert, after which the process can't use the GPU.

@@ -14,11 +14,11 @@ class ScalerWatch:
     def __init__(self, context: RunContext, max_consecutive: int) -> None:
         self._context = context
         self._max_consecutive = max_consecutive
-        self._scale = 0.0
+        self._scales: list[float] = []
         self._window = self._dropped_batches = self._dropped_updates = 0
 
     def before_overflow(self) -> None:
-        self._scale = self._context.scaler.get_scale()
+        self._scales = [one.get_scale() for one in self._context.scalers]
 
     def after(self, outcome: Outcome) -> None:
         """Call it for each committed attempt."""
@@ -29,10 +29,11 @@ class ScalerWatch:
         if outcome.status is not Status.OVERFLOW:
             self._dropped_batches = self._dropped_updates = 0
             return
-        journal, scale = self._context.journal, self._context.scaler.get_scale()
+        scales = [one.get_scale() for one in self._context.scalers]
+        journal, scale = self._context.journal, min(scales)
         message = f'GradScaler dropped the update at iteration {journal.iteration}.'
         journal.record('non_finite', 'overflow', message, logging.DEBUG, scale=scale)
-        if 1 < scale < self._scale:
+        if any(1 < now < before for now, before in zip(scales, self._scales)):
             return
         self._dropped_batches += window
         self._dropped_updates += 1

@@ -111,10 +111,10 @@ class OOMMessages:
             'oom', 'relax', message, logging.INFO, plan=plan.as_data(), exact=is_exact
         )
 
-    def moved_gradient_copy(self, shortage: Shortage, size: int, is_exact: bool) -> None:
+    def moved_copy(self, what: str, shortage: Shortage, size: int, is_exact: bool) -> None:
         message = (
             f"{self._ran_out(shortage)}, and fitted on a second try, after mmoom's copy "
-            f'of the gradients ({format_bytes(size)}) was moved to the host.'
+            f'of the {what} ({format_bytes(size)}) was moved to the host.'
         )
         self._journal.record('oom', 'collect', message, exact=is_exact, **shortage.details())
 

@@ -87,5 +87,5 @@ class OOMMonitor(Monitor):
         return fault
 
     def around_update(self) -> ContextManager[None]:
-        self.update_has_begun = True
+        self.update_has_begun = not self.context.has_several_optimizers  # theirs can be undone
         return self.make_room_for_update()

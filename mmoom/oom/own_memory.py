@@ -29,17 +29,21 @@ class OwnMemoryPolicy(Policy, Monitor):
 
     def run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         context, outcome = self._context, inner(recipe)
+        updates = step.rollback.updates
         if outcome.status is Status.OUT_OF_MEMORY:
             context.state.copies_gradients_to_host = True
-            if moved := context.peers.highest(
-                with_second_try(step.rollback.gradients.move_to_host)
-            )[0]:
+            if moved := context.peers.highest(with_second_try(step.rollback.move_to_host))[0]:
                 failed, outcome = outcome, inner(recipe)
                 if not needs_another_plan(outcome):
                     self._record(step, failed, moved)
-        elif context.state.copies_gradients_to_host and outcome.done and not outcome.updated:
+        elif (
+            context.state.copies_gradients_to_host
+            and outcome.done
+            and (updates or not outcome.updated)
+        ):
             # Room for two copies, since the next step's new gradients may not be in the cache yet.
             needed = 2 * bytes_of([holder.grad for holder in context.gradient_holders()])
+            needed += 2 * updates.size if updates else 0
             context.state.copies_gradients_to_host = self._budget.unreserved() <= needed
         return outcome
 
@@ -48,10 +52,11 @@ class OwnMemoryPolicy(Policy, Monitor):
         shortage = Shortage(failed.culprits, samples_behind(step, failed))
         is_whole = list(recipe.parts) == [Part()] and not recipe.full_precision
         messages = OOMMessages(context.journal, context.model, context.peers.size)
-        messages.moved_gradient_copy(shortage, moved, not step.traces() and is_whole)
+        what = 'weights' if context.has_several_optimizers else 'gradients'
+        messages.moved_copy(what, shortage, moved, not step.traces() and is_whole)
 
     def monitor(self, step: Transaction, recipe: Recipe) -> Monitor:
-        self._copy_is_on_device = step.rollback.gradients.are_on_device
+        self._copy_is_on_device = step.rollback.has_copies_on_device
         return self
 
     def around_passes(self) -> ContextManager[None]:

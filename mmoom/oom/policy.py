@@ -72,6 +72,7 @@ class OOMPolicy(Policy):
         self._peers = context.peers
         self._budget = budget
         self._exact_only = exact_only
+        self._may_split = not (exact_only or context.has_several_optimizers)  # each part would step
         self._headroom = Headroom(budget, context.journal)
         self._rescues = ExactRescues(context.model)
         self._host_calls = HostCalls(context.device, budget, exact_only)
@@ -302,7 +303,7 @@ class OOMPolicy(Policy):
             raise self._stop(f'{what} (exact_only forbids going on)', failed)
 
     def _candidates(self, size: int) -> list[Plan]:
-        return self._exact.candidates(1 if self._exact_only else size)
+        return self._exact.candidates(size if self._may_split else 1)
 
     def _run(
         self,
@@ -341,7 +342,7 @@ class OOMPolicy(Policy):
             raise self._stop('no exact plan fits (exact_only forbids the others)', failed)
         size, kept, all_fit_alone = step.work.batch.size, [], False
         # With several ranks the whole batch is skipped, since all must run the same passes.
-        if self._peers.size == 1 and size > 1:
+        if self._peers.size == 1 and size > 1 and self._may_split:
             kept = [i for i in range(size) if self._measurer.fits_alone(step, failed.recipe, i)]
             if not kept and not self._skip_limit.ever_trained:
                 raise self._stop('not even one sample fits', failed)

@@ -60,6 +60,7 @@ class ModelState:
         self._steps = self._steps_before_update = 0
         self._owners: dict[int, Owner] = {}
         self._watched: dict[int, Owner] = {}
+        self._passed_over: set[int] = set()
         self._packages: frozenset[str] = frozenset()
         self._variables = Variables()
 
@@ -75,8 +76,15 @@ class ModelState:
         if id(self._variables) not in self._watched:
             self._variables.found = {}  # they may hold this step's batch
 
-    def find_owners(self, variables: Iterable[Variable], helpers: Iterable[Any]) -> None:
-        found = {id(m): Owner(m, name, True) for name, m in self._model.named_modules()}
+    def find_owners(
+        self, variables: Iterable[Variable], helpers: Iterable[Any], copied: Iterable[int] = ()
+    ) -> None:
+        """`copied` has the ids of tensors that the caller puts back itself."""
+        found = {
+            id(module): Owner(module, name, True)
+            for name, module in self._model.named_modules()
+            if not isinstance(module, nn.parallel.DistributedDataParallel)
+        }
         outside = list(self._variables.find(variables, {id(self._optimizer), *found}))
         found = with_outside_modules(found, outside)
         found[id(self._variables)] = self._variables
@@ -87,6 +95,7 @@ class ModelState:
             self._watched.setdefault(id(helper), owner)
         self._watched = {key: one for key, one in self._watched.items() if key in found}
         self._owners = {**found, **self._watched}
+        self._passed_over = {*self._owners, *copied}
         kinds = {type(owner.item) for owner in found.values()}
         self._packages = frozenset(str(kind.__module__).partition('.')[0] for kind in kinds)
 
@@ -101,7 +110,7 @@ class ModelState:
         return whole or StateCopy(self, owners, is_whole=False)
 
     def objects_in(self, value: Any) -> list[Any]:
-        return reachable([[value]], self._packages, self._owners)
+        return reachable([[value]], self._packages, self._passed_over)
 
     def read(self, only_watched: bool = False) -> Reading:
         return Reading({place: self.objects_in(value) for place, value in self._all(only_watched)})

@@ -3,33 +3,47 @@
 from __future__ import annotations
 
 from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from mmoom.rollback.buffers import Buffers
 from mmoom.rollback.gradients import Zeros
 from mmoom.rollback.model_state import ModelState
+from mmoom.rollback.optimizers import SeveralOptimizers
 from mmoom.utils.models import device_of
 from mmoom.utils.torch_private import version
+
+_MOST_STEPS_TO_LEARN = 10
 
 
 class RunState:
     """Each step's `Rollback` reads here what to copy and where, and notes what it finds.
 
     changes_images: a step has written to its batch's large tensors, so they are copied too.
+    yet_to_step: those of `several` optimizers that have made no update so far.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+    def __init__(self, model: nn.Module, optimizer: Any) -> None:
         self.optimizer, self.device = optimizer, device_of(model)
         self.buffers = Buffers(model)
         self.model = ModelState(model, optimizer)
         self.zero_gradients: Zeros = {}
         self.copies_gradients_to_host = False
         self.changes_images = False
+        self.several = optimizer if isinstance(optimizer, SeveralOptimizers) else None
+        self.yet_to_step = set(self.several.members if self.several else ())
+        self._commits = 0
+
+    def note_commit(self, has_updated: bool) -> None:
+        """A generator may train only in every fifth step, which then changes more than others."""
+        self._commits += 1
+        if not self.yet_to_step or self._commits >= _MOST_STEPS_TO_LEARN:
+            self.model.note_commit(has_updated)
 
     def parameters(self) -> list[Tensor]:
-        return list(chain.from_iterable(group['params'] for group in self.optimizer.param_groups))
+        found = list(chain.from_iterable(group['params'] for group in self.optimizer.param_groups))
+        return list({id(one): one for one in found}.values()) if self.several else found
 
     def all_parameters(self) -> list[Tensor]:
         """Also those of the model that are frozen, or that another optimizer trains."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import torch
+from torch.optim import Optimizer
 
 from mmoom.rollback.fingerprints import fingerprints, holds_an_iterator
 from mmoom.rollback.forward_state import Attributes, RandomState
@@ -13,6 +14,7 @@ from mmoom.rollback.model_state import Reading
 from mmoom.rollback.owners import Place
 from mmoom.rollback.run_state import RunState
 from mmoom.rollback.snapshot import Snapshot
+from mmoom.rollback.updates import UpdateCopy, changing_weights
 from mmoom.rollback.variables import Variable
 from mmoom.utils.autograd import leaves_behind
 from mmoom.utils.torch_private import versions
@@ -34,7 +36,10 @@ class Beside(NamedTuple):
 
 
 class Rollback:
-    """`traces` names what a failed attempt has changed, or may have, that wasn't put back."""
+    """`traces` names what a failed attempt has changed, or may have, that wasn't put back.
+
+    `updates` is the copy that only a run with several optimizers has.
+    """
 
     def __init__(
         self,
@@ -50,13 +55,19 @@ class Rollback:
         """
         self._run, self._beside, self._state = run, beside, run.model
         self.traces: dict[str, None] = {}
-        if self._state.is_learning:
-            self._state.find_owners(beside.variables(), beside.helpers)
         run.buffers.save()
+        self._parameters = run.all_parameters()
+        self.updates: UpdateCopy | None = None
+        if run.several is not None:
+            weights = changing_weights(run.parameters(), self._parameters)
+            on_host, has_gradients = run.copies_gradients_to_host, True
+            self.updates = UpdateCopy(run.several, weights, self._parameters, on_host)
+        self._copied_weights = self.updates.ids if self.updates else set()
+        if self._state.is_learning:
+            self._find_owners()
         self._copies_images = run.changes_images or self._state.is_learning
         self.batch = Snapshot.of(batch, self._copies_images)
         self._copy = self._state.copy()
-        self._parameters = run.all_parameters()
         self._versions = versions(self._parameters)
         outside = [*self._state.outside_leaves, *leaves_behind(self.batch.tensors)]
         self.gradients = Gradients(
@@ -75,10 +86,19 @@ class Rollback:
     def is_watching(self) -> bool:
         return self._has_failed or self._state.is_learning
 
+    @property
+    def has_copies_on_device(self) -> bool:
+        """Of the large ones: the gradients, and what several optimizers change."""
+        return self.gradients.are_on_device or bool(self.updates and self.updates.is_on_device)
+
+    def move_to_host(self) -> int:
+        """Return the bytes that this frees on the device."""
+        return self.gradients.move_to_host() + (self.updates.move_to_host() if self.updates else 0)
+
     def before_attempt(self) -> None:
         if self._has_failed and self._baseline is None:
             if not self._state.is_learning:
-                self._state.find_owners(self._beside.variables(), self._beside.helpers)
+                self._find_owners()
             self.traces.update({place.name: None for place in self._state.iterators()})
             if holds_an_iterator(self.batch.others):
                 self.traces[_BATCH] = None
@@ -107,13 +127,19 @@ class Rollback:
         """For an optimizer that runs the model itself, between its changes to the weights."""
         self._optimizer = self._optimizer or Snapshot.of(self._run.optimizer, with_large=True)
 
+    def before_update(self, optimizer: Optimizer) -> None:
+        """One of several optimizers is about to step."""
+        assert self.updates is not None
+        self.updates.before_update(optimizer, self._run.copies_gradients_to_host)
+
     def restore(self, has_failed: bool) -> None:
         """`has_failed` is false after a measuring pass, which isn't worth watching the next for."""
         self._rng_after = self._rng_after or self._rng_state(self._copy.generators)
         self._has_failed |= has_failed
         self._run.changes_images |= self.batch.is_lost
         self._note_written_tensors()
-        for saved in (self._optimizer, self.batch, self._copy, self.gradients, *self._rng):
+        updates = self._optimizer or self.updates
+        for saved in (updates, self.batch, self._copy, self.gradients, *self._rng):
             if saved is not None:
                 saved.restore()
         self._run.buffers.restore()
@@ -136,7 +162,13 @@ class Rollback:
     def release(self) -> None:
         """The update is next, and needs the room."""
         self.gradients.release()
+        if self.updates is not None:
+            self.updates.release()
         del self._copy, self._baseline
+
+    def _find_owners(self) -> None:
+        beside = self._beside
+        self._state.find_owners(beside.variables(), beside.helpers, self._copied_weights)
 
     def _rng_state(self, generators: Iterable[Any] = ()) -> list[Any]:
         own = [Snapshot(generators, with_large=False)] if generators else []
@@ -148,6 +180,7 @@ class Rollback:
     def _note_written_tensors(self) -> None:
         pairs = zip(self._parameters, self._versions, versions(self._parameters))
         changed = [parameter for parameter, before, now in pairs if before != now]
+        changed = [one for one in changed if id(one) not in self._copied_weights]
         places = self._state.places_of(changed) if changed else []
         self._note_changes(dict.fromkeys([*places, *self._copy.written_without_a_copy()], True))
 

@@ -27,7 +27,7 @@ from mmoom.utils.trees import tensors_in
 _RunPart = Callable[[Part, 'Attempt'], Any]
 
 
-class _PassIsOver(BaseException):
+class PassIsOver(BaseException):
     """Leaves the framework's step early. It is not an Exception, so models don't catch it."""
 
 
@@ -60,6 +60,11 @@ class Attempt:
             raise self._context.journal.stop('error', f'rank {culprit.rank} failed: {culprit.text}')
         return self._outcome
 
+    def window(self) -> tuple[bool, Status]:
+        """After a commit: do gradients wait for an update, and with what fault?"""
+        outcome = self._outcome
+        return not outcome.updated, Status.HEALTHY if outcome.updated else outcome.status
+
     @property
     def has_updated(self) -> bool:
         return self._outcome.updated
@@ -80,7 +85,7 @@ class Attempt:
         self.note_loss(loss, terms)
         # Backward on bad values can crash: deformable convolutions use their offsets as addresses.
         if self._fault or self._recipe.until is Until.LOSS:
-            raise _PassIsOver
+            raise PassIsOver
         weight = self._losses[-1].weight
         loss = loss if weight == 1 else loss * weight
         self._context.replicas.before_backward(loss)
@@ -109,7 +114,7 @@ class Attempt:
         if self._is_last_part:
             self._judge()
         if not self._outcome.done:
-            raise _PassIsOver
+            raise PassIsOver
         self._outcome.updated = True
         self._rollback.release()
 
@@ -194,7 +199,7 @@ class Attempt:
                 self._part = index
                 averages = self._is_last_part and recipe.until is Until.UPDATE
                 ranks = nullcontext() if averages else self._context.replicas.alone()
-                with ranks, part.context(), suppress(_PassIsOver):
+                with ranks, part.context(), suppress(PassIsOver):
                     self._outcome.outputs = run_part(part, self)
                 if self._fault:
                     break

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Callable, Sequence
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from mmoom.distributed.peers import Replicas
 from mmoom.errors import TrainingStopped
@@ -30,11 +29,12 @@ class Listener:
 class RunContext:
     """`model` is outside any DDP wrapper. `save` writes a checkpoint, and returns its path.
 
+    optimizer: several come as one `SeveralOptimizers`, which has their scalers too.
     averages: modules that follow the model's weights, such as its EMA.
     """
 
     model: nn.Module
-    optimizer: Optimizer
+    optimizer: Any
     journal: Journal
     replicas: Replicas
     scaler: Any = None
@@ -44,6 +44,10 @@ class RunContext:
     def __post_init__(self) -> None:
         self.state = RunState(self.model, self.optimizer)
         self.device, self.peers = self.state.device, self.replicas.peers
+        several = self.state.several
+        self.has_several_optimizers = several is not None
+        self.optimizers = several.members if several else [self.optimizer]
+        self.scalers = several.scalers if several else list(filter(None, [self.scaler]))
         self.listeners: list[Listener] = []
         self.last_step_raised = False
         self.begin_window()
@@ -51,6 +55,14 @@ class RunContext:
     def begin_window(self) -> None:
         """A window is the batches whose gradients are accumulated for one update."""
         self.window_has_gradients, self.window_status = False, Status.HEALTHY
+
+    def note_restored_gradients(self, are_accumulated: bool) -> None:
+        """After a resume. With several optimizers they may hold an overflow, to be dropped."""
+        self.state.note_zero_grad()
+        if not self.has_several_optimizers:
+            self.window_has_gradients = are_accumulated
+        elif are_accumulated and self.scalers:
+            self.window_status = Status.OVERFLOW
 
     def parameters(self) -> list[Tensor]:
         return self.state.parameters()

@@ -9,6 +9,7 @@ from typing import Any, Callable, ContextManager, Iterable, Mapping, NamedTuple,
 import torch
 from torch import Tensor
 
+from mmoom.rollback.optimizers import Updater
 from mmoom.step.recipe import Fault, Loss
 from mmoom.utils.tensors import summed
 
@@ -21,6 +22,10 @@ class Monitor:
         return nullcontext()
 
     def after_forward(self, losses: Sequence[Loss]) -> Check | None:
+        return None
+
+    def before_update(self, updater: Updater) -> Check | None:
+        """Only with several optimizers. `after_backward` then comes at the end of the step."""
         return None
 
     def after_backward(self) -> Check | None:

@@ -15,6 +15,7 @@ from mmoom.step.context import RunContext
 from mmoom.step.gradient_norm import GradientNorm
 from mmoom.step.monitor import Monitor
 from mmoom.step.recipe import Outcome, Recipe, Status
+from mmoom.step.staged_attempt import StagedAttempt
 from mmoom.step.work import Work
 from mmoom.utils.autograd import flush_failed_backward
 from mmoom.utils.patching import entered
@@ -37,7 +38,8 @@ class Transaction:
     def attempt(self, recipe: Recipe) -> Outcome:
         """Afterwards the step is either done, or as it was at the start, also after an error."""
         context = self.context
-        attempt = Attempt(context, self.rollback, recipe, self._monitors(recipe))
+        kind = StagedAttempt if context.has_several_optimizers else Attempt
+        attempt = kind(context, self.rollback, recipe, self._monitors(recipe))
         start = time.perf_counter()
         try:
             outcome = attempt.run(self.work.run, self.work.closes_window)
@@ -48,10 +50,9 @@ class Transaction:
         self.attempts += 1
         if outcome.done:
             self.committed_seconds = time.perf_counter() - start
-            context.state.model.note_commit(outcome.updated)
+            context.state.note_commit(outcome.updated)
             context.last_step_raised = False
-            context.window_has_gradients = not outcome.updated
-            context.window_status = Status.HEALTHY if outcome.updated else outcome.status
+            context.window_has_gradients, context.window_status = attempt.window()
             if outcome.updated and self.work.updates_later:
                 self.work.pending_update = self._updating()
         else:

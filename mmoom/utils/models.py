@@ -33,6 +33,7 @@ def eager_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The modules whose calls can be watched and wrapped.
 
     TorchScript modules allow no hooks, and DataParallel replicas would call the original's wrapper.
+    A second call of a DistributedDataParallel would ask for a second average of its gradients.
     """
     replicated = {
         inner
@@ -43,5 +44,6 @@ def eager_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if not isinstance(module, ScriptModule) and module not in replicated
+        if not isinstance(module, (ScriptModule, nn.parallel.DistributedDataParallel))
+        and module not in replicated
     }

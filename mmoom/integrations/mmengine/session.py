@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.logging import HistoryBuffer
+from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
 
 from mmoom.data import found_files
@@ -25,9 +26,16 @@ from mmoom.integrations.mmengine.resume import state as resume_state
 from mmoom.integrations.mmengine.resume.start import Start
 from mmoom.integrations.mmengine.resume.supervisor import Supervisor
 from mmoom.integrations.mmengine.run_length import correct_max_iters
-from mmoom.integrations.mmengine.runner import averages_of, journal_of, peers_of, roots_of
+from mmoom.integrations.mmengine.runner import (
+    averages_of,
+    journal_of,
+    peers_of,
+    roots_of,
+    wrappers_of,
+)
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.scene import Scene
+from mmoom.integrations.mmengine.staged_step import optimizers_in
 from mmoom.integrations.mmengine.step_guard import StepGuard
 from mmoom.integrations.mmengine.unsupported import refuse_unguardable, refuse_unresumable
 from mmoom.integrations.mmengine.validation import insure_validations
@@ -35,6 +43,10 @@ from mmoom.resume.options import ResumeOptions
 from mmoom.utils.patching import patched
 
 _KEY = 'mmoom'
+_WITH_SEVERAL = (
+    'with an OptimWrapperDict, all of train_step is kept or undone as one. Its batches are never '
+    'split, a high loss alone is no spike, and no step is saved for `mmoom replay`.'
+)
 
 
 def stored_part_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -68,6 +80,8 @@ class Session:
             cleanup.callback(self.run.close)
             cleanup.enter_context(logging_our_scalars(runner, self.run, options))
             if self.run.step is not None:
+                if self.run.step.context.has_several_optimizers:
+                    journal_of(runner).say(_WITH_SEVERAL)
                 cleanup.enter_context(logging_true_peaks(runner))
                 loaders = Loaders(runner, skip_options(options), cleanup)
                 self._guard = StepGuard(runner, self.run.step, loaders, self._logged, self._fail)
@@ -124,24 +138,27 @@ class Session:
 
     def _note_gradients(self, are_accumulated: bool) -> None:
         if self.run.step is not None:
-            self.run.step.context.state.note_zero_grad()
-            self.run.step.context.window_has_gradients = are_accumulated
+            self.run.step.context.note_restored_gradients(are_accumulated)
 
     def _trainer(self) -> Trainer:
         runner, supervisor = self._runner, self._supervisor
+        wrapper = runner.optim_wrapper
+        has_several = isinstance(wrapper, OptimWrapperDict)
         return Trainer(
             unwrapped(runner.model),
             runner.model,
-            getattr(runner.optim_wrapper, 'optimizer', None),
+            optimizers_in(wrappers_of(runner))
+            if has_several
+            else getattr(wrapper, 'optimizer', None),
             journal_of(runner),
             peers_of(runner),
             functools.partial(roots_of, runner),
             bounded_types=(HistoryBuffer,),
-            scaler=getattr(runner.optim_wrapper, 'loss_scaler', None),
+            scaler=getattr(wrapper, 'loss_scaler', None),
             averages=averages_of(runner),
             checkpoints=supervisor.checkpoints if supervisor else RescueCheckpoints(runner),
             restart=supervisor.restart_soon if supervisor else None,
-            surroundings=Scene(runner),
+            surroundings=None if has_several else Scene(runner),
             logs=self._logged,
             last_iteration=runner.max_iters,
         )

@@ -14,6 +14,7 @@ from mmoom.integrations.mmengine.loaders import Loaders
 from mmoom.integrations.mmengine.logged_values import LoggedValues
 from mmoom.integrations.mmengine.model_state import helpers_of
 from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.integrations.mmengine.staged_step import StagedStep
 from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
 from mmoom.step.guarded_step import GuardedStep
 from mmoom.utils.patching import Interception
@@ -51,20 +52,20 @@ class StepGuard:
         runner, step = self._runner, self._step
         journal = journal_of(runner)
         batch = MMBatch(data, metainfo, runner.train_dataloader.dataset, self._loaders.unloaded())
-        model = step.context.model
-        work = TrainStep(runner.model, model, train_step, optim_wrapper, batch, self._helpers)
-        versions = self._weight_versions()
+        arguments = (
+            runner.model,
+            step.context.model,
+            train_step,
+            optim_wrapper,
+            batch,
+            self._helpers,
+        )
         try:
-            outputs = step(work)
-            self._uses_wrapper |= work.stepped_wrapper
-            update_due = work.closes_window and not isinstance(outputs, SkippedOutputs)
-            if update_due and not self._uses_wrapper and versions != self._weight_versions():
-                raise journal.stop(
-                    'unsupported',
-                    f'{type(model).__name__}.train_step changed the weights '
-                    "behind its optim_wrapper, where mmoom can't check the update. Call "
-                    'optim_wrapper.update_params(loss) instead.',
-                )
+            if step.context.has_several_optimizers:
+                outputs = step(work := StagedStep(*arguments))
+                work.log_norms()
+            else:
+                outputs = self._with_one_optimizer(TrainStep(*arguments))
         except BaseException:
             self._after_error()
             raise
@@ -74,6 +75,20 @@ class StepGuard:
             if count != self._reported.get(name):
                 self._reported[name] = count
                 runner.message_hub.update_scalar(f'train/{name}', count)
+        return outputs
+
+    def _with_one_optimizer(self, work: TrainStep) -> Any:
+        versions = self._weight_versions()
+        outputs = self._step(work)
+        self._uses_wrapper |= work.stepped_wrapper
+        update_due = work.closes_window and not isinstance(outputs, SkippedOutputs)
+        if update_due and not self._uses_wrapper and versions != self._weight_versions():
+            raise self._step.context.journal.stop(
+                'unsupported',
+                f'{type(work.unwrapped).__name__}.train_step changed the weights '
+                "behind its optim_wrapper, where mmoom can't check the update. Call "
+                'optim_wrapper.update_params(loss) instead.',
+            )
         return outputs
 
     def _weight_versions(self) -> list[int]:

@@ -31,8 +31,24 @@ class SkippedOutputs(dict):
         return torch.tensor(0.0 if history is None else float(history.current()))
 
 
+def recording_terms(model: Any, terms: dict[str, Any]) -> ContextManager[None]:
+    """The named values of each loss that the model parses go to `terms`."""
+    if (parse_losses := getattr(model, 'parse_losses', None)) is None:
+        return nullcontext()
+
+    def parse_and_record(losses: Any) -> Any:
+        parsed = parse_losses(losses)
+        if isinstance(parsed, tuple) and isinstance(parsed[-1], dict):
+            terms.update(parsed[-1])
+        return parsed
+
+    return patched(model, 'parse_losses', parse_and_record)
+
+
 @dataclass(eq=False)
-class TrainStep(Work):
+class ModelStep(Work):
+    """What a step has in common with one optimizer and with several."""
+
     model: nn.Module  # the runner's model, in its DDP wrapper if it has one
     unwrapped: Any
     train_step: Callable[..., Any]
@@ -41,32 +57,35 @@ class TrainStep(Work):
     helpers: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
-        self.closes_window = self.wrapper.should_sync()
-        self.stepped_wrapper = False
         self._preprocessor = getattr(self.unwrapped, 'data_preprocessor', None)
         resizers = [] if self._preprocessor is None else list(self._preprocessor.modules())
         self.beside = Beside(helpers=[*self.helpers, *resizers], resizers=resizers)
+        self._hub_info = MessageHub.get_current_instance().runtime_info  # a model may count there
+        self._info_before = dict(self._hub_info)
+
+    def forget(self) -> None:
+        self._hub_info.clear()
+        self._hub_info.update(self._info_before)
+        self.batch.forget()
+
+
+@dataclass(eq=False)
+class TrainStep(ModelStep):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.closes_window = self.wrapper.should_sync()
+        self.stepped_wrapper = False
         # A custom train_step may call the preprocessor twice, or not at all.
         owner = type(self.model).train_step  # type: ignore[attr-defined]
         self._splits_late = owner is BaseModel.train_step or owner.__module__.startswith('mmengine')
         self._count = self.wrapper.inner_count
-        self._hub_info = MessageHub.get_current_instance().runtime_info  # a model may count there
-        self._info_before = dict(self._hub_info)
         self._logged: list[tuple[Part, dict[str, Any]]] = []
 
     def run(self, part: Part, attempt: Attempt) -> Any:
         wrapper, model = self.wrapper, self.unwrapped
         backward, step, zero_grad = wrapper.backward, wrapper.step, wrapper.zero_grad
-        parse_losses = getattr(model, 'parse_losses', None)
         terms: dict[str, Any] = {}
         ran_backward = False
-
-        def parse_and_record(losses: Any) -> Any:
-            assert parse_losses is not None
-            parsed = parse_losses(losses)
-            if isinstance(parsed, tuple) and isinstance(parsed[-1], dict):
-                terms.update(parsed[-1])
-            return parsed
 
         def guarded_backward(loss: Tensor, **kwargs: Any) -> None:
             nonlocal ran_backward
@@ -104,9 +123,7 @@ class TrainStep(Work):
         on_backward = patched(wrapper, 'backward', guarded_backward)
         on_step = patched(wrapper, 'step', guarded_step)
         on_zero_grad = patched(wrapper, 'zero_grad', guarded_zero_grad)
-        on_losses: ContextManager[None] = nullcontext()
-        if parse_losses is not None:
-            on_losses = patched(model, 'parse_losses', parse_and_record)
+        on_losses = recording_terms(model, terms)
         serving = self.batch.serving(part, self._preprocessor if self._splits_late else None)
         with on_backward, on_step, on_zero_grad, on_losses, serving as data:
             outputs = self.train_step(data, optim_wrapper=wrapper)
@@ -117,11 +134,9 @@ class TrainStep(Work):
         return [vars(self.wrapper)]
 
     def forget(self) -> None:
+        super().forget()
         set_iteration_count(self.wrapper, self._count)
-        self._hub_info.clear()
-        self._hub_info.update(self._info_before)
         self._logged.clear()
-        self.batch.forget()
 
     def update(self, is_healthy: bool) -> None:
         with self._logging_norm(is_healthy):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 
-from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.optim import OptimWrapper
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
 from mmoom.errors import TrainingStopped
+from mmoom.integrations.mmengine.runner import wrappers_of
 
 _SHARDING = re.compile('FullySharded|FSDP|DeepSpeed|Colossal|Apex', re.IGNORECASE)
 _ADVICE = "Remove mmoom's hooks from this config. Only MemoryLeakHook can stay."
@@ -24,16 +25,10 @@ def refuse_other_runners(runner: object) -> None:
 
 
 def refuse_unguardable(runner: Runner) -> None:
-    model, wrapper = runner.model, runner.optim_wrapper
     _refuse_sharding(runner)
-    if isinstance(wrapper, OptimWrapperDict):
-        names = ', '.join(wrapper.keys())
-        raise TrainingStopped(
-            f'{type(model).__name__} trains with an OptimWrapperDict ({names}). Once its first '
-            f"optimizer has stepped, a batch can't be rolled back. {_ADVICE}"
-        )
-    if not isinstance(wrapper, OptimWrapper):
-        raise TrainingStopped(f'{type(wrapper).__name__} is not an OptimWrapper. {_ADVICE}')
+    for wrapper in wrappers_of(runner):
+        if not isinstance(wrapper, OptimWrapper):
+            raise TrainingStopped(f'{type(wrapper).__name__} is not an OptimWrapper. {_ADVICE}')
 
 
 def refuse_unresumable(runner: Runner) -> None:
@@ -47,7 +42,7 @@ def refuse_unresumable(runner: Runner) -> None:
 
 
 def _refuse_sharding(runner: Runner) -> None:
-    for owner in (runner.model, runner.optim_wrapper):
+    for owner in (runner.model, *wrappers_of(runner)):
         if any(_SHARDING.search(kind.__name__) for kind in type(owner).__mro__):
             raise TrainingStopped(
                 f"{type(owner).__name__} keeps gradients and weights that mmoom can't roll back. "

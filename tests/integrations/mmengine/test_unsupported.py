@@ -3,7 +3,7 @@
 import mmengine.runner
 import pytest
 import torch
-from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.optim import OptimWrapper
 from mmengine.registry import MODELS
 
 from mmoom import AutoBatchHook, MemoryLeakHook, NaNSkipHook, TrainingStopped
@@ -100,15 +100,6 @@ def test_a_step_that_cannot_be_rolled_back_is_refused_in_its_first_iteration(
         run.runner.train()
     assert run.runner.iter == 0
     assert len(run.events('unsupported', 'stop')) == 1 and not run.events('error')
-
-
-def test_several_optimizers_are_refused_by_name(train):
-    def two_optimizers(runner):
-        wrapper = runner.optim_wrapper
-        runner.optim_wrapper = OptimWrapperDict(generator=wrapper, discriminator=wrapper)
-
-    with pytest.raises(TrainingStopped, match=r'OptimWrapperDict \(generator, discriminator\)'):
-        train('toy', [Call(before_run=two_optimizers), *ALL_HOOKS])
 
 
 @pytest.mark.parametrize(
