@@ -11,6 +11,7 @@ from tools import stacks
 # name: (its stack, what it measures)
 BENCHMARKS = {
     'cost': (stacks.STABLE, "a healthy step's time, alone and under DDP"),
+    'trainers': (stacks.TRAINERS, "a healthy step's time in Transformers and in Lightning"),
     'plans': (stacks.LEGACY, "each exact plan's memory and time"),
     'contract': (stacks.LATEST, 'each allocation fails in turn, and random models train'),
     'least_memory': (stacks.SIMULATED, 'the least memory with the same weights, simulated'),

@@ -130,9 +130,7 @@ class Advice:
         is_too_large = kind == 'oom' and action in ('skip', 'stop')
         for sample in event.get('samples', ()):
             flaws = sample.get('flaws') or ["doesn't fit in memory"] * is_too_large
-            file = sample.get('file')
-            if file and sample.get('is_named') is False:
-                file = f'{file} of iteration {at}'
+            file = name_of(sample, at)
             if flaws and file and file not in self.files and len(self.files) < _MOST_KEPT:
                 self.files[file] = ' and '.join(flaws)
                 if kind == 'divergence':
@@ -155,6 +153,12 @@ class Advice:
             self.changes[row.change] = True
         elif row.weights is Weights.PERHAPS_CHANGED:
             self.changes[row.change] = False
+
+
+def name_of(sample: Event, iteration: int) -> str:
+    """A place in a batch names a sample only together with the iteration."""
+    file = sample.get('file', '')
+    return f'{file} of iteration {iteration}' if sample.get('is_named') is False else file
 
 
 def _fix_for(row: EventType, event: Event) -> str:

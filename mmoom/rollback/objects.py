@@ -31,6 +31,7 @@ GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.G
 
 # Their objects are loggers, runners and the like, whose changes are no part of a step.
 _FRAMEWORKS = ('builtins', 'torch', 'mmengine', 'mmoom')
+_TRAINERS = ('lightning', 'pytorch_lightning', 'transformers')  # users subclass their Trainer
 _INSTALLED = sysconfig.get_path('stdlib')
 _HOLDERS = (SimpleNamespace, UserDict, UserList, Optimizer, torch.quasirandom.SobolEngine)
 # With more objects than this, an attribute is a log or a dataset, and only its top is looked at.
@@ -103,6 +104,10 @@ def _ways_in(kind: type, packages: frozenset[str]) -> tuple[Any, bool]:
 
 def _keeps_state(kind: type, packages: frozenset[str]) -> bool:
     if issubclass(kind, (nn.Module, type, Dataset, DataLoader, *ARRAYS, *GENERATORS)):
+        return False
+    if any(
+        one.__name__ == 'Trainer' and one.__module__.startswith(_TRAINERS) for one in kind.__mro__
+    ):
         return False
     if issubclass(kind, _HOLDERS) or hasattr(kind, 'to'):  # as data samples and boxes have
         return True

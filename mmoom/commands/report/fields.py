@@ -57,6 +57,7 @@ _SAMPLE = dict(
     size=[_count],
     instances=_count,
     mixed=_flag,
+    is_named=_flag,
 )
 _COMMON: dict[str, Any] = dict(
     kind=_text,

@@ -11,7 +11,7 @@ from typing import Any, Iterator, NamedTuple
 from mmoom.commands.report.endings import UNKNOWN, Ending, LastEvents
 from mmoom.commands.report.fields import checked_fields
 from mmoom.commands.report.processes import Process, find_chains, lines_of
-from mmoom.events.advice import Advice
+from mmoom.events.advice import Advice, name_of
 from mmoom.events.file import parse_event
 from mmoom.events.types import LEAKS, type_of
 from mmoom.utils.text import counted
@@ -247,7 +247,7 @@ class Run:
             self._add_leak(event, step, rank)
 
     def _add_sample(self, fields: dict[str, Any], kind: str, step: Step) -> None:
-        file = fields.get('file') or '(no file name)'
+        file = name_of(fields, step.iteration) or '(no file name)'
         sample = self.samples.setdefault(file, Sample(file))
         sample.steps.add(step)
         sample.kinds.add(kind)

@@ -27,7 +27,7 @@ class Trainer(transformers.Trainer):
     omit = ()
 
     def get_train_dataloader(self):
-        return torch.utils.data.DataLoader(self.train_dataset, batch_size=None)
+        return torch.utils.data.DataLoader(self.train_dataset, 1, collate_fn=lambda one: one[0])
 
     def training_step(self, model, inputs, *args, **kwargs):
         if inputs['index'] not in self.omit:
