@@ -1,6 +1,5 @@
 """mmoom as a user gets it: installed by pip beside a torch and mmdet that they already have."""
 
-
 import pytest
 
 from tests.end_to_end.launch import ROOT
