@@ -2,9 +2,11 @@
 
     python3 -m benchmarks cost [--pairs N] [narrowed] [control] [full] [scaling] [ddp] [votes]
     python3 -m benchmarks --device cuda cost gpu
+    python3 -m benchmarks --device simulated cost launches
 
 Two Runners with the same seed, one with all five hooks, take the same batches. Each row is
 the median of the pairs' time ratios, with its 95% bootstrap interval. Use an idle machine.
+`launches` times nothing: it counts the foreach calls of one step.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ from mmengine.registry import MODELS
 
 from benchmarks.step_times import timed_on_one_core, timed_pairs
 from mmoom.distributed.group import current_peers
-from tests.support import devices, distributed, runs
+from tests.support import devices, distributed, runs, syncs, zoo
 from tests.support.cluster import Cluster
 from tests.support.distributed import SumOverRanks
 
@@ -158,22 +160,44 @@ def gpu(pairs: int) -> Iterator[str]:
         yield row_for(f'{name}, 8 x 640 px', alone(model, pairs, batch=8, size=640, **more))
 
 
+def launches() -> str:
+    counts, weights = [], []
+    for hooks in ([], HOOKS):
+        counter = syncs.EachIteration(syncs.foreach_calls)
+        settings = dict(size=64, iters=4, optim=zoo.rtmdets_optimizer(), log_level='ERROR')
+        with tempfile.TemporaryDirectory() as folder:
+            run = runs.train('rtmdet_tiny', [*hooks, counter], work_dir=folder, **settings)
+        counts.append(counter.counts[-1])
+        weights.append(run.weights)
+    if devices.name() != 'cuda':  # a GPU's default kernels don't repeat themselves
+        runs.assert_same(*weights)
+    return f'| RTMDet-tiny, AdamW with its paramwise_cfg | {counts[0]} | {counts[1]} |'
+
+
 def main() -> None:
     groups = {
         group.__name__: group for group in (narrowed, control, full, scaling, ddp, votes, gpu)
     }
     parser = argparse.ArgumentParser(prog='python3 -m benchmarks cost', description=__doc__)
     parser.add_argument(
-        'groups', nargs='*', help=f'any of {", ".join(groups)}; all but gpu by default'
+        'groups',
+        nargs='*',
+        help=f'any of {", ".join(groups)} (all but gpu by default), or launches alone',
     )
     parser.add_argument('--pairs', type=int, default=300)
     args = parser.parse_args()
+    torch.set_num_threads(1)
+    if args.groups == ['launches']:
+        if devices.name() == 'cpu':
+            parser.error('a CPU makes no foreach calls by default. Give --device simulated or cuda')
+        print('| Foreach calls in a step | Stock | With the hooks |\n|---|---|---|')
+        print(launches())
+        return
     if set(args.groups) - set(groups) or args.pairs < 2:
         parser.error(f'choose groups from {", ".join(groups)}, and at least 2 pairs')
     chosen = args.groups or [name for name in groups if name != 'gpu']
     if 'full' in chosen and devices.name() == 'cuda':
         parser.error("`full` counts CPU time, so it can't time a GPU. Choose `gpu` instead")
-    torch.set_num_threads(1)
     print('| Model | Stock step | Added | Ratio | Of the totals |\n|---|---|---|---|---|')
     for name in chosen:
         for row in groups[name](args.pairs):

@@ -11,6 +11,7 @@ from typing import Any, Sequence
 from mmoom.errors import TrainingStopped
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.step.context import RunContext
+from mmoom.step.merged_groups import MergingMonitor
 from mmoom.step.policy import Attempter, Policy
 from mmoom.step.recipe import Outcome, Recipe
 from mmoom.step.transaction import Transaction
@@ -36,7 +37,8 @@ class GuardedStep:
             self.context.journal.record('time', 'start', 'guarding from here on.', logging.DEBUG)
         with self.context.journal.recording_stops(), self.context.replicas.around_step():
             try:
-                step = Transaction(self.context, work, [one.monitor for one in self._policies])
+                watchers = [*(one.monitor for one in self._policies), MergingMonitor]
+                step = Transaction(self.context, work, watchers)
                 outcome = self._run(step)
             except Exception as error:
                 if step is None or not step.has_raised:

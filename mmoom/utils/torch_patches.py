@@ -5,14 +5,22 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+import traceback
 import weakref
-from typing import Any, Callable, ContextManager
+from contextlib import contextmanager
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mmoom.utils.patching import entered, patched, patched_method
+
+# Before it, steps have no hooks or hold more temporaries, and foreach is seldom used.
+CAN_REGROUP = torch.__version__ >= '2.1'
+_is_compiling = getattr(getattr(torch, 'compiler', None), 'is_compiling', None) or getattr(
+    torch._utils, 'is_compiling', bool
+)
 
 
 @functools.lru_cache(maxsize=None)
@@ -59,6 +67,48 @@ def _foreach_steps() -> list[tuple[Any, str]]:
     return [
         (one, name) for one in modules for name in vars(one) if name.startswith('_multi_tensor_')
     ]
+
+
+@contextmanager
+def regrouped(optimizer: Any, regroup: Callable[[Any], Any]) -> Iterator[None]:
+    """The loop in torch's `step` gets `regroup(optimizer)` as its groups, unless that is None.
+
+    It runs on a stand-in that shares the optimizer's state, so nothing else can see those groups.
+    A compiled step is left alone, and so is one with a closure, whose gradients are still to come.
+    """
+    # A registered hook has a new key each time, and a compiled step would be compiled again.
+    hooks = {} if _is_compiling() else optimizer._optimizer_step_pre_hooks
+    hooks['mmoom'] = _last_pre_hook(regroup)
+    try:
+        yield
+    finally:
+        hooks.pop('mmoom', None)
+
+
+@functools.lru_cache(maxsize=None)
+def _last_pre_hook(regroup: Callable[[Any], Any]) -> Callable[..., Any]:
+    def hook(optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if _is_compiling() or any(one is not None for one in (*args[1:], *kwargs.values())):
+            return None
+        callers = (frame.f_globals.get('__name__') for frame, _ in traceback.walk_stack(None))
+        if 'torch._dynamo.eval_frame' in callers or (groups := regroup(optimizer)) is None:
+            return None
+        stand_in = object.__new__(type(optimizer))
+        vars(stand_in).update(vars(optimizer), param_groups=groups)
+        arguments = _StepArguments(args)
+        arguments.unpacked = (stand_in, *args[1:])
+        return arguments, kwargs
+
+    return hook
+
+
+class _StepArguments(tuple):
+    """torch unpacks them once for the step. Its post-hooks then find the real optimizer in them."""
+
+    unpacked: tuple[Any, ...]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(vars(self).pop('unpacked', None) or self[:])
 
 
 def fetching_through(

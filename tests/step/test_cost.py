@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from mmoom import Guard
-from tests.support import amp, faults, syncs
+from tests.support import amp, card, faults, syncs, zoo
 from tests.support.plain import batches, make_model
 from tests.support.runs import ALL_HOOKS
 
@@ -32,6 +32,18 @@ def test_a_healthy_step_waits_for_the_device_twice_more(train, monkeypatch, mode
     train(model, hooks, optim=copy.deepcopy(optim), **settings)
     # The first step, and that after the first update, also look at what the model changes.
     assert guarded.counts[3:] == [count + 2 for count in stock.counts[3:]]
+
+
+@card.needs_cuda
+@pytest.mark.parametrize('model', ['rtmdet'])
+def test_rtmdets_own_optimizer_makes_few_foreach_calls(train, model):
+    stock, guarded = (syncs.EachIteration(syncs.foreach_calls) for _ in range(2))
+    expected = train(model, [stock], size=64, optim=zoo.rtmdets_optimizer())
+    hooks = [dict(type='NaNSkipHook'), guarded]
+    run = train(model, hooks, size=64, optim=zoo.rtmdets_optimizer())
+    assert stock.counts[-1] > 1000 and guarded.counts[-1] <= 40
+    card.assert_same_up_to_cudnn(run.weights, expected.weights)
+    card.assert_same_up_to_cudnn(run.optimizer_state, expected.optimizer_state)
 
 
 def test_a_healthy_step_of_guard_waits_for_the_device_twice():

@@ -1,4 +1,4 @@
-"""Count how often the host waits for the device."""
+"""Count how often the host waits for the device, and how often it calls foreach kernels."""
 
 import warnings
 from contextlib import ExitStack, contextmanager
@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from mmengine.hooks import Hook
 
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import entered, patched
 from mmoom.utils.torch_private import OperatorMode
 from tests.support import devices
 
@@ -21,17 +21,31 @@ def counted(counts):
     counts.append(len(syncs))
 
 
+@contextmanager
+def foreach_calls(counts):
+    """Append the block's count to `counts`. On a GPU, each launches at least one kernel."""
+    calls = []
+
+    def counting(function):
+        return lambda *args, **kwargs: calls.append(function) or function(*args, **kwargs)
+
+    names = [name for name in vars(torch) if name.startswith('_foreach_')]
+    with entered(patched(torch, name, counting(getattr(torch, name))) for name in names):
+        yield
+    counts.append(len(calls))
+
+
 class EachIteration(Hook):
     """`counts` has one for each iteration, with all its hooks."""
 
-    def __init__(self):
-        self.counts = []
+    def __init__(self, counted=counted):
+        self.counts, self._counted = [], counted
 
     def before_train(self, runner):
         run_iter = runner.train_loop.run_iter
 
         def counting(*args):
-            with counted(self.counts):
+            with self._counted(self.counts):
                 run_iter(*args)
 
         runner.train_loop.run_iter = counting

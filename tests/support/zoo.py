@@ -170,6 +170,11 @@ def _shipped_model(name):
     return Config.fromfile(shipped_config(toolbox, config)).model
 
 
+def rtmdets_optimizer():
+    """Its `paramwise_cfg` makes a group of each parameter."""
+    return Config.fromfile(shipped_config(*FULL_WIDTH['rtmdet_tiny'][:2])).optim_wrapper
+
+
 def narrowed(name, changes=None):
     """Return (toolbox, model config). `changes` has dotted keys, like --cfg-options."""
     toolbox, _, narrowing = {**MODELS, **FULL_WIDTH}[name]
