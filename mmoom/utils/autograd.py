@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import traceback
-from contextlib import suppress
 from types import FrameType
 from typing import Any, Container, Iterable, Iterator, NoReturn
 
@@ -38,11 +37,32 @@ def leaves_behind(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def release_saved_tensors(tensors: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> None:
-    """Free what the graph saved since `inputs`, even if other code keeps a tensor of it."""
-    for node in nodes_behind(tensors, set(nodes_behind(inputs))):
-        for slot in saved_slots(node):
-            with suppress(RuntimeError):  # empty, already freed, or packed by other hooks
-                slot.register_hooks(lambda tensor: None, _refuse_to_unpack)
+    """Free what the graph saved since `inputs`, even if other code keeps a tensor of it.
+
+    Each slot that is freed already raises an error, which takes a millisecond up to torch 2.1. So
+    it leaves out the nodes that lie between two that backward has run.
+    """
+    nodes = nodes_behind(tensors, set(nodes_behind(inputs)))
+    parents = {node: [parent for parent, _ in node.next_functions] for node in nodes}
+    behind_a_run: set[Any] = set()
+    for node in nodes:
+        if node in behind_a_run or _release(node):
+            behind_a_run.update(parents[node])
+    have_run: set[Any] = set()
+    for node in reversed(nodes):
+        if node in behind_a_run and (not have_run.isdisjoint(parents[node]) or _release(node)):
+            have_run.add(node)
+
+
+def _release(node: Any) -> bool:
+    """Return whether backward has done so already."""
+    for slot in saved_slots(node):
+        try:
+            slot.register_hooks(lambda tensor: None, _refuse_to_unpack)
+        except RuntimeError as error:
+            if 'None' not in str(error):  # it isn't merely empty, so its node's others are alike
+                return 'freed' in str(error)
+    return False
 
 
 def flush_failed_backward(device: torch.device) -> None:
