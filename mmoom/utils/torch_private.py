@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Iterable, Iterator, Sequence
 
@@ -92,6 +93,19 @@ def with_shard(sharded: Any, shard: Tensor) -> Tensor:
 def is_weight(tensor: Tensor) -> bool:
     """A parameter, or a view of one. It also finds those that FSDP gathers during a pass."""
     return isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+
+
+@functools.lru_cache(maxsize=None)
+def has_cuda_autocast_rule(name: str) -> bool:
+    """For the public operator of this name, in any of its forms."""
+    operator = None if name.startswith('_') else getattr(torch.ops.aten, name, None)
+    forms = operator.overloads() if hasattr(operator, 'overloads') else ()  # type: ignore[union-attr]
+    names = (f'aten::{name}' if form == 'default' else f'aten::{name}.{form}' for form in forms)
+    return any(
+        torch._C._dispatch_has_kernel(one)
+        and torch._C._dispatch_has_kernel_for_dispatch_key(one, 'AutocastCUDA')
+        for one in names
+    )
 
 
 def version(tensor: Tensor) -> int:

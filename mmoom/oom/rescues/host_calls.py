@@ -21,6 +21,7 @@ from mmoom.diagnose.allocator import Reading, reading_in
 from mmoom.memory.allocation_errors import is_out_of_memory
 from mmoom.memory.budget import Budget
 from mmoom.memory.host_copies import is_apart_from_host
+from mmoom.oom.rescues.host_precision import precision_of
 from mmoom.rollback.fingerprints import fingerprints
 from mmoom.rollback.forward_state import Attributes, RandomState
 from mmoom.rollback.objects import copy_with, is_a, reachable
@@ -109,7 +110,7 @@ class HostCalls:
         rng.restore()
         own.restore()
         with suppress(Exception):
-            result = _on_host(function, args, kwargs)
+            result = _on_host(function, args, kwargs, self._device)
             drew = RandomState(self._device).fingerprint() != rng.fingerprint()
             if not (drew and self._exact_only):
                 result = copy_with(lambda tensor: tensor.to(self._device), result)
@@ -121,11 +122,11 @@ class HostCalls:
         return function(*args, **kwargs)
 
 
-def _on_host(function: Any, args: Any, kwargs: Any) -> Any:
+def _on_host(function: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
     args, kwargs = copy_with(lambda tensor: tensor.to(_HOST), (args, kwargs))
     given = {'': reachable([args, kwargs])}
     before = fingerprints(given)
-    with _OnlyHost():
+    with _OnlyHost(), precision_of(device):
         result = function(*args, **kwargs)
     if fingerprints(given) != before:
         raise RuntimeError('it changes its arguments, and got copies of them')
