@@ -56,6 +56,10 @@ CHECK_CLASS_NAMES = (
 FIND_THE_KERNEL = (
     'Run again with CUDA_LAUNCH_BLOCKING=1, or on the CPU, to get the line that really failed.'
 )
+MATCH_THE_LIBRARIES = (
+    'Install a torch that is built for this GPU and driver, and take any other CUDA or cuDNN out '
+    'of LD_LIBRARY_PATH.'
+)
 
 LEAVE_IT_OUT = 'Add NaNSkipHook: it names such a sample, and trains on without it.'
 WITHOUT_WORKERS = (

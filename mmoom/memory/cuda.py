@@ -1,7 +1,8 @@
-"""The one reader of a GPU's memory. No reading waits for a kernel."""
+"""The one reader of a GPU's memory. No reading of a healthy step waits for a kernel."""
 
 from __future__ import annotations
 
+import enum
 import os
 from typing import NamedTuple
 
@@ -9,6 +10,16 @@ import torch
 from torch import nn
 
 _PEAKS_BEFORE_RESETS = [0]
+# cuDNN 8 takes about half of this to load its kernels.
+_ROOM_FOR_LIBRARIES = 2**30
+
+
+class Room(enum.Enum):
+    """What the driver has left for the libraries, which can't use torch's cache."""
+
+    AMPLE = enum.auto()
+    FULL = enum.auto()
+    BROKEN = enum.auto()  # a kernel has failed, and every later call does
 
 
 class Counters(NamedTuple):
@@ -117,6 +128,30 @@ def read_gpus(model: nn.Module, every_visible: bool = False) -> list[Gpu]:
         for gpu in map(CudaMemory, range(torch.cuda.device_count()))
         if every_visible or gpu.index in wanted or gpu.counters().reserved
     ]
+
+
+def least_room() -> Room:
+    """That of the fullest GPU in use. It waits for their kernels, so ask only after an error."""
+    try:
+        for gpu in _gpus_in_use():
+            torch.cuda.synchronize(gpu.index)
+            free, total = torch.cuda.mem_get_info(gpu.index)
+            if free < min(_ROOM_FOR_LIBRARIES, total / 2):
+                return Room.FULL
+    except RuntimeError as error:
+        return Room.FULL if 'out of memory' in str(error) else Room.BROKEN
+    return Room.AMPLE
+
+
+def has_refused_a_tensor() -> bool:
+    """Has the allocator ever failed in this process? cuDNN catches that error for a workspace."""
+    stats = torch.cuda.memory_stats_as_nested_dict
+    return any(stats(gpu.index).get('num_ooms') for gpu in _gpus_in_use())
+
+
+def _gpus_in_use() -> list[CudaMemory]:
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [gpu for gpu in map(CudaMemory, range(count)) if gpu.counters().reserved]
 
 
 def release_cached_memory() -> None:

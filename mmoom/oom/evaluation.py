@@ -13,7 +13,7 @@ from torch import nn
 from mmoom.batch.base import Batch, Part
 from mmoom.batch.samples import as_event
 from mmoom.events.journal import Journal
-from mmoom.memory.allocation_errors import is_out_of_memory, with_second_try
+from mmoom.memory.allocation_errors import deserves_a_second_try, is_out_of_memory, with_second_try
 from mmoom.memory.budget import budget_for
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
@@ -164,7 +164,8 @@ class Evaluator:
             with self.budget.enforced():
                 outputs = [work.run(part) for part in parts]
         except Exception as error:
-            if not is_out_of_memory(error) or copy.is_lost:
+            is_first_doubt = deserves_a_second_try(error) and not self._has_just_run_out
+            if not (is_out_of_memory(error) or is_first_doubt) or copy.is_lost:
                 raise
             self._error = traceback.format_exc()
         self._has_just_run_out = not outputs

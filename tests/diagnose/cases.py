@@ -213,6 +213,11 @@ CASES = {
     ),
     'cublas': ('RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED', UNCLEAR),
     'cudnn': ('RuntimeError: Unable to find a valid cuDNN algorithm to run', UNCLEAR),
+    'cudnn-that-is-missing': (
+        'Could not load library libcudnn_cnn_infer.so.8. Error: undefined symbol\n'
+        'RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED',
+        ['not-memory'],
+    ),
     'cublas-after-a-bad-label': (
         BAD_LABEL + 'RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED',
         ['not-memory'],

@@ -212,3 +212,19 @@ def test_the_logs_of_resume_hook_are_understood(tmp_path):
     with pytest.raises(TrainingStopped):
         setup.train(tmp_path, [RESUME], resume=True)
     assert 'mmoom_resume.pth, is cut short' in last_answer()
+
+
+@pytest.mark.parametrize(
+    'error',
+    [
+        'CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`',
+        'cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`',
+        'CUDA error: initialization error when calling `cusparseCreate(handle)`',
+        'cuFFT error: CUFFT_INTERNAL_ERROR',
+        'Call to CUDA function failed.\nLast error:\nFailed to CUDA calloc 10485760 bytes',
+    ],
+)
+def test_a_library_that_cannot_start_gets_both_of_its_causes(error):
+    [finding] = explain(f'RuntimeError: {error}').findings
+    assert 'no room' in finding.reason and 'mismatched installation' in finding.reason
+    assert any('AutoBatchHook' in step for step in finding.advice)

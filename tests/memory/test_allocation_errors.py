@@ -12,7 +12,7 @@ from mmoom.memory.allocation_errors import is_out_of_memory
         'CUDA error: out of memory\nUse `TORCH_USE_CUDA_DSA` to enable device-side assertions.',
         'cuDNN error: CUDNN_STATUS_ALLOC_FAILED',
         'cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED',
-        'Unable to find a valid cuDNN algorithm to run convolution',
+        "ncclUnhandledCudaError: Call to CUDA function failed.\nCuda failure 2 'out of memory'",
         'CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`',
         'HIP out of memory. Tried to allocate 2.00 GiB.',
         'miopenStatusAllocFailed',

@@ -19,15 +19,16 @@ class Rank(IntEnum):
     SPECIFIC = 2
     BROKEN_CONTEXT = 3
     BARE_CUDA = 4
-    VAGUE = 5
-    KILLED = 6
-    EXCEPTION = 7
-    SIGNAL = 8  # a launcher also sends one after a rank's exception
-    AFTERMATH = 9
+    LIBRARY = 5
+    VAGUE = 6
+    KILLED = 7
+    EXCEPTION = 8
+    SIGNAL = 9  # a launcher also sends one after a rank's exception
+    AFTERMATH = 10
     # The run goes on after these.
-    OWN_WARNING = 10
-    SYMPTOM = 11
-    WAIT = 12  # it matters only if the run got no further
+    OWN_WARNING = 11
+    SYMPTOM = 12
+    WAIT = 13  # it matters only if the run got no further
 
 
 class Signature:

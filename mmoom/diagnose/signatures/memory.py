@@ -9,6 +9,7 @@ from mmoom.diagnose.findings import Finding
 from mmoom.diagnose.places import at_place, judge_bare_error, last_activity, place_of
 from mmoom.diagnose.remedies import (
     FIND_THE_KERNEL,
+    MATCH_THE_LIBRARIES,
     OUTLIVE_A_KILL,
     REPLACE_WORKERS,
     SHRINK_THE_TENSOR,
@@ -143,7 +144,7 @@ SIGNATURES = (
         read=_placed,
     ),
     Signature(
-        Rank.VAGUE,
+        Rank.LIBRARY,
         None,
         "a GPU ran out of memory, but with no figures the text doesn't say what filled it.",
         (
@@ -152,9 +153,29 @@ SIGNATURES = (
         ),
         '_STATUS_ALLOC_FAILED',
         'CUFFT_ALLOC_FAILED',
+        'DEVICE_ALLOCATION_FAILED',
         'CUDA out of memory',
         'HIP out of memory',
         'Error: Allocation on device',
+        read=_placed,
+    ),
+    Signature(
+        Rank.LIBRARY,
+        None,
+        "a CUDA library couldn't start. Most often the GPU had no room left for it, but a "
+        'mismatched installation says the same.',
+        (
+            "If nvidia-smi shows a full GPU, stop any other process on it. Libraries can't use "
+            "the memory in torch's cache.",
+            *USE_LESS[:2],
+            f'If it fails on an empty GPU too, memory is not the cause. {MATCH_THE_LIBRARIES}',
+        ),
+        '_STATUS_NOT_INITIALIZED',
+        'INTERNAL_ERROR ... Create(handle)',
+        'error when calling cusparseCreate',
+        'CUFFT_INTERNAL_ERROR',
+        'Failed to CUDA calloc',
+        'Failed to CUDA malloc',
         read=_placed,
     ),
     Signature(
@@ -165,9 +186,9 @@ SIGNATURES = (
         ('Check with nvidia-smi whether the GPU is full.', FIND_THE_KERNEL),
         'Unable to find a valid cuDNN algorithm',
         'unable to find an engine to execute',
-        '_STATUS_NOT_INITIALIZED',
         '_STATUS_INTERNAL_ERROR',
         '_STATUS_EXECUTION_FAILED',
+        'CUFFT_EXEC_FAILED',
     ),
     Signature(
         Rank.KILLED,

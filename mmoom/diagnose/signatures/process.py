@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from mmoom.diagnose.remedies import CHECK_LABELS, FIND_BAD_SAMPLES, FIND_THE_KERNEL, LOG_THE_HANG
+from mmoom.diagnose.remedies import (
+    CHECK_LABELS,
+    FIND_BAD_SAMPLES,
+    FIND_THE_KERNEL,
+    LOG_THE_HANG,
+    MATCH_THE_LIBRARIES,
+)
 from mmoom.diagnose.signatures.base import Rank, Signature
 
 SIGNATURES = (
@@ -54,6 +60,20 @@ SIGNATURES = (
         'Error: Address already in use',
         'Error: The server socket has failed to listen',
         certain=True,
+    ),
+    Signature(
+        Rank.BARE_CUDA,  # it may be a mere warning, so a refused allocation counts for as much
+        'not-memory',
+        "A CUDA library is missing, or doesn't match torch, the driver or the GPU.",
+        (MATCH_THE_LIBRARIES,),
+        'Could not load library libcu',
+        'CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH',
+        'CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED',
+        'cuDNN version incompatibility',
+        '_STATUS_ARCH_MISMATCH',
+        'no kernel image is available',
+        'driver version is insufficient',
+        'is not compatible with the current PyTorch installation',
     ),
     Signature(
         Rank.AFTERMATH,
