@@ -122,7 +122,8 @@ def _guarded_step(trainer: Trainer, options: Options) -> GuardedStep:
     budget = budget_for(context.device, oom.limit if oom else None, context.resident_tensors)
     policies = _skipping_policies(context, trainer, options)
     if oom:
-        policies.append(OOMPolicy(context, budget, oom.exact_only))
+        rescues = OOMPolicy(context, budget, oom.exact_only)
+        policies += [rescues.spill, rescues]
     return GuardedStep(context, [*policies, OwnMemoryPolicy(context, budget)])
 
 

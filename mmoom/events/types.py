@@ -234,6 +234,7 @@ TYPES = (
     EventType(
         'oom/skip', 'out of memory: skipped', _CHANGED, 'samples that did not fit were left out'
     ),
+    EventType('oom/spill', 'out of memory: spilled to host memory'),
     EventType('oom/relax', 'went back to a lighter plan'),
     EventType('oom/summary', 'out of memory: summary'),
     EventType('oom/stop', 'out of memory: stopped the run'),

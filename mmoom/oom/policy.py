@@ -26,6 +26,7 @@ from mmoom.oom.rescues.host_calls import HostCalls
 from mmoom.oom.rescues.recompute import ExactRescues
 from mmoom.oom.rescues.sliced_optimizer import has_room, sliced
 from mmoom.oom.rescues.split import Measurer
+from mmoom.oom.spill import SpillPolicy
 from mmoom.oom.stored_plans import as_data, from_data, from_version_1
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Monitor
@@ -73,6 +74,7 @@ class OOMPolicy(Policy):
         self._budget = budget
         self._exact_only = exact_only
         self._may_split = not (exact_only or context.has_several_optimizers)  # each part would step
+        self.spill = SpillPolicy(context)
         self._headroom = Headroom(budget, context.journal)
         self._rescues = ExactRescues(context.model)
         self._host_calls = HostCalls(context.device, budget, exact_only)
@@ -157,7 +159,7 @@ class OOMPolicy(Policy):
     ) -> Outcome:
         """Try plans until one fits. `kept` leaves out the other samples."""
         search = self._open(step, recipe, kept)
-        while search.choose():
+        while self.spill.choose(search):
             self._host_calls.is_last_resort = search.is_last_exact_try
             outcome = stock_failure or self._run(search.plan, step, recipe, inner, kept)
             stock_failure = None

@@ -119,6 +119,13 @@ class Rollback:
             if not self._copies_images:
                 self.traces[_BATCH] = None
 
+    def would_be_whole(self) -> bool:
+        """As far as is known, a rollback now would put back all that the attempt has changed."""
+        has_iterators = self._state.iterators() or holds_an_iterator(self.batch.others)
+        is_lost = self.batch.is_lost or self._copy.written_without_a_copy()
+        has_changed_weights = self.updates is None and versions(self._parameters) != self._versions
+        return not (self.traces or has_iterators or is_lost or has_changed_weights)
+
     def lasting_state(self) -> Any:
         """A fingerprint of the buffers, and of all else that this model is known to change."""
         return self._state.read(only_watched=True), self._run.buffers.checksums()
