@@ -58,4 +58,4 @@ def test_each_trainer_skips_a_nan_and_writes_events(install, tmp_path):
     *_, first, second, file = call(install.python, '-c', SCRIPT, cwd=tmp_path).split()
     assert first == second == '-0.75' and file.startswith(str(install.site_packages))
     for folder in ('out', 'lightning_logs/version_0'):
-        assert (tmp_path / folder / 'mmoom' / 'events_rank0.jsonl').exists()
+        assert any((tmp_path / folder).glob('*/mmoom/events_rank0.jsonl'))

@@ -9,7 +9,7 @@ from typing import Any
 from mmoom.integrations.lightning import private
 from mmoom.integrations.lightning.fitting import Fitting
 from mmoom.integrations.lightning.unsupported import refuse_unguardable
-from mmoom.integrations.pytorch.callback import Guarding
+from mmoom.integrations.pytorch.callback import Guarding, session_for
 
 _HOOKS_IN_A_STEP = (
     'on_before_zero_grad',
@@ -44,8 +44,7 @@ class GuardCallback(Guarding, *_callback_classes()):  # type: ignore[misc]
         self._close()
         if not trainer.global_step:  # this callback may have served another trainer
             self._stored = None
-        # All ranks must ask for it together.
-        self._folder = str(trainer.log_dir or trainer.default_root_dir)
+        self._run_settings = self._settings_in(str(trainer.log_dir or trainer.default_root_dir))
         self._start(trainer)
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
@@ -69,8 +68,8 @@ class GuardCallback(Guarding, *_callback_classes()):  # type: ignore[misc]
 
     def _start(self, trainer: Any) -> None:
         optimizer, scaler = trainer.optimizers[0], getattr(trainer.precision_plugin, 'scaler', None)
-        session = self._session_for(
-            trainer, trainer.strategy.model, optimizer, scaler, self._folder
+        session = session_for(
+            self._run_settings, trainer, trainer.strategy.model, optimizer, scaler
         )
         session.journal.iteration = private.batches_done(trainer)
         if self._stored:

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from mmoom.integrations.lightning import private
-from mmoom.integrations.lightning.outputs import SkippedOutputs, leave_hooks_that_need_outputs
+from mmoom.integrations.lightning.skipped_outputs import (
+    SkippedOutputs,
+    leave_hooks_that_need_outputs,
+)
 from mmoom.integrations.lightning.train_step import TrainingStep
 from mmoom.integrations.pytorch.callback import refuse
 from mmoom.integrations.pytorch.session import Session

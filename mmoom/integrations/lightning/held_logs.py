@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, ContextManager, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
 from mmoom.batch.base import Part
+from mmoom.batch.joining import mean_of
 from mmoom.integrations.lightning import private
 from mmoom.utils.patching import patched
+from mmoom.utils.torch_patches import never_compile
 
 
 class _Call(NamedTuple):
@@ -23,18 +26,20 @@ class _Call(NamedTuple):
 
 class HeldLogs:
     def __init__(self, trainer: Any) -> None:
+        never_compile(HeldLogs, '_hold')
         self._collection = private.logged_values(trainer)
         self._calls: dict[tuple[str, str, int], list[_Call]] = {}
+        self._part = Part()
+        self._counts: Counter[tuple[str, str]] = Counter()
 
     def holding(self, part: Part) -> ContextManager[None]:
-        counts: dict[tuple[str, str], int] = {}
+        self._part, self._counts = part, Counter()
+        return patched(self._collection, 'log', self._hold)
 
-        def hold(hook: str, name: str, value: Any, **options: Any) -> None:
-            count = counts[hook, name] = counts.get((hook, name), 0) + 1
-            call = _Call(part, value, getattr(value, private.STEP_VALUE, None), options)
-            self._calls.setdefault((hook, name, count), []).append(call)
-
-        return patched(self._collection, 'log', hold)
+    def _hold(self, hook: str, name: str, value: Any, **options: Any) -> None:
+        self._counts[hook, name] += 1
+        call = _Call(self._part, value, getattr(value, private.STEP_VALUE, None), options)
+        self._calls.setdefault((hook, name, self._counts[hook, name]), []).append(call)
 
     def forget(self) -> None:
         self._calls.clear()
@@ -69,8 +74,3 @@ def _step_value(calls: Sequence[_Call]) -> Any:
     if len(calls) > 1 and all(isinstance(one.step_value, Tensor) for one in calls):
         return mean_of([(one.part, one.step_value) for one in calls])
     return calls[-1].step_value
-
-
-def mean_of(values: Sequence[tuple[Part, Any]]) -> Any:
-    total = sum(part.share for part, _ in values)
-    return sum(value * (part.share / total) for part, value in values)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from mmoom.batch.base import Part
+from mmoom.batch.joining import joined
 from mmoom.integrations.lightning import private
 from mmoom.integrations.lightning.held_logs import HeldLogs
-from mmoom.integrations.lightning.outputs import joined
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.session import Session
 from mmoom.rollback.step_state import Beside

@@ -5,11 +5,13 @@ from __future__ import annotations
 import operator
 import os
 from dataclasses import replace
+from datetime import datetime
 from typing import Any, Iterable, NoReturn
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mmoom.distributed.group import current_peers
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.pytorch.prepared import needs_closure, unprepared
 from mmoom.integrations.pytorch.session import Session
@@ -21,7 +23,8 @@ class Guarding:
     """The trainer has the model, the optimizer, the scaler, the accumulation and the clipping.
 
     Args:
-        log_dir: Events go to its folder `mmoom`. By default it is the trainer's own folder.
+        log_dir: Events go to its folder `mmoom`. By default each run gets a new one, inside the
+            trainer's own folder.
         max_consecutive, max_share, memory_limit, exact_only, stop_on_leak, divergence, ema:
             As in `mmoom.Guard`.
     """
@@ -49,20 +52,26 @@ class Guarding:
             ema,
         )
 
-    def _session_for(
-        self, trainer: Any, model: nn.Module, optimizer: Any, scaler: Any, folder: str
-    ) -> Session:
-        """`model` may be in DistributedDataParallel, and that in torch.compile's wrapper."""
-        settings, optimizer = self._settings, unprepared(optimizer)
-        model = next(
-            (one for one in model.children() if isinstance(one, DistributedDataParallel)), model
-        )
-        if needs_closure(optimizer):
-            refuse(f'{type(optimizer).__name__}, whose step needs a closure')
-        if settings.log_dir is None and '://' not in folder:  # events are written only to disks
-            settings = replace(settings, log_dir=folder)
-        roots = dict(model=model, optimizer=optimizer, trainer=trainer)
-        return Session(settings, model, optimizer, scaler, lambda: roots)
+    def _settings_in(self, folder: str) -> Settings:
+        """All ranks ask together, at the start of a run."""
+        if self._settings.log_dir is not None or '://' in folder:  # events go only to disks
+            return self._settings
+        name = current_peers().gather(datetime.now().strftime('mmoom_%Y%m%d_%H%M%S_%f')[:-3])[0]
+        return replace(self._settings, log_dir=os.path.join(folder, name))
+
+
+def session_for(
+    settings: Settings, trainer: Any, model: nn.Module, optimizer: Any, scaler: Any
+) -> Session:
+    """`model` may be in DistributedDataParallel, and that in torch.compile's wrapper."""
+    optimizer = unprepared(optimizer)
+    if needs_closure(optimizer):
+        refuse(f'{type(optimizer).__name__}, whose step needs a closure')
+    model = next(
+        (one for one in model.children() if isinstance(one, DistributedDataParallel)), model
+    )
+    roots = dict(model=model, optimizer=optimizer, trainer=trainer)
+    return Session(settings, model, optimizer, scaler, lambda: roots)
 
 
 def refuse(what: str) -> NoReturn:

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from mmoom.integrations.pytorch.callback import Guarding
+from mmoom.integrations.pytorch.callback import Guarding, session_for
 from mmoom.integrations.transformers import private
 from mmoom.integrations.transformers.training import Training
 from mmoom.integrations.transformers.unsupported import refuse_unguardable
@@ -37,10 +37,8 @@ class GuardCallback(Guarding, TrainerCallback, ExportableState):
         trainer = private.trainer_of(self)
         refuse_unguardable(trainer)
         private.require_known_version(trainer)
-        scaler = trainer.accelerator.scaler
-        session = self._session_for(
-            trainer, trainer.model_wrapped, trainer.optimizer, scaler, args.output_dir
-        )
+        settings, scaler = self._settings_in(args.output_dir), trainer.accelerator.scaler
+        session = session_for(settings, trainer, trainer.model_wrapped, trainer.optimizer, scaler)
         # Without this entry, as after resuming a run that had no mmoom, the next save would fail.
         stored = state.stateful_callbacks.setdefault(type(self).__name__, {})
         session.journal.iteration = state.global_step * args.gradient_accumulation_steps

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
-from types import CodeType
 from typing import Any
 
 import transformers
@@ -58,12 +58,10 @@ def let_schedule_go_on(optimizer: Any) -> None:
 
 @functools.lru_cache(maxsize=None)
 def stock_names() -> frozenset[str]:
-    """Every attribute that the stock Trainer's code uses. Any other is a subclass's own."""
-    functions = (inspect.unwrap(one) for one in vars(Trainer).values() if inspect.isfunction(one))
-    codes = [function.__code__ for function in functions]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-    return frozenset(name for code in codes for name in code.co_names)
+    """The attributes that the stock Trainer sets. Any other is a subclass's own."""
+    methods = (inspect.unwrap(one) for one in vars(Trainer).values() if inspect.isfunction(one))
+    instructions = (one for method in methods for one in dis.get_instructions(method))
+    return frozenset(one.argval for one in instructions if one.opname == 'STORE_ATTR')
 
 
 def _number(count: Any) -> float:

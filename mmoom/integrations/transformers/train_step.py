@@ -7,6 +7,7 @@ from typing import Any, Callable, Iterator
 from torch import Tensor
 
 from mmoom.batch.base import Part
+from mmoom.batch.joining import joined
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.callback import refuse
 from mmoom.integrations.pytorch.train_step import Optimisation
@@ -17,7 +18,7 @@ from mmoom.rollback.step_state import Beside
 from mmoom.rollback.variables import Variable, variables_of
 from mmoom.step.attempt import Attempt
 from mmoom.step.work import Work
-from mmoom.utils.patching import patched
+from mmoom.utils.patching import patched, patched_method
 
 
 class TrainingStep(Work):
@@ -38,6 +39,7 @@ class TrainingStep(Work):
         self.ran_backward = True
         self._trainer, self._setup, self._training_step = trainer, setup, training_step
         self._losses: list[Tensor] = []
+        self._logs: list[tuple[Part, list[dict[str, Any]]]] = []
         # A subclass may count its steps, or gather values to log.
         self._own = _own_attributes(trainer)
         self._own_contents = Snapshot(reachable(self._own.values()), with_large=False)
@@ -51,8 +53,13 @@ class TrainingStep(Work):
             terms = {} if window == 1 else {'loss': loss.detach() * window}
             backward(attempt.before_backward(loss, terms), **kwargs)
 
+        def hold(logs: dict[str, Any], start_time: float | None = None) -> None:
+            self._logs[-1][1].append(dict(logs))
+
         [inputs], _ = self.batch.select(part.samples)
-        with patched(accelerator, 'backward', guarded_backward):
+        self._logs.append((part, []))
+        holding = patched_method(self._trainer, 'log', hold)
+        with patched(accelerator, 'backward', guarded_backward), holding:
             loss = self._training_step(inputs)
         if not self.ran_backward:
             if part.weight != 1:
@@ -64,8 +71,15 @@ class TrainingStep(Work):
             attempt.approve_update()
         return sum(self._losses[1:], self._losses[0])
 
+    def held_logs(self) -> Iterator[dict[str, Any]]:
+        """What the step gave to `trainer.log`. The parts of a split batch are one batch."""
+        parts = [part for part, _ in self._logs]
+        for calls in zip(*(logs for _, logs in self._logs)):
+            yield joined(list(zip(parts, calls)))
+
     def forget(self) -> None:
         self._losses.clear()
+        self._logs.clear()
         for name in _own_attributes(self._trainer).keys() - self._own.keys():
             delattr(self._trainer, name)
         vars(self._trainer).update(self._own)

@@ -24,7 +24,7 @@ class Training:
         self._loss = LoggedLoss(trainer.args.device)
         self._stepping, self._unscaling = Interception(), Interception()
         self._has_updated = True
-        self._patches = ExitStack()
+        self._patches, self._stock_log = ExitStack(), trainer.log
         self._patches.enter_context(wrapped_method(trainer, 'training_step', self._training_step))
         self._patches.enter_context(wrapped_method(trainer, 'log', self._log))
 
@@ -57,6 +57,8 @@ class Training:
         if work.closes_window:
             self._await_update(work)
         if loss is not None:
+            for logs in work.held_logs():
+                self._stock_log(logs)
             session.may_split &= work.ran_backward
             return self._loss.trained(loss, work.closes_window)
         items = args[0] if args else kw.get('num_items_in_batch')

@@ -64,8 +64,8 @@ def logged(trainer, key='loss'):
 
 
 def events(trainer, kind):
-    path = f'{trainer.args.output_dir}/mmoom/events_rank0.jsonl'
-    return [event for event in read_events(Path(path)) if event['kind'] == kind]
+    [path] = Path(trainer.args.output_dir).glob('*/mmoom/events_rank0.jsonl')
+    return [event for event in read_events(path) if event['kind'] == kind]
 
 
 def assert_same_run(trainer, reference, atol=0.0):
@@ -196,15 +196,18 @@ def test_a_subclass_counts_a_retried_batch_once_and_a_skipped_one_never(tmp_path
     class Counting(driver.Trainer):
         def compute_loss(self, *args, **kwargs):
             loss = super().compute_loss(*args, **kwargs)
-            self.seen['losses'].append(loss.item())
+            self.metrics['losses'].append(loss.item())
+            self.log(dict(own_loss=loss.item()))
             self.batches_seen = getattr(self, 'batches_seen', 0) + 1
             return loss
 
     job = Job(tmp_path, nan=(0, 4), phase='backward', at=(3,), change=fail_allocation)
     trainer = driver.trainer_for(job, job.net(), kind=Counting)
-    trainer.seen = dict(losses=[])
+    trainer.metrics = dict(losses=[])
     trainer.train()
-    assert job.fired and trainer.batches_seen == len(trainer.seen['losses']) == 5
+    assert job.fired and trainer.batches_seen == len(trainer.metrics['losses']) == 5
+    own = [entry['own_loss'] for entry in trainer.state.log_history if 'own_loss' in entry]
+    assert own == trainer.metrics['losses']
 
 
 def test_a_step_that_runs_backward_itself_is_guarded_too(tmp_path):
@@ -240,6 +243,7 @@ def test_nothing_stays_wrapped_after_training_or_an_error(tmp_path, capsys):
     trainer.train()
     assert not {'training_step', 'log'} & vars(trainer).keys()
     assert logged(trainer, 'skipped_batches') == [None] * 4
+    assert len(list(tmp_path.glob('*/mmoom'))) == 2, 'each run has its own events'
 
 
 def test_a_callback_that_was_removed_after_an_error_elsewhere_guards_no_more(tmp_path):

@@ -1,40 +1,13 @@
-"""What `on_train_batch_end` is given for a batch that was split or skipped."""
+"""Join what the parts of a split batch have logged or returned."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack, suppress
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from mmoom.batch.base import Part
-from mmoom.integrations.lightning.held_logs import mean_of
-from mmoom.utils.patching import Interception
-
-
-class _NoSuchOutput(KeyError):
-    pass
-
-
-class SkippedOutputs(dict):
-    """Empty, as after a `training_step` that returns None."""
-
-    def __missing__(self, key: str) -> Any:
-        raise _NoSuchOutput(key)
-
-
-def leave_hooks_that_need_outputs(owners: Iterable[Any], until: ExitStack) -> None:
-    """Any stand-in would be counted. So a hook ends where it asks a skipped batch for an output."""
-
-    def call(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with suppress(_NoSuchOutput):
-            hook(*args, **kwargs)
-
-    for owner in owners:
-        interception = Interception()
-        interception.arm(owner, 'on_train_batch_end', call)
-        until.callback(interception.disarm)
 
 
 def joined(outputs: Sequence[tuple[Part, Any]], name: str = '') -> Any:
@@ -64,3 +37,8 @@ def _has_a_row_for_each(part: Part, value: Any, last: Any) -> bool:
     else:
         is_alike = isinstance(value, list) and isinstance(last, list)
     return is_alike and len(value) == len(part.samples or ())
+
+
+def mean_of(values: Sequence[tuple[Part, Any]]) -> Any:
+    total = sum(part.share for part, _ in values)
+    return sum(value * (part.share / total) for part, value in values)
