@@ -25,6 +25,8 @@ from mmoom.errors import TrainingStopped
 from mmoom.utils.patching import patched
 from mmoom.utils.trees import map_tensors
 
+_CARRIED = ('require_forward_param_sync', 'mmoom_is_armed')
+
 
 def is_separate(model: nn.Module) -> bool:
     return isinstance(model, DistributedDataParallel) and not is_ddp(model)
@@ -45,12 +47,24 @@ def separate_replicas(model: nn.Module, peers: Peers) -> Replicas:
     return SeparateReplicas(ddps, voters)
 
 
+def state_of(ddp: DistributedDataParallel) -> dict[str, bool]:
+    """What it carries from one step to the next. Only a guarded run knows if it is armed."""
+    return {name: vars(ddp)[name] for name in _CARRIED if name in vars(ddp)}
+
+
+def load_state(ddp: DistributedDataParallel, state: Mapping[str, bool]) -> bool:
+    """Return whether that was all."""
+    known = state.keys() & state_of(ddp).keys()
+    vars(ddp).update({name: state[name] for name in known})
+    return len(known) == len(_CARRIED)
+
+
 class _Part:
     """One DDP. As in DDP itself, a forward arms it, and it stays armed until it gets gradients."""
 
-    def __init__(self, name: str, ddp: DistributedDataParallel) -> None:
+    def __init__(self, name: str, ddp: Any) -> None:
         self.name, self.ddp, self.reducer = name or type(ddp.module).__name__, ddp, Reducer(ddp)
-        self.is_armed = False
+        self.ddp.mmoom_is_armed = False
         self.arrived: dict[int, None] = {}  # since it was armed, in order
 
     def arm(self, rank: int) -> None:
@@ -59,12 +73,12 @@ class _Part:
                 f'Some parameters of {self.name} got no gradient on rank {rank}, so DDP would wait '
                 'for them. Set find_unused_parameters=True.'
             )
-        self.is_armed = True
+        self.ddp.mmoom_is_armed = True
 
     def is_ready(self) -> bool:
         """Call it after a backward. Would DDP have averaged its gradients by now?"""
         arrived = self.reducer.take_arrivals()
-        if not (self.is_armed and arrived):
+        if not (self.ddp.mmoom_is_armed and arrived):
             return False
         self.arrived.update(dict.fromkeys(arrived))
         takes_any = self.ddp.find_unused_parameters or self.ddp.static_graph
@@ -72,7 +86,7 @@ class _Part:
 
     def average(self) -> None:
         self.reducer.average_in_order(list(self.arrived))
-        self.is_armed, self.arrived = False, {}
+        self.ddp.mmoom_is_armed, self.arrived = False, {}
 
 
 class SeparateReplicas(VotingReplicas):
@@ -80,15 +94,12 @@ class SeparateReplicas(VotingReplicas):
         self._parts = [_Part(name, ddp) for name, ddp in ddps.items()]
         super().__init__(peers, self._parts[0].ddp.process_group)
         self._is_open = self._is_alone = self._is_in_backward = False
-        self._before: list[tuple[bool, dict[int, None], bool]] = []
+        self._before: list[tuple[dict[str, bool], dict[int, None]]] = []
 
     @contextmanager
     def attempt(self, reduces: bool) -> Iterator[None]:
         self._open(reduces)
-        self._before = [
-            (part.is_armed, dict(part.arrived), part.ddp.require_forward_param_sync)
-            for part in self._parts
-        ]
+        self._before = [(state_of(part.ddp), dict(part.arrived)) for part in self._parts]
         with ExitStack() as stack:
             self._vote_before_collectives(stack)
             stack.enter_context(patched(DistributedDataParallel, 'forward', self._other_forward()))
@@ -111,8 +122,8 @@ class SeparateReplicas(VotingReplicas):
         for part in self._parts:
             part.reducer.forget_use()
         yield
-        for part, before in zip(self._parts, self._before):
-            part.is_armed, arrived, part.ddp.require_forward_param_sync = before
+        for part, (state, arrived) in zip(self._parts, self._before):
+            load_state(part.ddp, state)
             part.arrived = dict(arrived)
 
     def reduce_kept_gradients(self) -> None:
@@ -122,6 +133,7 @@ class SeparateReplicas(VotingReplicas):
     def close(self) -> None:
         for part in self._parts:
             part.reducer.close()
+            vars(part.ddp).pop('mmoom_is_armed', None)
 
     def _forward(self, part: _Part, *args: Any, **kwargs: Any) -> Any:
         ddp = part.ddp

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mmoom.distributed import separate
 from mmoom.distributed.ddp import is_ddp
 from mmoom.distributed.peers import Peers
 from mmoom.distributed.reducer import Reducer
-from mmoom.distributed.separate import ddps_in, is_separate
 from mmoom.resume.private import persistent_buffers
 from mmoom.utils.tensors import bits, is_strided
 from mmoom.utils.text import listed
@@ -24,7 +24,7 @@ class RankState:
 
     def __init__(self, wrapped: nn.Module, modules: Mapping[str, nn.Module], peers: Peers) -> None:
         self._ddp: Any = wrapped if is_ddp(wrapped) else None
-        self._parts = ddps_in(wrapped) if is_separate(wrapped) else {}
+        self._parts = separate.ddps_in(wrapped) if separate.is_separate(wrapped) else {}
         self._modules, self._model, self._peers = modules, modules['model'], peers
         self._was_trainable = self._trainable()
         self._bucket_order: list[int] | None = None
@@ -62,10 +62,10 @@ class RankState:
             own_weights=sorted(differing & self._was_trainable.keys()),
             bucket_order=self._bucket_order,
             syncs_buffers=self._ddp is None or self._ddp.require_forward_param_sync,
-            parts_sync_buffers={n: p.require_forward_param_sync for n, p in self._parts.items()},
+            ddp_parts={name: separate.state_of(part) for name, part in self._parts.items()},
         )
 
-    def restore(self, state: Mapping[str, Any]) -> list[str]:
+    def restore(self, state: Mapping[str, Any], accumulates: bool) -> list[str]:
         """All ranks call it together. Return what differs."""
         parameters, ddp = dict(self._model.named_parameters()), self._ddp
         if ddp is not None and state['bucket_order'] is not None:
@@ -86,8 +86,10 @@ class RankState:
         differences = []
         if names := state['own_weights']:
             differences.append(f"the ranks had different {listed(names, 3)}, and now have rank 0's")
-        for name, syncs in state.get('parts_sync_buffers', {}).items():
-            self._parts[name].require_forward_param_sync = syncs
+        stored = state.get('ddp_parts', {})
+        whole = [separate.load_state(one, stored.get(n, {})) for n, one in self._parts.items()]
+        if accumulates and not all(whole):
+            differences.append("a part's DDP may have averaged a window's first batch on its own")
         if self._parts and self._peers.size > 2:
             differences.append("each part's DDP adds the first step's gradients in another order")
         if ddp is None:

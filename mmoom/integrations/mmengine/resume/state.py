@@ -112,7 +112,8 @@ class RunnerState:
         if stored.later_hooks and stored.place.reached == STEP:
             differences.append(f'{listed(stored.later_hooks)} had not yet run for the last step')
         if is_alike:
-            differences += self._rank.restore(own)
+            accumulates = any(accumulation_steps(one) > 1 for one in wrappers_of(self._runner))
+            differences += self._rank.restore(own, accumulates)
             self.has_restored_gradients = any(map(has_gradients, ranks))
         else:
             lost = ', whose accumulated gradients are lost' * has_gradients(own)
