@@ -33,12 +33,16 @@ _POLICIES = {
 # What a set-up can't use, and the signs of it in a config or a traceback. These follow
 # integrations/mmengine/unsupported.py.
 _REFUSALS = {
-    (*_HOOKS, 'mmoom fit'): (b'flexiblerunner', b'flexible_runner.py', b'mmengine/_strategy/'),
+    (*_HOOKS, 'mmoom fit'): (
+        *(b'fsdpstrategy', b'deepspeedstrategy', b'colossalaistrategy', b'_strategy/fsdp.py'),
+        *(b'_strategy/deepspeed.py', b'_strategy/colossalai.py'),
+    ),
     (*_STEP_HOOKS, 'ResumeHook', 'mmoom fit'): (
         *(b'fullysharded', b'distributed/fsdp/', b'deepspeed/runtime/', b'deepspeedoptimwrapper'),
         *(b'colossalai/', b'apexoptimwrapper', b'apex_optimizer_wrapper.py'),
     ),
-    (*_STEP_HOOKS, 'mmoom fit'): (
+    ('mmoom fit',): (
+        *(b'flexiblerunner', b'flexible_runner.py', b'mmengine/_strategy/'),
         *(b'optimwrapperdict', b'optimizer_wrapper_dict.py', b'multioptimwrapperconstructor'),
         *(b'mmseparatedistributed', b'seperate_distributed.py', b'base_gan.py'),
     ),

@@ -12,12 +12,14 @@ from mmengine.runner import Runner
 from mmoom.hooks.arguments import chosen_in, joined, overlaid, refuse_unknown
 from mmoom.integrations.mmengine.dashboards import Dashboards
 from mmoom.integrations.mmengine.ending import Ending, is_nested
+from mmoom.integrations.mmengine.flexible_runner import call_before_loading, is_flexible
 from mmoom.integrations.mmengine.private import BEFORE_TRAINING
 from mmoom.integrations.mmengine.resume.start import Start, prepare_start
 from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.session import Session, stored_part_of
 from mmoom.integrations.mmengine.unsupported import refuse_other_runners
+from mmoom.integrations.mmengine.wrapped_parts import correct_names
 from mmoom.resume.options import ResumeOptions
 from mmoom.utils.patching import Interception
 
@@ -44,10 +46,13 @@ class BaseHook(Hook):
         self._cleanup = ExitStack()
         self._start: Start | None = None
         self._loaded: dict[str, Any] = {}
+        self._has_begun_early = False
+        call_before_loading(_is_guarded, _begin_early)
 
     def before_run(self, runner: Runner) -> None:
         refuse_other_runners(runner)
-        if is_nested(runner):
+        has_begun, self._has_begun_early = self._has_begun_early, False
+        if has_begun or is_nested(runner):
             return
         self.after_run(runner)  # it isn't called after an error
         if _hooks_of(runner)[-1] is self:
@@ -56,7 +61,7 @@ class BaseHook(Hook):
             if runner.rank == 0:
                 journal = journal_of(runner, 'val')  # 'train' would build the training loop
                 self._cleanup.enter_context(journal.telling(Dashboards(runner, journal).show))
-            if ResumeOptions in options_of(runner):
+            if ResumeOptions in options_of(runner) and not is_flexible(runner):
                 starting = Interception()
                 starting.arm(runner, BEFORE_TRAINING, functools.partial(self._prepare, runner))
                 self._cleanup.callback(starting.disarm)
@@ -96,6 +101,8 @@ class BaseHook(Hook):
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         if _hooks_of(runner)[-1] is self and self._session is None:
             self._loaded = stored_part_of(checkpoint)
+            with journal_of(runner, 'val').optional("check the names of the checkpoint's weights"):
+                correct_names(runner, checkpoint)
 
     def _is_first(self, runner: Runner, kind: type) -> bool:
         """Of several hooks of a kind, the first does their work."""
@@ -132,6 +139,24 @@ def options_of(runner: Runner) -> dict[type, Any]:
         kind: kind(**overlaid(general.get(kind, {}), specific.get(kind, {})))
         for kind in (*general, *specific)
     }
+
+
+def _is_guarded(runner: Runner) -> bool:
+    """It refuses a strategy before that has built the model."""
+    if has_hooks := bool(_hooks_of(runner)):
+        refuse_other_runners(runner)
+    return has_hooks
+
+
+def _begin_early(runner: Runner, trains: bool) -> None:
+    """What a Runner lets the hooks do before it loads a checkpoint."""
+    for hook in runner.hooks:  # GuardHook adds to them
+        if isinstance(hook, BaseHook):
+            hook._has_begun_early = False
+            hook.before_run(runner)
+            hook._has_begun_early = True
+    if trains and ResumeOptions in options_of(runner):
+        _hooks_of(runner)[-1]._start = prepare_start(runner)
 
 
 def _hooks_of(runner: Runner) -> list[BaseHook]:

@@ -182,21 +182,24 @@ def test_memory_that_runs_out_in_a_resume_is_not_the_batchs():
     assert 'map_location' in advice and 'recomputes' not in advice
 
 
+EVERY_HOOK = ['NaNSkipHook', 'DivergenceHook', 'AutoBatchHook', 'MemoryLeakHook', 'ResumeHook']
+
+
 @pytest.mark.parametrize(
     'sign, allowed',
     [
-        ("runner_type = 'FlexibleRunner'", []),
+        ("runner_type = 'FlexibleRunner'", EVERY_HOOK),
+        ("strategy = dict(type='DeepSpeedStrategy')", []),
         ('File "C:\\env\\mmcv\\runner\\base_runner.py"', []),
         ("model_wrapper_cfg = dict(type='MMFullyShardedDataParallel')", ['MemoryLeakHook']),
-        ("constructor='MultiOptimWrapperConstructor'", ['MemoryLeakHook', 'ResumeHook']),
+        ("constructor='MultiOptimWrapperConstructor'", EVERY_HOOK),
     ],
 )
 def test_no_hook_is_advised_that_would_refuse_the_set_up(sign, allowed):
     texts = log_of('1.2', 'nan'), log_of('1.2', '0.9', '57.3', '9021.4'), FULL, 'Killed'
     answers = [explain(f'{sign}\n{text}') for text in texts]
     said = ' '.join(answer.as_text() for answer in answers)
-    hooks = ['NaNSkipHook', 'DivergenceHook', 'AutoBatchHook', 'MemoryLeakHook', 'ResumeHook']
-    assert [hook for hook in hooks if hook in said] == allowed and 'mmoom fit' not in said
+    assert [hook for hook in EVERY_HOOK if hook in said] == allowed and 'mmoom fit' not in said
     assert all(finding.advice for answer in answers for finding in answer.findings)
 
 

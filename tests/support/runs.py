@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from mmengine.runner import Runner
 
 import mmoom  # noqa: F401 (registers the hooks)
 from mmoom.events.file import read_events
+from mmoom.utils.patching import entered
 from tests.support import data, devices, faults, toy, zoo  # noqa: F401 (they register types)
 
 devices.set_up()  # for benchmarks and scripts. Under pytest it has already run.
@@ -61,6 +63,12 @@ class Run:
         return [e for e in events if e['kind'] == kind and action in (None, e['action'])]
 
 
+def without_collect_env():
+    """Describing the machine starts compilers, which takes longer than most of these runs."""
+    names = [one for one in ('runner.runner', '_strategy.base') if f'mmengine.{one}' in sys.modules]
+    return entered(mock.patch(f'mmengine.{name}.collect_env', dict) for name in names)
+
+
 def build(
     model,
     hooks=(),
@@ -77,6 +85,7 @@ def build(
     val=None,
     val_interval=None,
     world_size=1,
+    runner_type=Runner,
     **runner_args,
 ):
     """A Run that has not started. Iteration i of one process gets samples i * batch onward.
@@ -130,9 +139,8 @@ def build(
         arguments[f'{phase}_dataloader'] = loader(**{'length': 4, 'batch': 2, **val})
         arguments[f'{phase}_evaluator'] = dict(type='Predictions')
         arguments[f'{phase}_cfg'] = {}
-    # Describing the machine starts compilers, which takes longer than most of these runs.
-    with mock.patch('mmengine.runner.runner.collect_env', dict):
-        return Run(Runner(model, str(work_dir), **{**arguments, **runner_args}))
+    with without_collect_env():
+        return Run(runner_type(model, work_dir=str(work_dir), **{**arguments, **runner_args}))
 
 
 def train(*args, **kwargs):

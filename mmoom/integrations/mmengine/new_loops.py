@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from mmengine.runner import BaseLoop, Runner
+from mmengine.runner import BaseLoop
+
+from mmoom.integrations.mmengine.flexible_runner import is_a_runner
 
 
 def around_new_loops(around: Callable[..., None]) -> None:
@@ -14,7 +16,7 @@ def around_new_loops(around: Callable[..., None]) -> None:
 
     @functools.wraps(build)
     def build_through(loop: BaseLoop, runner: Any, dataloader: Any) -> None:
-        if isinstance(runner, Runner):
+        if is_a_runner(runner):
             around(build, loop, runner, dataloader)
         else:
             build(loop, runner, dataloader)

@@ -69,7 +69,9 @@ class ResumeRequest(NamedTuple):
 
 
 def resume_request(runner: Runner) -> ResumeRequest:
-    return ResumeRequest(bool(runner._resume), not runner._has_loaded, runner._load_from)
+    """A FlexibleRunner's `resume` may be the file itself."""
+    file = runner._resume if isinstance(runner._resume, str) else runner._load_from
+    return ResumeRequest(bool(runner._resume), not runner._has_loaded, file)
 
 
 def ask_to_resume(runner: Runner, checkpoint: str) -> None:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Callable, ContextManager, Iterator
 
 import mmengine.hooks.checkpoint_hook as hook_module
+import mmengine.runner.checkpoint as checkpoint_module
 import mmengine.runner.runner as runner_module
 from mmengine.fileio import FileClient, LocalBackend, get_file_backend
 from mmengine.hooks import CheckpointHook
@@ -20,6 +21,7 @@ from torch import Tensor
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.checkpoint import is_rescue_name
 from mmoom.integrations.mmengine.checkpoint_files import Pointer, write_checkpoint
+from mmoom.integrations.mmengine.flexible_runner import is_flexible
 from mmoom.integrations.mmengine.private import SAVE_BEST, SAVE_REGULAR
 from mmoom.integrations.mmengine.runner import journal_of
 from mmoom.integrations.mmengine.safe_loading import accept_own_checkpoints, noting_as_own
@@ -94,8 +96,9 @@ class Saving:
                 self._outdated.pop(path)()
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        write = functools.partial(self._write, runner_module.save_checkpoint)
-        with patched(runner_module, 'save_checkpoint', write), self._gathering_once():
+        module = checkpoint_module if is_flexible(self._runner) else runner_module
+        write = functools.partial(self._write, module.save_checkpoint)
+        with patched(module, 'save_checkpoint', write), self._gathering_once():
             if _runs_out(lambda: save(*args, **kwargs)):
                 # torch.save then takes one tensor at a time to the host.
                 with patched(Tensor, 'cpu', lambda tensor, *_, **__: tensor):

@@ -1,14 +1,12 @@
 """Set-ups with a step of their own either work, or are refused by name."""
 
-import mmengine.runner
 import pytest
 import torch
 from mmengine.optim import OptimWrapper
 from mmengine.registry import MODELS
 
-from mmoom import AutoBatchHook, MemoryLeakHook, NaNSkipHook, TrainingStopped
+from mmoom import TrainingStopped
 from tests.support import faults
-from tests.support.data import Rectangles
 from tests.support.runs import ALL_HOOKS, Call, assert_same, build
 from tests.support.toy import Toy
 
@@ -125,22 +123,3 @@ def test_fsdp_is_refused_by_name(train):
     hooks = [Call('HIGHEST', before_train=shard), *ALL_HOOKS[:2]]
     with pytest.raises(TrainingStopped, match='FullyShardedDataParallel'):
         train('toy', hooks)
-
-
-@pytest.mark.parametrize('hook', [NaNSkipHook, AutoBatchHook, MemoryLeakHook])
-def test_flexible_runner_is_refused_by_name(tmp_path, hook):
-    if not hasattr(mmengine.runner, 'FlexibleRunner'):
-        pytest.skip('this mmengine has no FlexibleRunner')
-    runner = mmengine.runner.FlexibleRunner(
-        dict(type='Toy'),
-        work_dir=str(tmp_path),
-        experiment_name=f'flexible{hook.__name__}',
-        train_dataloader=dict(
-            batch_size=2, dataset=Rectangles(4, 16), sampler=dict(type='DefaultSampler')
-        ),
-        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1)),
-        train_cfg=dict(by_epoch=True, max_epochs=1),
-        custom_hooks=[hook()],
-    )
-    with pytest.raises(TrainingStopped, match=r'not FlexibleRunner \(with SingleDeviceStrategy\)'):
-        runner.train()
