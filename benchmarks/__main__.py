@@ -20,6 +20,7 @@ BENCHMARKS = {
     'bccd': (stacks.BENCH, 'mAP after real training; it takes the folder of the BCCD set'),
     'divergence': (stacks.STABLE, 'runs that diverge, and false alarms; it takes that folder too'),
     'resume': (stacks.STABLE, 'runs that are killed and resumed; it takes kills, time or bccd'),
+    'several_optimizers': (stacks.MMAGIC, "what a GAN's copy of its weights costs"),
     'sweep': (stacks.STABLE, "the toolboxes' shipped configs"),
     'leak_detection': (stacks.STABLE, 'how soon leaks are named, and false alarms'),
     'check': (stacks.STABLE, "`mmoom check`'s time and memory, and the look at a step's targets"),
@@ -31,7 +32,7 @@ def main() -> int:
     parser = ArgumentParser(
         prog='python3 -m benchmarks',
         description=__doc__,
-        epilog='\n'.join(f'{name:16}{what}' for name, (_, what) in BENCHMARKS.items()),
+        epilog='\n'.join(f'{name:20}{what}' for name, (_, what) in BENCHMARKS.items()),
         formatter_class=RawDescriptionHelpFormatter,
     )
     parser.add_argument('--device', choices=stacks.DEVICES, default='cpu', help='default: cpu')

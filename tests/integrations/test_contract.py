@@ -7,6 +7,8 @@ from tests.support import contract
 # Each is a module in tests/support/integrations. It is skipped if its library is missing.
 DRIVERS = [
     'runner',
+    'flexible_runner',
+    'gan',
     'guard',
     pytest.param('transformers_trainer', marks=pytest.mark.trainer),
     pytest.param('lightning_trainer', marks=pytest.mark.trainer),

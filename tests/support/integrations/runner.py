@@ -1,7 +1,6 @@
 """mmengine's Runner, with the hooks."""
 
 import itertools
-from unittest import mock
 
 import torch
 from mmengine.model import BaseModel, MMDistributedDataParallel
@@ -10,7 +9,7 @@ from mmengine.runner import Runner
 
 from tests.support import devices, faults
 from tests.support.integrations import job as jobs
-from tests.support.runs import ALL_HOOKS, DIVERGENCE, Call
+from tests.support.runs import ALL_HOOKS, DIVERGENCE, Call, without_collect_env
 
 _NAMES = itertools.count()
 
@@ -31,28 +30,37 @@ def loader_for(job):
     return torch.utils.data.DataLoader(samples, jobs.SIZE)
 
 
-def hooks_for(job):
-    hooks = [*map(dict, ALL_HOOKS), dict(DIVERGENCE)] if job.is_guarded else [faults.Omit(job.omit)]
+def hooks_for(job, omitting=faults.Omit):
+    hooks = [*map(dict, ALL_HOOKS), dict(DIVERGENCE)] if job.is_guarded else [omitting(job.omit)]
     return [*hooks, Call(before_train_iter=lambda runner: job.before_batch(runner.iter))]
+
+
+def run(job, model, wrapper, hooks, runner_type=Runner, **arguments):
+    with without_collect_env():
+        runner = runner_type(
+            model,
+            work_dir=str(job.folder),
+            train_dataloader=loader_for(job),
+            train_cfg=dict(by_epoch=True, max_epochs=1),
+            optim_wrapper=wrapper,
+            default_hooks=dict(checkpoint=None),
+            custom_hooks=hooks,
+            randomness=dict(seed=0),
+            launcher='pytorch' if jobs.world_size() > 1 else 'none',
+            log_level='WARNING',
+            experiment_name=f'contract{next(_NAMES)}',
+            **arguments,
+        )
+    runner.train()
+
+
+def wrapper_for(parameters, window=jobs.WINDOW):
+    return OptimWrapper(jobs.optimizer_for(parameters), window, dict(max_norm=jobs.CLIP))
 
 
 def train(job):
     net = job.net()
     model = Model(net).to(devices.device())
-    optimizer = jobs.optimizer_for(net.parameters())
-    with mock.patch('mmengine.runner.runner.collect_env', dict):  # it starts compilers
-        runner = Runner(
-            MMDistributedDataParallel(model) if jobs.world_size() > 1 else model,
-            str(job.folder),
-            train_dataloader=loader_for(job),
-            train_cfg=dict(by_epoch=True, max_epochs=1),
-            optim_wrapper=OptimWrapper(optimizer, jobs.WINDOW, dict(max_norm=jobs.CLIP)),
-            default_hooks=dict(checkpoint=None),
-            custom_hooks=hooks_for(job),
-            randomness=dict(seed=0),
-            launcher='pytorch' if jobs.world_size() > 1 else 'none',
-            log_level='WARNING',
-            experiment_name=f'contract{next(_NAMES)}',
-        )
-    runner.train()
+    wrapped = MMDistributedDataParallel(model) if jobs.world_size() > 1 else model
+    run(job, wrapped, wrapper_for(net.parameters()), hooks_for(job))
     return net.state_dict()

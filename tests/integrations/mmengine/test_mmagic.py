@@ -1,0 +1,38 @@
+"""mmagic's own GANs, from its configs and narrowed."""
+
+import pytest
+
+from tests.support import faults
+from tests.support.gans import Omit, state_of
+from tests.support.mmagic_gans import GANS, train
+from tests.support.runs import ALL_HOOKS, DIVERGENCE, assert_same
+
+pytestmark = pytest.mark.toolbox
+
+
+class InSecondUpdate(faults.Inject):
+    """SRGAN's first backward goes through its frozen discriminator."""
+
+    def _on_output(self, module, args, output):
+        if next(module.parameters()).requires_grad:
+            super()._on_output(module, args, output)
+
+
+@pytest.mark.parametrize('name', GANS)
+def test_it_takes_the_stock_steps_through_a_nan_and_failed_allocations(tmp_path, name):
+    def run(hooks, nan=None):
+        folder = tmp_path / f'run{len(list(tmp_path.iterdir()))}'
+        return train(name, hooks, nan=nan, work_dir=folder, iters=8)
+
+    late = GANS[name].late
+    hooks = [*ALL_HOOKS, DIVERGENCE]
+    assert_same(state_of(run([dict(type='GuardHook')])), state_of(run([])))
+
+    failure = InSecondUpdate(late, {1, 5}, faults.fail_allocation, backward=True, times=1)
+    nan = InSecondUpdate(late, {3}, faults.to_nan, backward=True)
+    guarded = run([*hooks, failure, nan], nan=12)
+    assert failure.fired == 2
+    assert [event['iter'] - 1 for event in guarded.events('non_finite', 'skip')] == [3, 6]
+    assert {event['exact'] for event in guarded.events('oom') if event['iter'] in (2, 6)} == {True}
+    assert not guarded.events('rollback') and 'could not' not in guarded.log
+    assert_same(state_of(guarded), state_of(run([Omit({3, 6})])))
