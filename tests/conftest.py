@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import devices, markers
+from tests.support import card, devices, markers
 from tools.stacks import DEVICE_VARIABLE, DEVICES, ROOT, device_environ, one_thread_environ
 
 pytest.register_assert_rewrite('tests.support.contract')
@@ -64,6 +64,12 @@ def tensors_on_device():
     """New tensors and modules are on the tests' device, as after `torch.set_default_device`."""
     with devices.as_default():
         yield
+
+
+@pytest.fixture
+def slow_copies():
+    with card.slow_copies() as timeline:
+        yield timeline
 
 
 @pytest.fixture

@@ -21,14 +21,13 @@ def estimate(
 ) -> Estimate:
     """When backward reaches a call, it holds what forward saved up to there, and later gradients.
 
-    on_device: the most saved bytes that aren't offloaded.
+    on_device: the most saved bytes that aren't offloaded, with those of the batch.
     scale: the batch's size over that of the profile.
     gradients: the bytes of those that the step will allocate.
     """
-    # The batch outlives every plan.
-    held = {key: size for call in root.children for key, size in call.inputs.items()}
+    held = root.batch  # it outlives every plan
     batch, batch_size = set(held), sum(held.values())
-    allowance = math.inf if on_device is None else on_device / scale
+    allowance = math.inf if on_device is None else max(0, on_device / scale - root.saved_batch)
     total, peak, earlier_weights = 0, 0.0, 0
     pending: list[Call | Storages] = [root]
     while pending:
@@ -52,8 +51,8 @@ def estimate(
         held.update(kept)
         in_use = sum(size for key, size in kept.items() if key not in batch)
         later = gradients * (1 - earlier_weights / (root.weights or 1))
-        peak = max(
-            peak, scale * (batch_size + min(total, max(allowance, in_use)) + transient) + later
-        )
+        # Tensors that are fetched ahead fragment the cache, so those in use count on top of them.
+        resident = min(total, allowance + in_use)
+        peak = max(peak, scale * (batch_size + resident + transient) + later)
         earlier_weights += step.weights if isinstance(step, Call) else 0
     return Estimate(peak, scale * total)

@@ -11,6 +11,7 @@ import torch
 from mmoom.diagnose.allocator import Reading
 from mmoom.memory.budget import Budget
 from mmoom.memory.host_copies import is_apart_from_host
+from mmoom.memory.link_speed import Speeds, measure_speeds
 from mmoom.oom.estimate import Estimate, estimate
 from mmoom.oom.plan import Plan
 from mmoom.oom.planner import candidates
@@ -29,6 +30,7 @@ _UNSEEN = 1.08
 # Too many parts would change the update more than is needed, so a failed split is the lesser harm.
 _HOPE_FOR_A_SPLIT = 0.85
 _MOST_ESTIMATES = 10_000
+_SHARE_FOR_MEASURING = 0.25  # of the device's free memory
 
 
 class ExactPlans:
@@ -63,7 +65,10 @@ class ExactPlans:
         with context.journal.optional('plan which blocks to recompute'):
             self.activations = {k: n * samples // count for k, n in heaviest_modules(root).items()}
             scale = pixels / self._profile[1] if is_apart_from_host(context.device) else None
-            found = self.plans or choose_exact_plans(root, samples, self._unfit, scale)
+            speeds = (
+                self._measure_speeds(root.interior * scale) if scale and not self.plans else None
+            )
+            found = self.plans or choose_exact_plans(root, samples, self._unfit, scale, speeds)
             # The parts then share the whole batch's count of positives.
             splits_exactly = root.separable and bool(Normalisers(context.model).losses)
         if self.plans is None:
@@ -107,6 +112,12 @@ class ExactPlans:
         too_much = self._too_much.get(plan.parts, math.inf)
         if self._profile is not None and self._estimate(plan, pixels).peak >= too_much:
             self._too_much, self._stated_limit = {}, math.inf
+
+    def _measure_speeds(self, saved: float) -> Speeds | None:
+        with self._context.journal.optional('measure the link to the host'):
+            room = min(saved, self._room(self._stated_limit) * _SHARE_FOR_MEASURING)
+            return measure_speeds(self._context.device, room)
+        return None
 
     def _room(self, stated_limit: float) -> float:
         optimizer = self._context.optimizer

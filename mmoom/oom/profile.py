@@ -50,6 +50,16 @@ class Call:
         return [step for step in self.steps if isinstance(step, Call)]
 
     @property
+    def batch(self) -> Storages:
+        """Of the root: what the model is called with."""
+        return {key: size for call in self.children for key, size in call.inputs.items()}
+
+    @property
+    def saved_batch(self) -> int:
+        """Of the root: the saved bytes that can't be offloaded, since the caller holds them."""
+        return sum(size for key, size in self.batch.items() if key in self.saved)
+
+    @property
     def interior(self) -> int:
         """The bytes that recomputing it would free."""
         return sum(size for key, size in self.saved.items() if key not in self.inputs)

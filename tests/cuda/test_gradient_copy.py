@@ -11,7 +11,7 @@ from tests.support import card, faults, syncs
 from tests.support.card import side
 from tests.support.runs import ALL_HOOKS, Call, assert_same
 
-pytestmark = card.needs_cuda
+pytestmark = [card.needs_cuda, pytest.mark.usefixtures('slow_copies')]
 
 WIDTH = side(2048)
 

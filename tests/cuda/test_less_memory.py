@@ -11,7 +11,7 @@ from tests.support.data import file_name
 from tests.support.runs import EXACT, Call
 from tests.support.small import events_in
 
-pytestmark = card.needs_cuda
+pytestmark = [card.needs_cuda, pytest.mark.usefixtures('slow_copies')]
 
 DETECTOR = dict(batch=8, size=side(768), iters=2)
 TOY = dict(batch=8, size=side(256), changes=dict(depth=8), iters=2)
@@ -27,12 +27,25 @@ def test_a_quarter_of_the_memory_gives_the_same_weights_by_offloading(train):
     card.assert_same_up_to_cudnn(run.weights, expected)
 
 
+@pytest.mark.only_on('simulated', reason="cuDNN's workspaces flush a real card's cache too")
+def test_with_a_fifth_of_the_memory_a_step_flushes_the_cache_once_at_most(train, monkeypatch):
+    monkeypatch.setattr('tests.support.simulated_cuda.memory.unit', 2**20 // 32)
+    stock, flushes = faults.Peaks(), []
+    train('rtmdet', [stock], **DETECTOR)
+    card.clear()
+    counter = Call(after_train_iter=lambda _: flushes.append(card.flushes()))
+    with card.of_size(stock.between + 0.2 * (stock.peak - stock.between)):
+        run = train('rtmdet', [EXACT, counter], **dict(DETECTOR, iters=5))
+    assert run.events('oom', 'offload')
+    assert flushes[4] - flushes[1] <= 3  # the first two steps allocate what lasts
+
+
 def test_a_full_host_leads_on_to_a_split(train, monkeypatch):
     _, peak = card.with_peak(lambda: train('toy', **TOY).weights)
     with card.of_size(0.22 * peak):
         assert train('toy', [HOOK], **TOY).events('oom')[0]['action'] == 'offload'
         card.clear()
-        monkeypatch.setattr('mmoom.oom.rescues.offload.share_of_free_memory', lambda: 0)
+        monkeypatch.setattr('mmoom.oom.rescues.offload.room_to_pin', lambda: 0)
         assert train('toy', [HOOK], **TOY).events('oom')[0]['action'] == 'split'
 
 

@@ -1,4 +1,4 @@
-"""Offloading by itself, on any device. tests/cuda/test_less_memory.py has it as a rescue."""
+"""Offloading by itself, on any device. tests/cuda has its streams, and its use as a rescue."""
 
 from contextlib import ExitStack
 
@@ -10,6 +10,8 @@ from mmoom.oom.rescues.offload import Offloader
 from mmoom.oom.rescues.recompute import Recomputer
 from tests.support import devices, faults
 from tests.support.runs import assert_same
+
+pytestmark = pytest.mark.usefixtures('slow_copies')
 
 ACTIVATION = 4 * 8 * 32 * 32 * 4  # bytes
 
@@ -69,23 +71,28 @@ def test_a_change_in_place_to_a_saved_tensor_is_still_caught():
 
 
 def test_no_more_moves_than_the_host_has_room_for(monkeypatch):
-    monkeypatch.setattr('mmoom.oom.rescues.offload.share_of_free_memory', lambda: 3 * ACTIVATION)
+    rooms = iter([2 * ACTIVATION, ACTIVATION, 0])
+    monkeypatch.setattr('mmoom.oom.rescues.offload.room_to_pin', lambda: next(rooms))
     model, images = convolutions()
     offloader = Offloader(model)
     assert_same(gradients(model, images, offloader.applied(0)), gradients(*convolutions()))
     assert offloader.moved == 2 * ACTIVATION
 
 
-@pytest.mark.only_on('simulated', reason='it reads what was asked of the streams')
-def test_a_copy_waits_for_its_tensor_and_backward_for_the_copy(monkeypatch):
-    from tests.support.simulated_cuda import state
+@pytest.mark.parametrize('allowance', [0, 3])
+def test_graphs_that_are_kept_abandoned_or_used_out_of_order_stay_right(allowance):
+    def run(make_context):
+        model, images = convolutions()
+        with make_context(model):
+            first, second, _unused = (model(images * scale).square().mean() for scale in (1, 2, 3))
+            model(images * 4)
+            first.backward(retain_graph=True)
+            second.backward()
+        first.backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
 
-    asked = []
-    monkeypatch.setattr(state, 'note_stream', asked.append)
-    model, images = convolutions()
-    gradients(model, images, Offloader(model).applied(0))
-    assert asked[:3] == ['side waits for main', 'in use on side', 'work on side']
-    assert asked[-1] == 'main waits for side'
+    found = run(lambda model: Offloader(model).applied(allowance * ACTIVATION))
+    assert_same(found, run(lambda _: ExitStack()))
 
 
 @pytest.mark.parametrize('model', ['rtmdet', 'detr'])

@@ -1,7 +1,7 @@
 """A GPU's memory as a test needs it: its peak, and a card of another size."""
 
 import gc
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -39,6 +39,11 @@ def failed_allocations():
     return torch.cuda.memory_stats_as_nested_dict()['num_ooms']
 
 
+def flushes():
+    """How often the allocator was full, waited for the device, and gave its cache back."""
+    return torch.cuda.memory_stats_as_nested_dict()['num_alloc_retries']
+
+
 def on_host(tensors):
     return {name: tensor.cpu() for name, tensor in tensors.items()}
 
@@ -49,6 +54,15 @@ def assert_same_up_to_cudnn(weights, expected):
 
     rtol, atol = (1e-4, 1e-5) if devices.name() == 'cuda' else (0, 0)
     assert_same(weights, expected, atol, rtol)
+
+
+def slow_copies():
+    """On the simulated device, a race between streams then fails the test."""
+    if devices.name() != 'simulated':
+        return nullcontext()
+    from tests.support import simulated_cuda
+
+    return simulated_cuda.slow_copies()
 
 
 def with_peak(work):

@@ -102,6 +102,19 @@ class Cap(AroundStep):
             return step(*args, **kwargs)
 
 
+class Peaks(AroundStep):
+    """A CUDA device's allocated bytes: `between` steps, and at their `peak`."""
+
+    peak = 0
+
+    def around(self, runner, step, *args, **kwargs):
+        self.between = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        outputs = step(*args, **kwargs)
+        self.peak = max(self.peak, torch.cuda.max_memory_allocated())
+        return outputs
+
+
 class Offloading(AroundStep):
     """Every step offloads all that it can, also on the CPU, where that frees nothing."""
 

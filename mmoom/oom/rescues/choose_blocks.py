@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Iterator, NamedTuple, Sequence
 
+from mmoom.memory.link_speed import Speeds
 from mmoom.oom.estimate import estimate
 from mmoom.oom.plan import Blocks, Plan
 from mmoom.oom.profile import Call
@@ -17,9 +18,10 @@ _BLOCK_SIZES = [0.7**power for power in range(1, 15)]  # as shares of the stock 
 _PREFIXES = 8
 # Time is estimated by the bytes recomputed. Each run of a block also takes Python a while.
 _COST_OF_A_RUN = 0.004  # as a share of the stock peak
-# Over PCIe and back, a byte takes several times as long as recomputing it. This is not measured.
-_COST_OF_MOVING = 8
-_KEPT_SHARES = (0.75, 0.5, 0.3, 0.2, 0.12, 0.06, 0)
+# Recomputing a byte is taken to last as long as this many copies of it within the device.
+_COPIES_PER_RECOMPUTE = 4
+_USUAL_SPEEDS = Speeds(round_trip=12.5e9, on_device=400e9)  # PCIe 4, if the link wasn't measured
+_KEPT_SHARES = (0.75, 0.5, 0.3, 0.2, 0.12, 0.06)
 
 
 @dataclass
@@ -37,7 +39,11 @@ class _Option(NamedTuple):
 
 
 def choose_exact_plans(
-    root: Call, batch_size: int, unfit: Unfit, offload_scale: float | None = None
+    root: Call,
+    batch_size: int,
+    unfit: Unfit,
+    offload_scale: float | None = None,
+    speeds: Speeds | None = None,
 ) -> list[Plan]:
     """Each is the fastest that saves its share. Chunks are exact only to rounding, and come last.
 
@@ -45,40 +51,55 @@ def choose_exact_plans(
     """
     stock = estimate(root, {}).peak
     options = list(_options(root, stock, batch_size, unfit))
-    plans: list[Plan] = []
-    unchunked = [option for option in options if option.plan.is_bit_exact]
-    reached = _descend(plans, unchunked, stock)
+    recomputing = _descend([option for option in options if option.plan.is_bit_exact], stock)
+    reached = recomputing[-1].peak if recomputing else stock
+    plans = [option.plan for option in recomputing]
     if offload_scale is not None:
-        bases = [option for option in unchunked if option.plan in plans]
-        offloading = _with_offloading(root, [_Option(Plan(), stock, 0), *bases], offload_scale)
-        _descend(plans, list(offloading), reached)
+        bases = [_Option(Plan(), stock, 0), *recomputing]
+        offloading = list(_with_offloading(root, bases, offload_scale, speeds or _USUAL_SPEEDS))
+        # A fast link beats recomputing. The last of those plans stays, for a host with no room.
+        chosen = [_fastest([one, *offloading], one.peak) for one in recomputing] + recomputing[-1:]
+        chosen += _descend(offloading, min([reached, *(one.peak for one in chosen)]))
+        plans = []
+        for option in sorted(chosen, key=lambda option: -option.peak):
+            plans += [option.plan] * (option.plan not in plans)
         # Estimates are least sure down here, and this plan needs the least if any does.
         if Plan(on_device=0) not in plans:
             plans.append(Plan(on_device=0))
-    reached = _descend(plans, options, reached)
+    plans += [option.plan for option in _descend(options, reached)]
     if offload_scale is not None and not plans[-1].is_bit_exact:
         plans.append(replace(plans[-1], on_device=0))
     return plans
 
 
-def _descend(plans: list[Plan], pool: Sequence[_Option], reached: float) -> float:
-    """Add plans from the pool, each a step below the last. Return the peak that they reach."""
-    floor = min((option.peak for option in pool), default=reached)
+def _descend(pool: Sequence[_Option], reached: float) -> list[_Option]:
+    """Options from the pool, each a step below the last."""
+    floor, chosen = min((option.peak for option in pool), default=reached), []
     while floor < reached * 0.97:
-        target = max(reached * _STEP, floor)
-        best = min((o for o in pool if o.peak <= target), key=lambda o: (o.cost, o.peak))
-        plans.append(best.plan)
-        reached = best.peak
-    return reached
+        chosen.append(_fastest(pool, max(reached * _STEP, floor)))
+        reached = chosen[-1].peak
+    return chosen
 
 
-def _with_offloading(root: Call, bases: Sequence[_Option], scale: float) -> Iterator[_Option]:
+def _fastest(pool: Sequence[_Option], peak: float) -> _Option:
+    return min((one for one in pool if one.peak <= peak), key=lambda one: (one.cost, one.peak))
+
+
+def _with_offloading(
+    root: Call, bases: Sequence[_Option], scale: float, speeds: Speeds
+) -> Iterator[_Option]:
+    """A copy counts in full, although kernels may hide a part of it."""
+    cost_of_moving = speeds.on_device / _COPIES_PER_RECOMPUTE / speeds.round_trip
+    # With room for the largest tensor, most copies overlap with kernels. With none, no copy does.
+    batch = root.batch
+    largest = max((size for key, size in root.saved.items() if key not in batch), default=0)
     for base in bases:
         saved = estimate(root, base.plan.recompute).saved
-        for share in _KEPT_SHARES:
-            peak = estimate(root, base.plan.recompute, share * saved).peak
-            plan = replace(base.plan, on_device=int(share * saved * scale))
-            yield _Option(plan, peak, base.cost + _COST_OF_MOVING * (1 - share) * saved)
+        for kept in (*(share * saved for share in _KEPT_SHARES), min(largest, saved), 0):
+            on_device = kept and kept + root.saved_batch
+            peak = estimate(root, base.plan.recompute, on_device).peak
+            plan = replace(base.plan, on_device=int(on_device * scale))
+            yield _Option(plan, peak, base.cost + cost_of_moving * (saved - kept))
 
 
 def heaviest_modules(root: Call) -> dict[str, int]:

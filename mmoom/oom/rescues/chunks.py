@@ -100,8 +100,9 @@ def _on_host(gradients: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _saving_on_host() -> ContextManager[None]:
+    """Not in pinned memory, which torch would keep long after this one test."""
     return torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: (copy_to_host(tensor) if tensor.dim() else tensor, tensor.device),
+        lambda tensor: (copy_to_host(tensor, pin=False) if tensor.dim() else tensor, tensor.device),
         lambda saved: saved[0].to(saved[1]),
     )
 

@@ -12,8 +12,10 @@ import torch
 
 from tests.support.simulated_cuda import api, collectives, kernels, storage
 from tests.support.simulated_cuda.state import memory, state
+from tests.support.simulated_cuda.streams import timeline
+from tests.support.simulated_cuda.transfers import slow_copies
 
-__all__ = ['install', 'memory', 'state']
+__all__ = ['install', 'memory', 'slow_copies', 'state', 'timeline']
 
 
 def install() -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any, Sequence
 
 import torch
 
@@ -17,7 +19,7 @@ class Block:
     segment: list[Block]
     address: tuple[int, int]  # the segment's number, and the offset in it
     size: int
-    is_small: bool
+    pool: tuple[int, bool]  # its stream, and whether it is small
     is_used: bool = False
 
 
@@ -27,30 +29,33 @@ class CachingAllocator:
     total: the card. outside: what other processes and libraries hold of it.
     unit: 1 MiB on a real card. A smaller one shrinks the segments, to suit a narrowed model.
     fragments: without it only live bytes count, the best that expandable segments could do.
+    flushes: how often it was full, waited for the device and gave its cache back.
     """
 
     def __init__(self, total: int) -> None:
         self.total, self.outside, self.fraction = total, 0, 1.0
         self.unit, self.fragments = MIB, True
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
-        self.failures = 0
-        self._free: dict[bool, set[Block]] = {True: set(), False: set()}  # by `is_small`
+        self.failures = self.flushes = 0
+        self._free: dict[tuple[int, bool], set[Block]] = defaultdict(set)
         self._released: list[Block] = []
+        self._awaited: list[tuple[Block, Sequence[Any]]] = []
         self._segment_numbers = itertools.count()
         self._lock = threading.RLock()
 
-    def allocate(self, size: int) -> Block:
+    def allocate(self, size: int, stream: int = 0) -> Block:
         with self._lock:
             self.settle()
             size = _round_up(size, _ALIGNMENT)
             is_small = size <= self.unit
-            free = self._free[is_small]
+            pool = stream, is_small
+            free = self._free[pool]
             fitting = [block for block in free if block.size >= size]
-            block = min(fitting, key=_best_fit) if fitting else self._new_segment(size, is_small)
+            block = min(fitting, key=_best_fit) if fitting else self._new_segment(size, pool)
             free.discard(block)
             if block.size - size >= (_ALIGNMENT if is_small else self.unit + 1):
                 number, offset = block.address
-                rest = Block(block.segment, (number, offset + size), block.size - size, is_small)
+                rest = Block(block.segment, (number, offset + size), block.size - size, pool)
                 block.segment.insert(block.segment.index(block) + 1, rest)
                 block.size = size
                 free.add(rest)
@@ -59,18 +64,27 @@ class CachingAllocator:
             self.peak_allocated = max(self.peak_allocated, self.allocated)
             return block
 
-    def release(self, block: Block) -> None:
-        """A finaliser calls it, on any thread and at any line, so it only takes a note."""
-        self._released.append(block)
+    def release(self, block: Block, events: Sequence[Any] = ()) -> None:
+        """A finaliser calls it, on any thread and at any line, so it only takes a note.
+
+        After `record_stream`, the block is reused only when the other streams' `events` are over.
+        """
+        if events:
+            self._awaited.append((block, events))
+        else:
+            self._released.append(block)
 
     def settle(self) -> None:
         """Take back the released blocks, and merge each with its free neighbours."""
         with self._lock:
+            for _ in range(len(self._awaited)):
+                block, events = self._awaited.pop(0)
+                self.release(block, [event for event in events if not event.is_over])
             while self._released:
                 block = self._released.pop()
                 block.is_used = False
                 self.allocated -= block.size
-                segment, free = block.segment, self._free[block.is_small]
+                segment, free = block.segment, self._free[block.pool]
                 at = segment.index(block)
                 if at + 1 < len(segment) and not segment[at + 1].is_used:
                     free.remove(segment[at + 1])
@@ -85,6 +99,8 @@ class CachingAllocator:
     def empty_cache(self) -> None:
         """Only a segment with no live block can go back to the driver."""
         with self._lock:
+            for event in [event for _, events in self._awaited for event in events]:
+                event.synchronize()
             self.settle()
             for free in self._free.values():
                 for block in [block for block in free if len(block.segment) == 1]:
@@ -104,15 +120,16 @@ class CachingAllocator:
             raise RuntimeError(message)
         self.outside += size
 
-    def _new_segment(self, request: int, is_small: bool) -> Block:
-        size = self._segment_size(request, is_small) if self.fragments else request
+    def _new_segment(self, request: int, pool: tuple[int, bool]) -> Block:
+        size = self._segment_size(request, pool[1]) if self.fragments else request
         # The fraction is checked only here, and never when the cache serves a request.
         if not self._has_room(size):
+            self.flushes += 1
             self.empty_cache()
         if not self._has_room(size):
             self.failures += 1
             raise torch.OutOfMemoryError(self._failure(size))
-        block = Block([], (next(self._segment_numbers), 0), size, is_small)
+        block = Block([], (next(self._segment_numbers), 0), size, pool)
         block.segment.append(block)
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)

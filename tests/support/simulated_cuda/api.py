@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, Iterator
+from typing import Any
 
 import torch
 
+from tests.support.simulated_cuda import streams
 from tests.support.simulated_cuda.state import memory, state
+from tests.support.simulated_cuda.storage import uses_of
 
 _NAME = 'simulated CUDA device'
 
@@ -19,6 +20,7 @@ def _memory_stats(device: Any = None) -> dict[str, Any]:
     return dict(
         allocated_bytes=dict(all=dict(current=memory.allocated, peak=memory.peak_allocated)),
         reserved_bytes=dict(all=dict(current=memory.reserved, peak=memory.peak_reserved)),
+        num_alloc_retries=memory.flushes,
         num_ooms=memory.failures,
     )
 
@@ -43,26 +45,22 @@ def _properties(device: Any = None) -> SimpleNamespace:
     )
 
 
-class _Stream:
-    """Kernels run at once here, so a stream only notes what is asked of it."""
-
-    def __init__(self, device: Any = None, name: str = 'side') -> None:
-        self.name = name
-
-    def wait_stream(self, other: _Stream) -> None:
-        state.note_stream(f'{self.name} waits for {other.name}')
+def _synchronize(device: Any = None) -> None:
+    state.require_working()
+    streams.synchronize()
 
 
-@contextmanager
-def _on_stream(stream: _Stream) -> Iterator[None]:
-    state.note_stream(f'work on {stream.name}')
-    yield
+def _record_stream(tensor: torch.Tensor, stream: streams.Stream) -> None:
+    if (uses := uses_of(tensor)) is not None:
+        uses.recorded.append(stream)
 
 
 _FUNCTIONS = dict(
-    Stream=_Stream,
-    stream=_on_stream,
-    current_stream=lambda device=None: _Stream(name='main'),
+    Stream=streams.Stream,
+    Event=streams.Event,
+    stream=streams.on_stream,
+    current_stream=streams.current_stream,
+    default_stream=lambda device=None: streams.DEFAULT,
     is_available=lambda: True,
     is_initialized=lambda: True,
     is_bf16_supported=lambda *_, **__: True,
@@ -82,7 +80,7 @@ _FUNCTIONS = dict(
     manual_seed_all=_manual_seed,
     get_rng_state=lambda device=None: state.rng.clone(),
     set_rng_state=lambda new, device=None: setattr(state, 'rng', new.clone()),
-    synchronize=lambda device=None: state.require_working(),
+    synchronize=_synchronize,
     set_sync_debug_mode=lambda mode: setattr(state, 'warns_of_syncs', mode in ('warn', 1)),
     empty_cache=_empty_cache,
     memory_stats_as_nested_dict=_memory_stats,
@@ -97,4 +95,4 @@ def install() -> None:
     for name, function in _FUNCTIONS.items():
         setattr(torch.cuda, name, function)
     torch.cuda.memory.memory_stats_as_nested_dict = _memory_stats
-    torch.Tensor.record_stream = lambda _, stream: state.note_stream(f'in use on {stream.name}')
+    torch.Tensor.record_stream = _record_stream

@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor
 
+from tests.support.simulated_cuda import transfers
 from tests.support.simulated_cuda.cuda_only import KERNELS as CUDA_ONLY
 from tests.support.simulated_cuda.state import DEVICE, state
 from tests.support.simulated_cuda.storage import (
@@ -18,7 +19,9 @@ from tests.support.simulated_cuda.storage import (
     on_device,
     on_host,
     point,
+    uses_of,
 )
+from tests.support.simulated_cuda.streams import current_stream, timeline
 
 
 def _names(text: str) -> frozenset[str]:
@@ -73,8 +76,10 @@ class _Kernel:
         if host_kwargs.get('device') is not None:
             host_kwargs['device'] = torch.device('cpu')
         self._check_devices(args, call.host_tensors)
-        if self._syncs(args, call.host_tensors):
+        if syncs := self._syncs(args, call.host_tensors):
             state.note_sync()
+        for tensor in call.host_tensors if timeline.races is not None else ():
+            transfers.deliver_for(tensor, current_stream())
         try:
             with _device_generator() if self._is_random else nullcontext():
                 result = self._compute(*host_args, **host_kwargs)
@@ -84,7 +89,29 @@ class _Kernel:
                 state.require_working()
             raise
         call.follow_resizes()
-        return map_tensors(call.to_device, result)
+        result = map_tensors(call.to_device, result)
+        if not self._name.startswith('empty'):
+            self._enqueue(call, args, syncs)
+        return result
+
+    def _enqueue(self, call: _Call, args: Any, syncs: bool) -> None:
+        stream, read = current_stream(), call.device_tensors()
+        is_transfer = self._name == 'copy_' and bool(call.host_tensors)
+        if is_transfer:
+            stream.run_copy(args[0].nbytes)
+        else:
+            tensors = [args[1], args[0]] if self._name == 'copy_' else read + call.results
+            stream.run_kernel(sum(tensor.nbytes for tensor in tensors))
+        if timeline.races is not None:
+            for tensors, writes in ((read, False), (call.results, True)):
+                for uses in filter(None, map(uses_of, tensors)):
+                    uses.note(stream, self._name, writes)
+        # A copy to memory that isn't pinned returns only when it is over.
+        is_to_host = is_transfer and not args[0].is_cuda
+        if syncs or (is_to_host and not args[0].is_pinned()):
+            stream.synchronize()
+        elif is_to_host:
+            transfers.send(args[0], stream)
 
     def _check_devices(self, args: Any, host_tensors: list[Tensor]) -> None:
         if self._name == 'copy_' or (self._name in _INDEXING and args[0].is_cuda):
@@ -111,6 +138,7 @@ class _Call:
 
     def __init__(self) -> None:
         self.host_tensors: list[Tensor] = []
+        self.results: list[Tensor] = []  # those on the device
         self._aliases: list[tuple[Tensor, Tensor]] = []
         self._storages: dict[int, Any] = {}
 
@@ -121,6 +149,9 @@ class _Call:
         alias = on_host(tensor)
         self._aliases.append((alias, tensor))
         return alias
+
+    def device_tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in self._aliases]
 
     def follow_resizes(self) -> None:
         """`out=` and `resize_` may have moved or reshaped an argument."""
@@ -136,15 +167,18 @@ class _Call:
     def to_device(self, result: Tensor) -> Tensor:
         for alias, tensor in self._aliases:
             if result is alias:
+                self.results.append(tensor)
                 return tensor
         if any(result is tensor for tensor in self.host_tensors):
             return result
         host = result.untyped_storage()
         if host._cdata not in self._storages:
             self._storages[host._cdata] = on_device(host)
-        return new_tensor(self._storages[host._cdata], result)
+        self.results.append(new_tensor(self._storages[host._cdata], result))
+        return self.results[-1]
 
     def clear(self) -> None:
+        self.results.clear()
         self._aliases.clear()
         self._storages.clear()
 

@@ -21,7 +21,6 @@ class State:
     failed_assert: str | None = None
     warns_of_syncs: bool = False
     before_kernel: Callable[[str], None] | None = None
-    note_stream: Callable[[str], None] = field(default_factory=lambda: lambda what: None)
 
     def note_sync(self) -> None:
         if self.warns_of_syncs:

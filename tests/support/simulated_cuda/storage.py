@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tests.support.simulated_cuda.state import DEVICE, memory
+from tests.support.simulated_cuda.streams import Uses
 
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
@@ -27,11 +28,12 @@ class _Allocation:
     block = None
 
     def __init__(self, size: int) -> None:
-        self.block = memory.allocate(size) if size else None
+        self.uses = Uses()
+        self.block = memory.allocate(size, self.uses.home.cuda_stream) if size else None
 
     def __del__(self, release: Any = memory.release) -> None:  # bound early, for Python's exit
         if self.block is not None:
-            release(self.block)
+            release(self.block, self.uses.free())
 
 
 def on_device(host: UntypedStorage) -> UntypedStorage:
@@ -47,6 +49,11 @@ def on_host(tensor: Tensor) -> Tensor:
     alias = torch.empty(0, dtype=tensor.dtype, device='cpu')
     storage = _host_storage(tensor.untyped_storage())
     return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def uses_of(tensor: Tensor) -> Uses | None:
+    allocation = getattr(tensor.untyped_storage(), 'allocation', None)
+    return allocation and allocation.uses
 
 
 def _host_storage(storage: UntypedStorage) -> UntypedStorage:
