@@ -112,6 +112,7 @@ class CachingAllocator:
         self.peak_allocated, self.peak_reserved = self.allocated, self.reserved
 
     def driver_free(self) -> int:
+        self.settle()  # without `fragments`, a released block goes straight back to the driver
         return self.total - self.outside - self.reserved
 
     def driver_allocate(self, size: int, message: str = 'CUDA error: out of memory') -> None:
