@@ -27,7 +27,7 @@ def collect_garbage() -> Garbage:
         return _describe(gc.garbage[kept:])
     finally:
         gc.set_debug(flags)
-        if not flags & gc.DEBUG_SAVEALL:
+        if not flags & gc.DEBUG_SAVEALL and len(gc.garbage) > kept:
             del gc.garbage[kept:]
             gc.collect()
 

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mmoom.utils.tensors import storages_of
-from mmoom.utils.torch_private import OperatorMode
-from mmoom.utils.trees import tensors_in
+from mmoom.utils.tensors import is_strided, storages_of
+from mmoom.utils.torch_private import OperatorMode, storage_id, storage_of
 from mmoom.utils.units import format_bytes
 
 # Finding freed tensors takes a pass over all of them, so the peak is kept to this resolution.
@@ -41,9 +40,11 @@ class TensorMeter(OperatorMode):
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
-        new = {k: s for k, s in storages_of(tensors_in(result)).items() if k not in self._live}
-        if new and operator is not _FROM_PYTHON_DATA:
-            for key in storages_of(tensors_in((args, kwargs))):  # a view allocates nothing
+        new = {k: s for k, s in _storages_in((result,)).items() if k not in self._live}
+        if not new:
+            return result
+        if operator is not _FROM_PYTHON_DATA:
+            for key in _storages_in((*args, *kwargs.values())):  # a view allocates nothing
                 new.pop(key, None)
         wanted = sum(storage.nbytes() for storage in new.values())
         if wanted and self._at_most + wanted > min(self.limit, self.peak * _PEAK_STEP):
@@ -63,3 +64,16 @@ class TensorMeter(OperatorMode):
     def _add(self, key: int, storage: Any) -> None:
         self._live[key] = StorageWeakRef(storage), storage.nbytes()
         self._at_most += storage.nbytes()
+
+
+def _storages_in(values: Iterable[Any]) -> dict[int, Any]:
+    """As `storages_of(tensors_in(values))`, which is too slow to run for every operator."""
+    found = {}
+    for value in values:
+        if isinstance(value, Tensor):
+            if is_strided(value):
+                storage = storage_of(value)
+                found[storage_id(storage)] = storage
+        elif isinstance(value, (list, tuple)):
+            found.update(_storages_in(value))
+    return found

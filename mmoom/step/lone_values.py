@@ -17,7 +17,9 @@ def lone_values_allowed(model: nn.Module) -> ContextManager[None]:
 
     def call(_: str, norm: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         values = tensors_in((args, kwargs))[0]
-        with patched(norm, 'training', norm.training and values.numel() != values.shape[1]):
+        if not norm.training or values.numel() != values.shape[1]:
+            return forward(*args, **kwargs)
+        with patched(norm, 'training', False):
             return forward(*args, **kwargs)
 
     # SyncBatchNorm has the other ranks' samples too, and they wait for this one.
