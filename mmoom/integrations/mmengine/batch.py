@@ -13,6 +13,7 @@ from mmoom.batch.base import Batch, Part
 from mmoom.batch.records import values_in
 from mmoom.batch.samples import Contents, Sample
 from mmoom.batch.slicing import UnknownLayout, is_clear
+from mmoom.batch.waiting import Waiting
 from mmoom.data.classes import class_names_of
 from mmoom.integrations.mmengine.batch_layout import count_samples, select
 from mmoom.integrations.mmengine.file_names import mixes_images
@@ -28,7 +29,7 @@ class MMBatch(Batch):
     metainfo: list[dict[str, Any]] | None = None  # per sample, if collation dropped it
     dataset: Any = None  # where the samples came from
     unloaded: Sequence[Sample] = ()
-    _preprocessed: Any = None
+    _preprocessed: Waiting | None = None
 
     how_to_tell = (
         'Let the collate function return dict(inputs=..., data_samples=...), where `inputs` has '
@@ -92,10 +93,10 @@ class MMBatch(Batch):
         def preprocess(data: Any, *args: Any, **kwargs: Any) -> Any:
             if self._preprocessed is None:
                 whole = select(data, range(count_samples(data)))  # a copy, as it may be changed
-                self._preprocessed = forward(whole, *args, **kwargs)
+                self._preprocessed = Waiting(forward(whole, *args, **kwargs))
             try:
-                if count_samples(self._preprocessed) == count_samples(data):
-                    return select(self._preprocessed, rows)
+                if count_samples(self._preprocessed.data) == count_samples(data):
+                    return self._preprocessed.part(lambda whole: select(whole, rows))
             except UnknownLayout:
                 pass
             return forward(select(data, rows), *args, **kwargs)
