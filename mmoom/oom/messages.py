@@ -49,12 +49,14 @@ class Rescue(NamedTuple):
 
     garbage: it had just failed, and then fitted after so many bytes were collected.
     growth: as `Measurer.checked_growth`.
+    adds_up: as `Splitter.shares_a_normaliser`.
     """
 
     plan: Plan
     is_exact: bool
     garbage: int | None = None
     growth: int | None = None
+    adds_up: bool = False
 
 
 class OOMMessages:
@@ -63,7 +65,7 @@ class OOMMessages:
         self._has_rescued = self._has_split = self._has_rounded = self._has_named_layout = False
 
     def rescued(self, rescue: Rescue, shortage: Shortage) -> None:
-        plan, is_exact, garbage, growth = rescue
+        plan, is_exact, garbage = rescue.plan, rescue.is_exact, rescue.garbage
         message = self._ran_out(shortage)
         if garbage is None:
             how = f'{"" if plan.parts > 1 else "with "}{plan.describe(is_exact)}'
@@ -77,7 +79,7 @@ class OOMMessages:
             heaviest = max(shortage.samples, key=lambda one: (math.prod(one.size), one.instances))
             message += f' The heaviest sample was {heaviest.name_and_size}.'
         if plan.parts > 1 and not self._has_split:
-            message += f' {self._what_splitting_changes(growth)} exact_only=True forbids it.'
+            message += f' {self._what_splitting_changes(rescue)} exact_only=True forbids it.'
         self._has_rescued = True
         self._has_rounded |= not plan.is_bit_exact
         self._has_split |= plan.parts > 1
@@ -95,7 +97,7 @@ class OOMMessages:
             f'{plan.describe(rescue.is_exact)}.'
         )
         if is_split:
-            message += f' {self._what_splitting_changes(None)}'
+            message += f' {self._what_splitting_changes(rescue)}'
         self._has_rounded, self._has_split = True, self._has_split or is_split
         self._journal.record(
             'oom', plan.action, message, plan=plan.as_data(), exact=rescue.is_exact
@@ -189,7 +191,7 @@ class OOMMessages:
     def _on(self, ranks: Sequence[int]) -> str:
         return f' on rank {listed(list(map(str, ranks)))}' if self._ranks > 1 else ''
 
-    def _what_splitting_changes(self, growth: int | None) -> str:
+    def _what_splitting_changes(self, rescue: Rescue) -> str:
         if any(isinstance(one, BatchNorm) and one.training for one in self._model.modules()):
             change = 'That is not the same update: BatchNorm sees smaller batches.'
         else:
@@ -197,7 +199,12 @@ class OOMMessages:
                 'That may not be the same update: random draws differ, and the loss sees smaller '
                 'batches.'
             )
-        if growth is None:
+        if rescue.adds_up:
+            return (
+                f"{change} In a test, the samples' losses added up to the batch's, and the parts "
+                "share the whole batch's avg_factor."
+            )
+        if (growth := rescue.growth) is None:
             return f"{change} The parts' weights are an estimate, so its scale may differ too."
         return (
             f'{change} In a test, the gradients were a {"sum" if growth else "mean"} over the '

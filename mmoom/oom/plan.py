@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any, Dict, Sequence
 
@@ -13,7 +12,6 @@ from mmoom.utils.text import listed
 from mmoom.utils.units import format_bytes
 
 Blocks = Dict[str, int]  # the modules to recompute, and how many chunks each runs in
-PART_COUNTS = (1, *sorted(base << power for base in (2, 3) for power in range(30)))
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,7 @@ class Plan:
         return self._order() < other._order()
 
     def _order(self) -> tuple[int, bool, int]:
-        # Parts are rounded up to a usual count, so that plans for other batch sizes compare too.
-        return bisect_left(PART_COUNTS, self.parts), self.early, self.depth
+        return self.parts, self.early, self.depth
 
     @property
     def is_bit_exact(self) -> bool:

@@ -40,6 +40,11 @@ class Entry:
     wait: int = _FIRST_WAIT
     uses: int = 0
 
+    def wait_longer(self) -> None:
+        is_new_shortage = self.uses > 2 * _LONGEST_WAIT
+        self.wait = _FIRST_WAIT if is_new_shortage else min(2 * self.wait, _LONGEST_WAIT)
+        self.uses = 0
+
 
 @dataclass
 class PlanCache:
@@ -51,6 +56,11 @@ class PlanCache:
             return self.entries[load].plan
         return max((e.plan for key, e in self.entries.items() if key.within(load)), default=Plan())
 
+    def similar_need(self, load: Load) -> Plan:
+        """What a load with as many pixels, and up to twice the instances, has needed."""
+        entry = self.entries.get(load._replace(instances=load.instances + 1))
+        return entry.plan if entry else Plan()
+
     def is_due(self, load: Load) -> bool:
         """Is it time to test whether memory has come back?"""
         entry = self.entries.get(load)
@@ -61,10 +71,13 @@ class PlanCache:
         was_due = self.is_due(load)
         entry = self.entries.setdefault(load, Entry(plan))
         if plan < entry.plan:  # memory came back, so the other loads may need less too
+            # The waits stay: near the limit, a lighter plan fits one batch and fails on the next.
             for other in self.entries.values():
-                other.wait, other.uses = _FIRST_WAIT, _FIRST_WAIT
-        elif was_due:
-            entry.wait, entry.uses = min(2 * entry.wait, _LONGEST_WAIT), 0
+                other.uses = max(other.uses, other.wait)
+        elif was_due or entry.plan < plan:  # a lighter plan failed, as it would on heavier loads
+            for key, other in self.entries.items():
+                if load.within(key) and not plan < other.plan:
+                    other.wait_longer()
         entry.plan = plan
         entry.uses += 1
         for key, other in self.entries.items():

@@ -5,11 +5,12 @@ A level is an index into `candidates`. The ranks vote on levels, but a level is 
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import Sequence
 
-from mmoom.oom.plan import PART_COUNTS, Plan
+from mmoom.oom.plan import Plan
 from mmoom.oom.plan_cache import Load
 from mmoom.step.recipe import Outcome
 
@@ -25,8 +26,13 @@ def candidates(exact_plans: Sequence[Plan], size: int, splits_exactly: bool = Fa
         # One sample can't be chunked, and a plan with chunks has the larger blocks.
         deepest, unchunked = plans[-1], [p for p in plans if p.is_bit_exact][-1]
         usual = plans[0] if splits_exactly else [p for p in plans if p.on_device is None][-1]
-        counts = [*(parts for parts in PART_COUNTS if 1 < parts < size), size]
-        plans += [replace(usual, parts=parts) for parts in counts]
+        # Memory depends on the largest part, so each of its sizes gets the fewest parts.
+        counts = sorted({math.ceil(size / largest) for largest in range(1, size)})
+        light = [p for p in plans if p.recompute and p.is_bit_exact and p.on_device is None][:1]
+        plans += [replace(usual, parts=parts) for parts in counts[:-1]]
+        if splits_exactly and size > 2:  # recomputing a little is faster than twice as many passes
+            plans += [replace(plan, parts=counts[-2]) for plan in light]
+        plans += [replace(usual, parts=size)]
         plans += [replace(deepest, parts=size)] * (deepest is not usual)
         plans += [replace(unchunked, parts=size, early=True)]
     return plans
@@ -34,6 +40,8 @@ def candidates(exact_plans: Sequence[Plan], size: int, splits_exactly: bool = Fa
 
 def level_of(plan: Plan, plans: Sequence[Plan]) -> int:
     """The first of `plans` that saves as much as `plan`, or else the last."""
+    if plan.parts > plans[-1].parts > 1:  # it is from a larger batch
+        plan = replace(plan, parts=plans[-1].parts)
     return min(bisect_left(plans, plan), len(plans) - 1)
 
 
@@ -54,18 +62,22 @@ def next_level(
     failed: Sequence[int],
     found_garbage: bool,
     expected: int = 0,
+    may_go_on: bool = False,
 ) -> int | None:
     """The level to try after those that have `failed` on this batch, or None if none is left.
 
     `opening` ends with the level that batches of this size needed. Lighter ones are tested first.
     `expected` is the level that is thought to fit after the last failure.
+    `may_go_on`: the shortage is known to last, or the next plan changes no more than this one.
     """
     if len(failed) < len(opening):
         return opening[len(failed)]
     level = failed[-1]
     is_last = level + 1 == len(plans)
     # The shortage may have passed, so the known plan gets a second try before exactness is lost.
-    is_worth_repeating = found_garbage or is_last or not plans[level + 1].is_bit_exact
+    is_worth_repeating = (
+        found_garbage or is_last or not (may_go_on or plans[level + 1].is_bit_exact)
+    )
     if len(failed) == len(opening) and is_worth_repeating:
         return level
     return None if is_last else max(level + 1, expected)
@@ -86,7 +98,7 @@ def _exactness(plan: Plan) -> tuple[bool, bool]:
 class Search:
     """load, pixels, own_need: this rank's batch, and the plan that it was thought to need.
     size: the smallest batch of any rank.
-    opening, failed, expected: levels, as for `next_level`.
+    opening, failed, expected, may_go_on: as for `next_level`.
     surprise: the last failure of a plan that was thought to fit.
     garbage: the bytes that were collected after the first such failure.
     failed_call: the last failure in a call that can run on the host.
@@ -101,6 +113,7 @@ class Search:
     level: int = 0
     failed: list[int] = field(default_factory=list)
     expected: int = 0
+    may_go_on: bool = False
     surprise: Outcome | None = None
     garbage: int = 0
     failed_call: Outcome | None = None
@@ -115,13 +128,28 @@ class Search:
         return self.opening[-1]
 
     @property
+    def past_chunks(self) -> int:
+        """The next level, or the first split if only plans with chunks come before that."""
+        for level, plan in enumerate(self.plans[self.level + 1 :], self.level + 1):
+            if plan.is_bit_exact or plan.parts > 1:
+                return level
+        return self.level + 1
+
+    @property
+    def has_finer_split(self) -> bool:
+        """Is this plan a split, and does a later one have more parts?"""
+        return 1 < self.plan.parts < self.plans[-1].parts
+
+    @property
     def is_last_exact_try(self) -> bool:
         later = self.plans[self.level + 1 :]
         return bool(self.failed) and not any(plan.is_bit_exact for plan in later)
 
     def choose(self) -> bool:
         """Go on to the next plan, if one is left."""
-        level = next_level(self.plans, self.opening, self.failed, self.garbage > 0, self.expected)
+        level = next_level(
+            self.plans, self.opening, self.failed, self.garbage > 0, self.expected, self.may_go_on
+        )
         if level is not None:
             self.level = level
         return level is not None

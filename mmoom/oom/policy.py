@@ -13,6 +13,7 @@ from mmoom.errors import TrainingStopped
 from mmoom.memory.budget import Budget
 from mmoom.memory.cuda import release_cached_memory
 from mmoom.memory.garbage import collect_garbage
+from mmoom.oom.beyond_chunks import BeyondChunks
 from mmoom.oom.exact_plans import ExactPlans
 from mmoom.oom.explain import explain_out_of_memory
 from mmoom.oom.headroom import Headroom
@@ -21,11 +22,11 @@ from mmoom.oom.monitor import OOMMonitor, needs_another_plan, samples_behind
 from mmoom.oom.plan import Plan
 from mmoom.oom.plan_cache import Load, PlanCache, pixels_of
 from mmoom.oom.planner import Search, first_fitting, level_of, opening_levels
-from mmoom.oom.rescues.comparisons import compares_samples, stop_message
 from mmoom.oom.rescues.host_calls import HostCalls
 from mmoom.oom.rescues.recompute import ExactRescues
 from mmoom.oom.rescues.sliced_optimizer import has_room, sliced
 from mmoom.oom.rescues.split import Measurer
+from mmoom.oom.rescues.splitter import Splitter
 from mmoom.oom.spill import SpillPolicy
 from mmoom.oom.stored_plans import as_data, from_data, from_version_1
 from mmoom.step.context import RunContext
@@ -39,7 +40,6 @@ from mmoom.utils.units import parse_bytes
 
 _SMALLEST_LIMIT = 2**16
 _FIRST_STEPS = 8  # only their sizes are noted, since reading a batch's size takes a while
-_SPLITS_PER_TEST = 64  # a later phase may add a term to the loss
 _COUNTERS = dict(recompute='recomputed_batches', offload='offloaded_batches', split='split_batches')
 
 
@@ -79,6 +79,7 @@ class OOMPolicy(Policy):
         self._rescues = ExactRescues(context.model)
         self._host_calls = HostCalls(context.device, budget, exact_only)
         self._measurer = Measurer(context)
+        self._splitter = Splitter(context, self._measurer)
         self._messages = OOMMessages(context.journal, context.model, context.peers.size)
         self._skip_limit = SkipLimit(max_consecutive=5, max_share=0.5)
         self._counters: Counter[str] = Counter()
@@ -86,7 +87,6 @@ class OOMPolicy(Policy):
         self._cache = PlanCache()
         self._fitted: list[Load] = []  # with the stock step, before memory first ran out
         self._has_run_out = self._is_retrying = self._uses_host_calls = self._has_explained = False
-        self._splits = 0
         self._optimizer_has_room: bool | None = None
         with context.journal.optional('read memory use'):
             if excess := budget.shrink_to_limit():
@@ -187,9 +187,15 @@ class OOMPolicy(Policy):
         return Search(load, pixels, own_need, size, self._candidates(size), opening)
 
     def _learn_from(self, step: Transaction, search: Search, failed: Outcome) -> None:
-        if any(fault.where == 'call' for fault in failed.culprits):  # the same plan may do then
+        # More parts then give the same update, and are faster than a call on the host.
+        is_harmless = (
+            search.has_finer_split
+            and self._exact.splits_exactly
+            and self._splitter.shares_a_normaliser
+        )
+        if not is_harmless and any(fault.where == 'call' for fault in failed.culprits):
             self._uses_host_calls, search.failed_call = True, failed
-            self._host_calls.use_found()
+            self._host_calls.use_found()  # the same plan may do then
             collect_garbage()
             return
         search.failed.append(search.level)
@@ -198,7 +204,12 @@ class OOMPolicy(Policy):
         if search.level < search.known:  # it was only tested, and was expected to fail
             return
         if search.surprise is None:
-            search.garbage = self._peers.highest(collect_garbage().tensor_bytes)[0]
+            # Collecting is slow, and it didn't help the similar batch.
+            has_lasted = search.plan < self._cache.similar_need(search.load)
+            garbage = 0 if has_lasted else collect_garbage().tensor_bytes
+            may_go_on = is_harmless or (has_lasted and bool(self._own_fault(failed)))
+            search.garbage, anyone_may = self._peers.highest(garbage, may_go_on)
+            search.may_go_on = bool(anyone_may)
         search.surprise = failed
         self._exact.find(step, self._measurer, search.size, search.pixels)
         if search.garbage:  # every pass leaves more, the profile's too
@@ -218,7 +229,8 @@ class OOMPolicy(Policy):
         if all(fault.where != 'exception' for fault in outcome.faults):
             self._remember(search)
             garbage = search.garbage if search.level == search.known else None
-            rescue = Rescue(plan, is_exact, garbage, self._measurer.checked_growth)
+            growth, adds_up = self._measurer.checked_growth, self._splitter.shares_a_normaliser
+            rescue = Rescue(plan, is_exact, garbage, growth, adds_up)
             # A call that was made ready for the host may have fitted on the device after all.
             if failed := search.surprise or (None if used_host else search.failed_call):
                 samples = samples_behind(step, failed)
@@ -293,8 +305,16 @@ class OOMPolicy(Policy):
             with self._context.journal.optional('estimate which plan fits'):
                 self._exact.note_failure(search.plan, search.pixels, fault.reading)
                 fits = self._exact.fitting(search.plans, search.pixels)
-                expected = first_fitting(search.plans, fits, search.level + 1)
+                start = search.past_chunks if self._is_beyond_chunks(failed) else search.level + 1
+                expected = first_fitting(search.plans, fits, start)
         return self._peers.highest(expected)[0]
+
+    def _is_beyond_chunks(self, failed: Outcome) -> bool:
+        watches = [one for one in failed.recipe.monitors if isinstance(one, BeyondChunks)]
+        saved = 2 * sum(self._exact.activations.values())  # pinned blocks may be twice their size
+        return any(one.is_shown for one in watches) and (
+            0 < saved <= self._rescues.offloader.host_room()
+        )
 
     def _own_fault(self, outcome: Outcome) -> Fault | None:
         return next((one for one in outcome.culprits if one.rank == self._peers.rank), None)
@@ -315,26 +335,17 @@ class OOMPolicy(Policy):
         inner: Attempter,
         kept: Sequence[int] | None,
     ) -> Outcome:
-        recipe = replace(recipe, parts=plan.split(step.work.batch.size, kept))
+        parts = plan.split(step.work.batch.size, kept)
+        recipe = replace(recipe, parts=parts, packs_saved_tensors=plan.on_device is not None)
         if plan.recompute or plan.on_device is not None:
             checks = [step.rollback.lasting_state] if step.rollback.is_watching else []
             recipe = recipe.within(functools.partial(self._rescues.applied, plan, *checks))
+        if plan.on_device == 0 and plan.parts == 1 and plan.is_bit_exact:
+            watch = BeyondChunks(self._context.model, self._exact.plans or ())
+            recipe = replace(recipe, monitors=(*recipe.monitors, watch))
         if plan.parts > 1 or kept is not None:
             recipe = self._measurer.allowing_single_samples(recipe)
-        if plan.parts == 1:
-            return inner(recipe)
-        if self._splits % _SPLITS_PER_TEST == 0:
-            self._stop_if_samples_are_compared(step, recipe, kept)
-        self._splits += 1
-        weighed = self._measurer.weigh(step, recipe)  # an Outcome, if measuring didn't fit
-        return inner(weighed) if isinstance(weighed, Recipe) else weighed
-
-    def _stop_if_samples_are_compared(
-        self, step: Transaction, recipe: Recipe, kept: Sequence[int] | None
-    ) -> None:
-        rows = range(step.work.batch.size) if kept is None else kept
-        if compares_samples(step, recipe, rows[: -self._peers.highest(-len(rows))[0]]):
-            raise self._context.stop('oom', stop_message(self._context.journal.iteration))
+        return inner(recipe) if plan.parts == 1 else self._splitter.run(step, recipe, inner)
 
     def _leave_out_samples(
         self, step: Transaction, recipe: Recipe, inner: Attempter, failed: Outcome

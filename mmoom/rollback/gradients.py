@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+from typing import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -41,6 +41,13 @@ class Gradients:
             return 0
         self._values = list(map(copy_to_host, self._values))
         return bytes_of(self._values)
+
+    def now_and_before(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Each present gradient, with its values from before the step unless those were zero."""
+        values = dict(zip(map(id, self._kept), self._values))
+        for leaf, before in dict(zip(self._leaves, self._before)).items():  # each leaf once
+            if leaf.grad is not None:
+                yield leaf.grad, values.get(id(before))
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import traceback
 from contextlib import ExitStack, nullcontext, suppress
-from typing import Any, Callable, ContextManager, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -226,8 +226,7 @@ class Attempt:
         if self._recipe.until is Until.LOSS:
             with_second_try(lambda: run_checks([self._loss_reader(), self._terms_reader()]))
         if fault or self._recipe.until is Until.LOSS:  # no backward has freed the graph
-            with self._context.journal.optional("free a failed step's graph"):
-                release_saved_tensors(tensors_in(self._losses), self._rollback.batch.tensors)
+            self._release_saved_tensors()
             with_second_try(self._rollback.look_for_changes)
         else:
             self._context.replicas.require_whole_backward()
@@ -253,7 +252,13 @@ class Attempt:
             replicas.approve()
 
     def _release_graphs(self, error: BaseException) -> None:
-        with self._context.journal.optional("free a failed step's graph"):
-            tensors = tensors_in([self._losses, *locals_of(error)])
-            release_saved_tensors(tensors, self._rollback.batch.tensors)
+        self._release_saved_tensors(locals_of(error))
         self._losses.clear()
+
+    def _release_saved_tensors(self, also_behind: Iterable[Any] = ()) -> None:
+        """Old torch is slow to refuse those that hooks hold, or that backward has freed."""
+        if self._recipe.packs_saved_tensors:
+            return
+        with self._context.journal.optional("free a failed step's graph"):
+            tensors = tensors_in([self._losses[self._part :], *also_behind])
+            release_saved_tensors(tensors, self._rollback.batch.tensors)

@@ -40,6 +40,8 @@ class Recipe:
 
     tolerated: the worst status with which the attempt is still committed.
     contexts: each is entered around the passes.
+    monitors: each a `Monitor` of this recipe's attempts, beside the policies' own.
+    packs_saved_tensors: its contexts have hooks that take all that forward saves for backward.
     """
 
     parts: Sequence[Part] = _WHOLE
@@ -47,6 +49,8 @@ class Recipe:
     full_precision: bool = False
     tolerated: Status = Status.HEALTHY
     contexts: tuple[Callable[[], ContextManager[Any]], ...] = ()
+    monitors: tuple[Any, ...] = ()
+    packs_saved_tensors: bool = False
 
     @property
     def is_internal(self) -> bool:
@@ -81,8 +85,9 @@ class Loss(NamedTuple):
 class Fault(NamedTuple):
     """What went wrong on one rank, as plain data. An exception would keep its tensors alive.
 
-    where: 'loss', 'gradients', 'buffers' or 'exception'. If inexact: 'block', 'chunks' or 'traces'.
-        Out of memory in a 'call', that call can be tried on the host. For a spike, its measure.
+    where: 'loss', 'gradients', 'buffers' or 'exception'. If inexact: 'block', 'chunks', 'traces',
+        or what a split has assumed wrongly. Out of memory in a 'call', that call can be tried on
+        the host. For a spike, its measure.
     names: the loss terms, the buffers, the blocks, the traces, or the module that ran out.
     reading: the figures that a failed allocation's error gave.
     rank, part: the process, and the index of the pass that failed. The attempt fills them in.

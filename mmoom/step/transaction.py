@@ -139,7 +139,8 @@ class Transaction:
 
     def _monitors(self, recipe: Recipe) -> list[Monitor]:
         self.gradient_norm = GradientNorm(self.context)
-        return [one for watcher in self._watchers if (one := watcher(self, recipe))]
+        monitors = [one for watcher in self._watchers if (one := watcher(self, recipe))]
+        return [*monitors, *recipe.monitors]
 
     def _roll_back(self, has_failed: bool) -> None:
         self.has_failed |= has_failed

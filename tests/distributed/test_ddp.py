@@ -94,6 +94,12 @@ def test_all_ranks_use_the_plan_of_the_one_that_is_short(on_ranks, share, splits
     assert first == second and (first[-1]['parts'] > 1) == splits
 
 
+@pytest.mark.parametrize(('ddp', 'counts'), [({}, 1), (dict(gradient_as_bucket_view=True), 2)])
+def test_ranks_correct_a_provisional_normaliser_before_they_average(on_ranks, ddp, counts):
+    for forwards in on_ranks(2, jobs.split_with_a_shared_normaliser, ddp=ddp, counts=counts):
+        assert forwards[1:3] == [5, 5] and forwards[3] > 10
+
+
 @pytest.mark.parametrize(
     ('size', 'set_up'),
     [

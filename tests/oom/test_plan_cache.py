@@ -30,3 +30,22 @@ def test_when_one_load_needs_less_the_others_are_due_for_a_try():
     assert not cache.is_due(CROWDED)
     cache.record(LARGE, PLANS[0])
     assert cache.is_due(CROWDED) and from_data(as_data(EXACT, cache)) == (EXACT, cache)
+
+
+def test_a_failure_on_a_lighter_load_puts_off_the_test_of_a_heavier_one():
+    cache = PlanCache()
+    cache.record(SMALL, PLANS[1])
+    for _ in range(4):
+        cache.record(LARGE, PLANS[3])
+    assert cache.is_due(LARGE)
+    cache.record(SMALL, PLANS[3])
+    assert not cache.is_due(LARGE)
+
+
+def test_a_lighter_plan_that_fits_only_some_batches_is_tried_ever_more_rarely():
+    cache, failures = PlanCache(), 0
+    cache.record(SMALL, PLANS[3])
+    for _ in range(500):
+        failures += cache.needed(SMALL) < PLANS[3]
+        cache.record(SMALL, PLANS[2] if cache.is_due(SMALL) else PLANS[3])
+    assert 3 < failures < 10

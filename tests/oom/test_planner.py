@@ -5,7 +5,7 @@ from mmoom.oom.planner import candidates, first_fitting, level_of, next_level, o
 
 # Levels 1 and 2 are bit-exact, 3 runs in chunks, and 4 to 7 split.
 EXACT = list(map(Plan, [{'stem': 1}, {'stem': 1, 'neck': 1}, {'stem': 2, 'neck': 1}]))
-PLANS = candidates(EXACT, 4)
+PLANS = candidates(EXACT, 5)
 
 
 def levels_tried(known, is_due=False, found_garbage=False):
@@ -18,7 +18,7 @@ def levels_tried(known, is_due=False, found_garbage=False):
 def test_exact_plans_come_first_and_then_ever_more_parts():
     assert [(plan.parts, plan.early) for plan in PLANS] == [
         *[(1, False)] * 4,
-        *[(2, False), (3, False), (4, False), (4, True)],
+        *[(2, False), (3, False), (5, False), (5, True)],
     ]
     assert all(lighter < heavier for lighter, heavier in zip(PLANS, PLANS[1:]))
 
@@ -39,7 +39,20 @@ def test_when_it_is_due_the_stock_step_and_the_next_lighter_plan_go_first():
 def test_a_plan_keeps_its_meaning_among_other_candidates():
     with_one_more = candidates([Plan({'head': 1}), *EXACT], 8)
     assert with_one_more[level_of(PLANS[5], with_one_more)].parts == 3
-    assert level_of(candidates(EXACT, 16)[-2], PLANS) == len(PLANS) - 1
+    late, early = (level_of(plan, PLANS) for plan in candidates(EXACT, 16)[-2:])
+    assert (late, early) == (len(PLANS) - 2, len(PLANS) - 1)
+
+
+@pytest.mark.parametrize(
+    ('size', 'counts'),
+    [(8, [2, 3, 4, 8]), (10, [2, 3, 4, 5, 10]), (21, [2, 3, 4, 5, 6, 7, 11, 21])],
+)
+def test_each_size_of_part_gets_the_fewest_parts(size, counts):
+    assert [plan.parts for plan in candidates([], size)[1:-1]] == counts
+
+
+def test_a_shortage_that_is_known_to_last_gets_no_second_try():
+    assert next_level(PLANS, [2], [2], found_garbage=False, may_go_on=True) == 3
 
 
 @pytest.mark.parametrize(
@@ -56,14 +69,11 @@ def test_no_lighter_plan_is_tested_while_none_is_expected_to_fit():
     assert opening_levels(2, lightest=2) == opening_levels(2, lightest=3) == [2]
 
 
-def test_a_split_that_is_exact_recomputes_nothing_until_one_sample_is_too_much():
-    splits = [plan for plan in candidates(EXACT, 4, splits_exactly=True) if plan.parts > 1]
-    assert [(plan.parts, bool(plan.recompute)) for plan in splits] == [
-        (2, False),
-        (3, False),
-        (4, False),
-        (4, True),
-        (4, True),
+def test_a_split_that_is_exact_recomputes_a_little_before_it_doubles_the_passes():
+    splits = [plan for plan in candidates(EXACT, 6, splits_exactly=True) if plan.parts > 1]
+    assert [(plan.parts, plan.depth) for plan in splits] == [
+        *[(2, 0), (3, 0), (3, 1)],
+        *[(6, 0), (6, 3), (6, 2)],
     ]
 
 

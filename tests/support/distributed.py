@@ -1,5 +1,6 @@
 """What each rank does in the distributed tests. Each function runs on all ranks at once."""
 
+import copy
 import os
 import random
 import time
@@ -15,7 +16,7 @@ from torch import nn
 from mmoom import TrainingStopped
 from mmoom.distributed.group import current_peers
 from mmoom.utils.patching import patched
-from tests.support import devices, faults, runs
+from tests.support import counted, devices, faults, runs
 from tests.support.cluster import assert_ranks_agree
 from tests.support.data import file_name
 from tests.support.runs import ALL_HOOKS, Call, assert_same
@@ -367,3 +368,17 @@ def the_device_is_ruined(folder):
     with pytest.raises(KeyError) as raised:
         train(folder, {}, hooks, iters=6)
     return str(raised.value)
+
+
+def split_with_a_shared_normaliser(folder, ddp=None, counts=1):
+    """In the last iteration, only rank 1's loss gets another form."""
+    form = 'a mean too' if dist.get_rank() == 1 else 'shared'
+    model = dict(type='Counted', form=form, since=3 * 10)
+    optim = dict(window(counts)['optim'], optimizer=dict(type='SGD', lr=0.1))
+    settings = dict(batch=5, iters=4, dataset=dict(crowds={12: 9, 21: 6}))
+    forwards = counted.Forwards()
+    hooks = [*ALL_HOOKS, forwards, faults.AtMost(2)]
+    run = train(folder, model, hooks, ddp, optim=copy.deepcopy(optim), **settings)
+    stock = train(folder, model, [], ddp, optim=optim, **settings)
+    assert_same(run.weights, stock.weights, atol=1e-6)
+    return forwards.counts

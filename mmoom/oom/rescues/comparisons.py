@@ -30,7 +30,7 @@ def compares_samples(step: Transaction, recipe: Recipe, rows: Sequence[int]) -> 
     peers, rows = step.context.peers, list(rows[:_MOST_ALONE])
 
     def terms(samples: Sequence[int], watch: Callable[[], ContextManager[Any]] = ExitStack) -> Any:
-        part = Part(samples, context=lambda: entered([_without_noise(step.context.model), watch()]))
+        part = Part(samples, context=lambda: entered([without_noise(step.context.model), watch()]))
         outcome = step.attempt(recipe.without_gradients([part]))
         return {**outcome.terms, '': outcome.loss} if outcome.status is Status.HEALTHY else None
 
@@ -75,7 +75,7 @@ def _adds_up(together: float, alone: Sequence[float]) -> bool:
     )
 
 
-def _without_noise(model: nn.Module) -> ContextManager[None]:
+def without_noise(model: nn.Module) -> ContextManager[None]:
     return entered(
         patched(module, 'training', False)
         for module in eager_modules(model).values()

@@ -9,6 +9,8 @@ from typing import Any, Callable, ContextManager, Dict, Iterator, List, Sequence
 
 from torch import nn
 
+from mmoom.step.monitor import Check, Monitor
+from mmoom.step.recipe import Fault, Loss, Status
 from mmoom.utils.models import eager_modules
 from mmoom.utils.patching import patched, wrapped_forwards
 
@@ -62,7 +64,8 @@ class Normalisers:
 
         def call(_: str, loss: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             if kwargs.get('avg_factor') is not None and loss.mmoom_factors:
-                kwargs = {**kwargs, 'avg_factor': loss.mmoom_factors[0]}
+                if not getattr(kwargs['avg_factor'], 'requires_grad', False):  # a number has none
+                    kwargs = {**kwargs, 'avg_factor': loss.mmoom_factors[0]}
                 loss.mmoom_factors = loss.mmoom_factors[1:]
             return forward(*args, **kwargs)
 
@@ -76,3 +79,20 @@ class Normalisers:
                 stack.enter_context(patched(loss, 'mmoom_factors', factors))
             with wrapped_forwards(self.losses, call):
                 yield
+
+
+class NothingToCount(Monitor):
+    """Watches a split that has no counting pass, since no loss module was seen to get a count."""
+
+    FAULT = Fault(Status.INEXACT, 'count', text='a loss now has an avg_factor')
+
+    def __init__(self, normalisers: Normalisers) -> None:
+        self._normalisers = normalisers
+        self._factors: Factors = {}
+
+    def around_passes(self) -> ContextManager[None]:
+        return self._normalisers.recorded(self._factors)
+
+    def after_forward(self, losses: Sequence[Loss]) -> Check | None:
+        has_count = any(one != 1 for factors in self._factors.values() for one in factors)
+        return Check([], lambda _: self.FAULT) if has_count else None

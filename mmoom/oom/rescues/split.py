@@ -15,7 +15,7 @@ from mmoom.batch.base import Part
 from mmoom.oom.monitor import needs_another_plan
 from mmoom.oom.plan_cache import pixels_of
 from mmoom.oom.profile import Call, Profiler
-from mmoom.oom.rescues.loss_weights import Factors, Normalisers, growth, weight_for
+from mmoom.oom.rescues.loss_weights import growth, weight_for
 from mmoom.step.context import RunContext
 from mmoom.step.lone_values import lone_values_allowed
 from mmoom.step.recipe import Outcome, Recipe, Status, Until
@@ -36,7 +36,6 @@ class Measurer:
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
-        self._normalisers: Normalisers | None = None
         self._growth, self._parts = 0.0, 0
         self._wait, self._waited = 0, 0
         self.checked_growth: int | None = None
@@ -47,7 +46,8 @@ class Measurer:
             profiler = Profiler(self._context.model, count)
             # In reverse order, so that they are copied: a view would count as the whole batch.
             samples = sorted(_lightest(step)[:count], reverse=True) if size > 1 else None
-            forward = Recipe([Part(samples, context=profiler.recording)], Until.LOSS)
+            part = Part(samples, context=profiler.recording)
+            forward = Recipe([part], Until.LOSS, packs_saved_tensors=True)
             outcome = step.attempt(self.allowing_single_samples(forward))
             if outcome.status is not Status.OUT_OF_MEMORY:
                 loads = step.work.batch.loads()
@@ -70,21 +70,6 @@ class Measurer:
             self._parts = len(recipe.parts)
         self._waited += 1
         parts = [replace(p, weight=weight_for(p.share, self._growth)) for p in recipe.parts]
-
-        normalisers = self._normalisers = self._normalisers or Normalisers(self._context.model)
-        if normalisers.losses:
-            factors: list[Factors] = [{} for _ in parts]
-            counting = [
-                replace(part, context=functools.partial(normalisers.recorded, its_factors))
-                for part, its_factors in zip(parts, factors)
-            ]
-            outcome = step.attempt(recipe.without_gradients(counting))
-            if needs_another_plan(outcome):
-                return outcome
-            parts = [
-                replace(part, context=functools.partial(normalisers.shared, factors, part.share))
-                for part in parts
-            ]
         return replace(recipe, parts=parts)
 
     def allowing_single_samples(self, recipe: Recipe) -> Recipe:
