@@ -15,6 +15,7 @@ BENCHMARKS = {
     'plans': (stacks.LEGACY, "each exact plan's memory and time"),
     'contract': (stacks.LATEST, 'each allocation fails in turn, and random models train'),
     'least_memory': (stacks.SIMULATED, 'the least memory with the same weights, simulated'),
+    'split_cost': (stacks.SIMULATED, "an exact split's multiply-adds, simulated"),
     'gpu_memory': (stacks.SIMULATED, "limits under CUDA's allocator, and the update's distance"),
     'peers': (stacks.BENCH, 'other trainers, under the same caps and faults'),
     'bccd': (stacks.BENCH, 'mAP after real training; it takes the folder of the BCCD set'),

@@ -16,7 +16,7 @@ from typing import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from benchmarks.peers import equals, in_mmengine, other_trainers
+from benchmarks.peers import equals, in_mmengine, other_trainers, split
 from benchmarks.peers.task import BATCHES, Task
 from benchmarks.step_times import steady_the_cpu
 from mmoom.memory.allocation_errors import is_out_of_memory
@@ -88,22 +88,26 @@ def table(model_name: str, names: list[str], folder: str) -> Iterator[str]:
 
 def main() -> None:
     parser = ArgumentParser(prog='python3 -m benchmarks peers', description=__doc__)
-    parser.add_argument(
-        'word', nargs='?', default='', help='only the methods with it in their name'
-    )
+    parser.add_argument('words', nargs='*', help='only the methods with one of them in their name')
+    parser.add_argument('--model', choices=MODELS, help='only its table')
+    parser.add_argument('--split', action='store_true', help='time a split beside accumulation')
     parser.add_argument(
         '--equals', action='store_true', help='time mmoom beside the peers with the same update'
     )
     args = parser.parse_args()
-    if not (names := [name for name in METHODS if args.word.lower() in name.lower()]):
-        parser.error(f'no method has {args.word!r} in its name')
+    words = [word.lower() for word in args.words or ['']]
+    if not (names := [name for name in METHODS if any(word in name.lower() for word in words)]):
+        parser.error(f'no method has {" or ".join(args.words)} in its name')
     torch.set_num_threads(1)
     steady_the_cpu()
     warnings.simplefilter('ignore')
     output = sys.stdout
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        tables = (table(model_name, names, folder) for model_name in MODELS)
-        for line in equals.table(folder) if args.equals else itertools.chain(*tables):
+        if args.equals or args.split:
+            tables = [(equals if args.equals else split).table(folder)]
+        else:
+            tables = [table(one, names, folder) for one in MODELS if args.model in (None, one)]
+        for line in itertools.chain(*tables):
             print(line, file=output, flush=True)
 
 

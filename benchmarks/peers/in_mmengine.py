@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from pathlib import Path
-from typing import Any
+from typing import Any, ContextManager
 from unittest import mock
 
 from mmdet.utils import AvoidCUDAOOM
@@ -29,14 +29,21 @@ def without_the_poisoned_batch(task: Task) -> Trained:
 
 def with_mmoom(task: Task) -> Trained:
     runner = task.runner(runs.ALL_HOOKS)
-    # The cap stands for a GPU's size, so copies on the host don't count.
-    with mock.patch('mmoom.oom.exact_plans.is_apart_from_host', return_value=True):
-        model = _train(task, runner)
+    with host_apart():
+        return _train(task, runner), rescue_of(runner)
+
+
+def host_apart() -> ContextManager[Any]:
+    """The cap stands for a GPU's size, so copies on the host don't count."""
+    return mock.patch('mmoom.oom.exact_plans.is_apart_from_host', return_value=True)
+
+
+def rescue_of(runner: Runner) -> str:
     events = read_events(Path(runner.log_dir) / 'mmoom' / 'events_rank0.jsonl')
     plans = [event['plan'] for event in events if 'plan' in event]
     parts = max((plan['parts'] for plan in plans), default=0)
     how = 'offloaded' if any('on_device' in plan for plan in plans) else 'recomputed'
-    return model, f'{parts} parts' if parts > 1 else how * parts
+    return f'{parts} parts' if parts > 1 else how * parts
 
 
 def check_invalid_loss(task: Task) -> Trained:

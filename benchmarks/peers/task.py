@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 import time
 from contextlib import contextmanager
@@ -26,13 +27,16 @@ SGD = dict(lr=1e-4, momentum=0.9)
 
 
 class CudaLikeMeter(TensorMeter):
-    """Fails in CUDA's words, since some peers know no others."""
+    """Fails in CUDA's words, since some peers know no others, and gives the cap as CUDA does."""
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
         try:
             return super().dispatch(operator, args, kwargs)
         except RuntimeError as error:
-            raise RuntimeError(str(error).replace('CPU out of', 'CUDA out of')) from None
+            message = str(error).replace('CPU out of', 'CUDA out of')
+            raise RuntimeError(
+                re.sub(r'memory_limit allows (.*)\.', r'\1 allowed.', message)
+            ) from None
 
 
 @dataclass
