@@ -204,10 +204,9 @@ class OOMPolicy(Policy):
         if search.level < search.known:  # it was only tested, and was expected to fail
             return
         if search.surprise is None:
-            # Collecting is slow, and it didn't help the similar batch.
             has_lasted = search.plan < self._cache.similar_need(search.load)
-            garbage = 0 if has_lasted else collect_garbage().tensor_bytes
             may_go_on = is_harmless or (has_lasted and bool(self._own_fault(failed)))
+            garbage = collect_garbage().tensor_bytes
             search.garbage, anyone_may = self._peers.highest(garbage, may_go_on)
             search.may_go_on = bool(anyone_may)
         search.surprise = failed
