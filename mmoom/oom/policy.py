@@ -16,12 +16,13 @@ from mmoom.memory.garbage import collect_garbage
 from mmoom.oom.beyond_chunks import BeyondChunks
 from mmoom.oom.exact_plans import ExactPlans
 from mmoom.oom.explain import explain_out_of_memory
+from mmoom.oom.forecast import Forecast
 from mmoom.oom.headroom import Headroom
 from mmoom.oom.messages import OOMMessages, Rescue, Shortage
 from mmoom.oom.monitor import OOMMonitor, needs_another_plan, samples_behind
 from mmoom.oom.plan import Plan
-from mmoom.oom.plan_cache import Load, PlanCache, pixels_of
-from mmoom.oom.planner import Search, first_fitting, level_of, opening_levels
+from mmoom.oom.plan_cache import PlanCache
+from mmoom.oom.planner import Search
 from mmoom.oom.rescues.host_calls import HostCalls
 from mmoom.oom.rescues.recompute import ExactRescues
 from mmoom.oom.rescues.sliced_optimizer import has_room, sliced
@@ -32,14 +33,13 @@ from mmoom.oom.stored_plans import as_data, from_data, from_version_1
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Monitor
 from mmoom.step.policy import Attempter, Policy
-from mmoom.step.recipe import Fault, Outcome, Recipe, Status
+from mmoom.step.recipe import Outcome, Recipe, Status
 from mmoom.step.skip_limit import SkipLimit
 from mmoom.step.transaction import Transaction
 from mmoom.utils.text import listed
 from mmoom.utils.units import parse_bytes
 
 _SMALLEST_LIMIT = 2**16
-_FIRST_STEPS = 8  # only their sizes are noted, since reading a batch's size takes a while
 _COUNTERS = dict(recompute='recomputed_batches', offload='offloaded_batches', split='split_batches')
 
 
@@ -84,8 +84,7 @@ class OOMPolicy(Policy):
         self._skip_limit = SkipLimit(max_consecutive=5, max_share=0.5)
         self._counters: Counter[str] = Counter()
         self._exact = ExactPlans(context, budget, self._rescues.offloader)
-        self._cache = PlanCache()
-        self._fitted: list[Load] = []  # with the stock step, before memory first ran out
+        self._forecast = Forecast(context, self._exact, self._rescues.offloader, self._may_split)
         self._has_run_out = self._is_retrying = self._uses_host_calls = self._has_explained = False
         self._optimizer_has_room: bool | None = None
         with context.journal.optional('read memory use'):
@@ -102,9 +101,7 @@ class OOMPolicy(Policy):
             outcome = inner(recipe)
             if outcome.done:
                 self._headroom.after_step(step.work.batch)
-                if len(self._fitted) < _FIRST_STEPS:
-                    with self._context.journal.optional("note a batch's size"):
-                        self._fitted.append(Load.of(step.work.batch.loads()))
+                self._forecast.note_stock_step(step.work.batch)
             elif outcome.status is Status.OUT_OF_MEMORY:
                 self._has_run_out = True
                 outcome = self._search(step, recipe, inner, stock_failure=outcome)
@@ -136,7 +133,7 @@ class OOMPolicy(Policy):
             self._context.journal.record('oom', 'summary', message, logging.INFO, **counters)
 
     def state_dict(self) -> dict[str, Any]:
-        plans = as_data(self._exact.plans, self._cache)
+        plans = as_data(self._exact.plans, self._forecast.cache)
         plans.update(dict(splits_exactly=True) if self._exact.splits_exactly else {})
         return dict(plans, counters=self.counters())
 
@@ -145,7 +142,7 @@ class OOMPolicy(Policy):
         self._counters = Counter(state['counters'])
         modules, exact = dict(self._context.model.named_modules()), state['exact']
         if exact is not None and all(name in modules for blocks in exact for name in blocks):
-            self._exact.plans, self._cache = from_data(state)
+            self._exact.plans, self._forecast.cache = from_data(state)
             self._has_run_out = True
             self._exact.splits_exactly = state.get('splits_exactly', False)
 
@@ -158,7 +155,7 @@ class OOMPolicy(Policy):
         stock_failure: Outcome | None = None,
     ) -> Outcome:
         """Try plans until one fits. `kept` leaves out the other samples."""
-        search = self._open(step, recipe, kept)
+        search = self._forecast.open(step, recipe, kept)
         while self.spill.choose(search):
             self._host_calls.is_last_resort = search.is_last_exact_try
             outcome = stock_failure or self._run(search.plan, step, recipe, inner, kept)
@@ -171,20 +168,10 @@ class OOMPolicy(Policy):
             if outcome.status is Status.INEXACT:
                 self._stop_at_traces(outcome, search.surprise or outcome)
                 self._exact.leave_out_unfit_blocks(outcome)
-                self._cache = PlanCache()
+                self._forecast.cache = PlanCache()
                 return self._search(step, recipe, inner, kept, stock_failure=search.surprise)
             self._learn_from(step, search, outcome)
         return outcome
-
-    def _open(self, step: Transaction, recipe: Recipe, kept: Sequence[int] | None) -> Search:
-        loads = step.work.batch.loads()
-        loads = loads if kept is None else [loads[sample] for sample in kept]
-        loads = [(pixels << recipe.full_precision, count) for pixels, count in loads]
-        load, pixels = Load.of(loads), pixels_of(loads)
-        size = step.work.batch.size if kept is None else len(kept)
-        own_need = self._needed(load, pixels, size)
-        size, opening = self._agree_on_opening(load, pixels, size, own_need)
-        return Search(load, pixels, own_need, size, self._candidates(size), opening)
 
     def _learn_from(self, step: Transaction, search: Search, failed: Outcome) -> None:
         # More parts then give the same update, and are faster than a call on the host.
@@ -199,13 +186,11 @@ class OOMPolicy(Policy):
             collect_garbage()
             return
         search.failed.append(search.level)
-        if self._own_fault(failed) and self._has_fitted(search.load):  # there is less room now
-            self._fitted.clear()
+        self._forecast.note_failure(search, failed)
         if search.level < search.known:  # it was only tested, and was expected to fail
             return
         if search.surprise is None:
-            has_lasted = search.plan < self._cache.similar_need(search.load)
-            may_go_on = is_harmless or (has_lasted and bool(self._own_fault(failed)))
+            may_go_on = is_harmless or self._forecast.has_lasted(search, failed)
             garbage = collect_garbage().tensor_bytes
             search.garbage, anyone_may = self._peers.highest(garbage, may_go_on)
             search.may_go_on = bool(anyone_may)
@@ -213,8 +198,8 @@ class OOMPolicy(Policy):
         self._exact.find(step, self._measurer, search.size, search.pixels)
         if search.garbage:  # every pass leaves more, the profile's too
             collect_garbage()
-        search.plans = self._candidates(search.size)
-        search.expected = self._expected_after(failed, search)
+        search.plans = self._forecast.candidates(search.size)
+        search.expected = self._forecast.expected_after(failed, search)
 
     def _record(self, step: Transaction, search: Search, outcome: Outcome, is_whole: bool) -> None:
         """The search's plan fitted. `is_whole`: with all the samples, in the usual precision."""
@@ -226,7 +211,7 @@ class OOMPolicy(Policy):
         )
         # An attempt that raised an exception didn't reach its peak, so it proves nothing.
         if all(fault.where != 'exception' for fault in outcome.faults):
-            self._remember(search)
+            self._forecast.remember(search)
             garbage = search.garbage if search.level == search.known else None
             growth, adds_up = self._measurer.checked_growth, self._splitter.shares_a_normaliser
             rescue = Rescue(plan, is_exact, garbage, growth, adds_up)
@@ -247,13 +232,6 @@ class OOMPolicy(Policy):
             samples = [sample for _, ones in everyones for sample in ones]
             self._messages.ran_on_host(by_rank, samples, is_exact)
 
-    def _remember(self, search: Search) -> None:
-        plan = search.plan
-        self._exact.note_success(plan, search.pixels)
-        if self._exact.plans is not None:
-            is_own = search.surprise and self._own_fault(search.surprise)
-            self._cache.record(search.load, plan if is_own else min(plan, search.own_need))
-
     def _explain(self, failed: Outcome) -> str:
         """From the first rank that ran out, since the live figures are on its device."""
         context, culprit, text = self._context, failed.culprits[0], ''
@@ -270,61 +248,10 @@ class OOMPolicy(Policy):
         message = self._messages.why_stopped(reason, shortage)
         return self._context.stop('oom', message, **shortage.details())
 
-    def _needed(self, load: Load, pixels: int, size: int) -> Plan:
-        """A new size of batch starts from its estimate, but only a failure can cost exactness."""
-        needed = self._cache.needed(load)
-        if load in self._cache.entries or self._has_fitted(load):
-            return needed
-        plans = self._candidates(size)
-        return max(needed, plans[first_fitting(plans, self._exact.fitting(plans, pixels))])
-
-    def _has_fitted(self, load: Load) -> bool:
-        """Counts of instances vary from batch to batch, and only a crowd takes much memory."""
-        return any(map(load._replace(instances=load.instances - 1).within, self._fitted))
-
-    def _agree_on_opening(
-        self, load: Load, pixels: int, size: int, need: Plan
-    ) -> tuple[int, list[int]]:
-        """The smallest batch of any rank, and the levels to start with."""
-        plans = self._candidates(size)
-        lightest = known = level_of(need, plans)
-        if is_due := self._cache.is_due(load):
-            lightest = first_fitting(
-                plans, self._exact.fitting(plans, pixels, trusts_failures=False)
-            )
-        known, any_is_due, lightest, negated_size = self._peers.highest(
-            known, is_due, lightest * is_due, -size
-        )
-        known = min(known, len(self._candidates(-negated_size)) - 1)
-        return -negated_size, opening_levels(known, lightest if any_is_due else known)
-
-    def _expected_after(self, failed: Outcome, search: Search) -> int:
-        expected = 0
-        if fault := self._own_fault(failed):
-            with self._context.journal.optional('estimate which plan fits'):
-                self._exact.note_failure(search.plan, search.pixels, fault.reading)
-                fits = self._exact.fitting(search.plans, search.pixels)
-                start = search.past_chunks if self._is_beyond_chunks(failed) else search.level + 1
-                expected = first_fitting(search.plans, fits, start)
-        return self._peers.highest(expected)[0]
-
-    def _is_beyond_chunks(self, failed: Outcome) -> bool:
-        watches = [one for one in failed.recipe.monitors if isinstance(one, BeyondChunks)]
-        saved = 2 * sum(self._exact.activations.values())  # pinned blocks may be twice their size
-        return any(one.is_shown for one in watches) and (
-            0 < saved <= self._rescues.offloader.host_room()
-        )
-
-    def _own_fault(self, outcome: Outcome) -> Fault | None:
-        return next((one for one in outcome.culprits if one.rank == self._peers.rank), None)
-
     def _stop_at_traces(self, outcome: Outcome, failed: Outcome) -> None:
         if names := [name for one in outcome.faults if one.where == 'traces' for name in one.names]:
             what = f'the failed attempt may have changed {listed(names, most=5)} for good'
             raise self._stop(f'{what} (exact_only forbids going on)', failed)
-
-    def _candidates(self, size: int) -> list[Plan]:
-        return self._exact.candidates(size if self._may_split else 1)
 
     def _run(
         self,
