@@ -5,6 +5,7 @@ Separate runs differ by more than the two do, so they and an uncapped run take t
 
 from __future__ import annotations
 
+import gc
 import time
 from dataclasses import replace
 from typing import Callable, Iterator
@@ -29,6 +30,7 @@ def table(folder: str) -> Iterator[str]:
         _updates(capped.runner(parts=parts), capped.limit, parts),
         _updates(guarded, capped.limit),
     ]
+    gc.collect()  # or mmoom's search would pay for the earlier runs' garbage
     with in_mmengine.host_apart():
         times = np.array([[update() for update in sides] for _ in range(_EPOCHS * BATCHES)])
     stock, by_hand, split = times[BATCHES:].T

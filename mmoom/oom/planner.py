@@ -100,7 +100,7 @@ class Search:
     size: the smallest batch of any rank.
     opening, failed, expected, may_go_on: as for `next_level`.
     surprise: the last failure of a plan that was thought to fit.
-    garbage: the bytes that were collected after the first such failure.
+    garbage: the bytes that were collected after such a failure, if it `has_collected`.
     failed_call: the last failure in a call that can run on the host.
     """
 
@@ -115,6 +115,7 @@ class Search:
     expected: int = 0
     may_go_on: bool = False
     surprise: Outcome | None = None
+    has_collected: bool = False
     garbage: int = 0
     failed_call: Outcome | None = None
 

@@ -86,6 +86,7 @@ class OOMPolicy(Policy):
         self._exact = ExactPlans(context, budget, self._rescues.offloader)
         self._forecast = Forecast(context, self._exact, self._rescues.offloader, self._may_split)
         self._has_run_out = self._is_retrying = self._uses_host_calls = self._has_explained = False
+        self._has_found_garbage = False
         self._optimizer_has_room: bool | None = None
         with context.journal.optional('read memory use'):
             if excess := budget.shrink_to_limit():
@@ -189,11 +190,15 @@ class OOMPolicy(Policy):
         self._forecast.note_failure(search, failed)
         if search.level < search.known:  # it was only tested, and was expected to fail
             return
-        if search.surprise is None:
-            may_go_on = is_harmless or self._forecast.has_lasted(search, failed)
+        search.may_go_on |= is_harmless
+        # Collecting is slow. If it has never found anything, it can wait while more parts are left.
+        if not search.has_collected and (self._has_found_garbage or not is_harmless):
             garbage = collect_garbage().tensor_bytes
-            search.garbage, anyone_may = self._peers.highest(garbage, may_go_on)
-            search.may_go_on = bool(anyone_may)
+            has_lasted = self._forecast.has_lasted(search, failed)
+            search.garbage, anyones_has = self._peers.highest(garbage, has_lasted)
+            search.may_go_on |= bool(anyones_has)
+            search.has_collected = True
+            self._has_found_garbage |= search.garbage > 0
         search.surprise = failed
         self._exact.find(step, self._measurer, search.size, search.pixels)
         if search.garbage:  # every pass leaves more, the profile's too
