@@ -18,7 +18,6 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.least_memory import Peaks
 from mmoom.utils.torch_private import OperatorMode
 from tests.support import card, faults, runs
 from tests.support.simulated_cuda import memory
@@ -90,7 +89,7 @@ def main(shares: list[float]) -> None:
     print('|---' * 6 + '|')
     memory.fragments = False  # a narrowed model is smaller than one of the allocator's segments
     with tempfile.TemporaryDirectory() as name:
-        folder, costs, peaks = Path(name), Costs(), Peaks()
+        folder, costs, peaks = Path(name), Costs(), faults.Peaks()
         expected = train(folder, [costs, peaks])[1]
         stock_step = statistics.median(costs.multiply_adds)
         for share in shares:
