@@ -66,6 +66,7 @@ class _Part:
         self.name, self.ddp, self.reducer = name or type(ddp.module).__name__, ddp, Reducer(ddp)
         self.ddp.mmoom_is_armed = False
         self.arrived: dict[int, None] = {}  # since it was armed, in order
+        self.has_new_layout = False
 
     def arm(self, rank: int) -> None:
         if self.arrived:
@@ -86,7 +87,13 @@ class _Part:
 
     def average(self) -> None:
         self.reducer.average_in_order(list(self.arrived))
+        self.has_new_layout = not self.reducer.rounds
+        self.reducer.rounds += 1
         self.ddp.mmoom_is_armed, self.arrived = False, {}
+
+    def rebuild_buckets(self) -> None:
+        private.rebuild_buckets(self.ddp)
+        self.has_new_layout = False
 
 
 class SeparateReplicas(VotingReplicas):
@@ -138,6 +145,9 @@ class SeparateReplicas(VotingReplicas):
     def _forward(self, part: _Part, *args: Any, **kwargs: Any) -> Any:
         ddp = part.ddp
         if not self._is_alone:
+            # With bucket views, the moment at which the buckets change affects the rounding.
+            if part.has_new_layout and torch.is_grad_enabled():
+                self._together(f'lay out the buckets of {part.name}', part.rebuild_buckets)
             if ddp.will_sync_module_buffers():
                 self._before_collective(f"{part.name}'s forward")
                 private.broadcast_buffers(ddp)
@@ -159,17 +169,16 @@ class SeparateReplicas(VotingReplicas):
                 part.reducer.take_arrivals()  # those of a backward that failed, or was alone
             backward(*args, **kwargs)
             for part in [one for one in self._parts if one.is_ready()]:
-                self._before_collective(f'the gradients of {part.name}')
-                self._average(part)
+                self._together(f'average the gradients of {part.name}', part.average)
 
-    def _average(self, part: _Part) -> None:
+    def _together(self, task: str, do: Callable[[], None]) -> None:
+        """DDP makes its collectives in C++, where no vote can come between."""
+        self._before_collective(task)
         try:
             with patched(self, '_is_open', False):
-                part.average()
-        except Exception as error:  # the others are in a collective, where they can't vote
-            raise self.peers.give_up(
-                f"Rank {self.peers.rank} couldn't average the gradients of {part.name}: {error}"
-            ) from error
+                do()
+        except Exception as error:
+            raise self.peers.give_up(f"Rank {self.peers.rank} couldn't {task}: {error}") from error
 
     def _other_forward(self) -> Callable[..., Any]:
         forward = DistributedDataParallel.forward
