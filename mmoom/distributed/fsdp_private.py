@@ -7,6 +7,7 @@ The state whose forward runs first becomes the root of those inside it.
 from __future__ import annotations
 
 import importlib
+from contextlib import suppress
 from typing import Any, Callable, ContextManager, Iterable, NamedTuple
 
 import torch
@@ -117,14 +118,15 @@ def may_be_reducing(state: Any) -> bool:
 def reset(states: list[Any]) -> None:
     """Leave each as if no pass had begun: sharded, and without unreduced gradients."""
     for state in states:
-        if state._is_root:
+        if state._is_root and vars(state._comm_ctx):  # it is empty if FSDP refused the model
             state._reset_iter_state()
     for state in states:
         for group in state._fsdp_param_groups:
             if state._is_root is None:  # `unshard` may come before the first forward
                 group._reset_iter_state()
             elif not hasattr(group, '_orig_dtype'):  # the first forward failed in its set-up
-                group.lazy_init()
+                with suppress(Exception):  # it may be a faulty model that the step doesn't use
+                    group.lazy_init()
             for parameter in group.fsdp_params:  # the group may have been gathered only in part
                 parameter.free_unsharded_param()
     for place in unreduced_of(groups_of(states)):

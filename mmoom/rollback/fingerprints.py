@@ -83,8 +83,8 @@ def _describe_tensor(tensor: Tensor, unread: _Unread) -> Any:
 
 def _checksum(words: Tensor) -> int:
     """After `numpy()` a storage can't be resized, which FSDP does to its gathered weights."""
-    size = words.numel() * words.element_size()
-    return zlib.crc32((ctypes.c_char * size).from_address(words.data_ptr()))
+    size, address = words.numel() * words.element_size(), words.data_ptr()
+    return zlib.crc32((ctypes.c_char * size).from_address(address)) if address else 0
 
 
 def _identity(item: Any) -> Any:

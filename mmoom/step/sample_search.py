@@ -146,7 +146,8 @@ class SampleSearch:
         outcome = step.attempt(
             replace(trial, parts=[replace(trial.parts[0], source=rows, context=recording)])
         )
-        if self._peers.size > 1 and not outcome.status:
+        # FSDP averages gradients in a trial too, though not in every batch of a window.
+        if self._peers.size > 1 and not outcome.status and not self._context.replicas.unreduced:
             self._may_be_coupled = bool(self._peers.highest(bool(sizes))[0])
         return outcome
 
