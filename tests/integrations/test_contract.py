@@ -13,7 +13,11 @@ DRIVERS = [
     pytest.param('transformers_trainer', marks=pytest.mark.trainer),
     pytest.param('lightning_trainer', marks=pytest.mark.trainer),
 ]
-ON_SEVERAL_RANKS_ONLY = []
+ON_SEVERAL_RANKS_ONLY = [
+    'sharded_guard',
+    pytest.param('sharded_transformers', marks=pytest.mark.trainer),
+    pytest.param('sharded_lightning', marks=pytest.mark.trainer),
+]
 
 each_check = pytest.mark.parametrize('check', contract.CHECKS, ids=lambda check: check.__name__)
 

@@ -12,7 +12,11 @@ from tests.support.integrations import job as jobs
 
 def train(job):
     net = job.net().to(devices.device())
-    model = DistributedDataParallel(net) if jobs.world_size() > 1 else net
+    fit(job, net, DistributedDataParallel(net) if jobs.world_size() > 1 else net)
+    return net.state_dict()
+
+
+def fit(job, net, model):
     optimizer = jobs.optimizer_for(net.parameters())
     options = dict(accumulate=jobs.WINDOW, clip_grad_norm=jobs.CLIP, log_dir=job.folder)
     guard = Guard(model, optimizer, **options, **job.options) if job.is_guarded else None
@@ -31,4 +35,3 @@ def train(job):
             nn.utils.clip_grad_norm_(net.parameters(), jobs.CLIP)
             optimizer.step()
             optimizer.zero_grad(set_to_none=True)
-    return net.state_dict()

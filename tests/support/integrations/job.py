@@ -111,7 +111,7 @@ def closes_window(index):
 
 
 def average_gradients(parameters):
-    """For a reference that omits the batch in which DDP would have done it."""
+    """For a reference that omits the batch in which DDP would have done it. FSDP has already."""
     for parameter in parameters if world_size() > 1 else ():
-        if parameter.grad is not None:
+        if type(parameter.grad) is torch.Tensor:
             dist.all_reduce(parameter.grad.div_(world_size()))

@@ -78,10 +78,10 @@ def build(folder, model, batches, callbacks, kind=Trainer, **arguments):
     return trainer
 
 
-def trainer_for(job, net, **arguments):
+def trainer_for(job, net, wrap=Model, **arguments):
     callbacks = [BeforeBatch(job.before_batch), *[GuardCallback(**job.options)] * job.is_guarded]
     batches = [dict(rows=rows, labels=labels) for rows, labels in job.batches()]
-    trainer = build(job.folder, Model(net), batches, callbacks, **arguments)
+    trainer = build(job.folder, wrap(net), batches, callbacks, **arguments)
     trainer.omit = job.omit
     return trainer
 
