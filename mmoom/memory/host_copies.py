@@ -76,7 +76,7 @@ def copy_to_host(tensor: Tensor, pin: bool = True) -> Tensor:
     if tensor.is_meta:
         return tensor
     if (shard := local_shard(tensor)) is not tensor:
-        return with_shard(tensor, copy_to_host(shard))
+        return with_shard(tensor, copy_to_host(shard, pin))
     is_ordinary = is_strided(tensor)
     with outside_modes() if is_ordinary else nullcontext():
         if tensor.device.type == 'cpu':
