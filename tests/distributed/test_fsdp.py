@@ -15,7 +15,7 @@ each_setup = pytest.mark.parametrize(
     'size, setup',
     [
         (2, 'no_sync'),
-        (2, 'stays_gathered'),
+        slow(2, 'stays_gathered'),
         slow(2, 'bfloat16'),
         slow(2, 'offloaded'),
         slow(2, 'no_root'),
@@ -76,6 +76,7 @@ def test_the_bad_sample_is_found_though_its_nan_reaches_every_shard(on_ranks):
         jobs.a_harmless_spike_trains,
         slow(jobs.one_ruined_shard_is_rewound),
         jobs.the_scaler_drops_an_update_on_all_ranks,
+        jobs.fsdps_own_set_up_runs_out_of_memory,
         jobs.a_sharded_teachers_update_is_undone,
         jobs.a_transport_of_its_own_has_votes,
     ],

@@ -443,6 +443,22 @@ def shards_are_counted_and_checked(folder):
     return sizes
 
 
+def fsdps_own_set_up_runs_out_of_memory(folder):
+    """The first forward pads and pins the shards, and FSDP never does that twice."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    loop, calls, pad = Loop(SETUPS['bfloat16'], folder), [], FSDPParam.reset_sharded_param
+
+    def failing_once(parameter):
+        calls.append(parameter)
+        return fail_allocation() if len(calls) == 9 and is_last_rank() else pad(parameter)
+
+    with mock.patch.object(FSDPParam, 'reset_sharded_param', failing_once):
+        for index in range(WINDOW):
+            loop.step(index)
+    assert loop.actions('oom') and torch.equal(loop.state(), Loop(loop.setup).stock(WINDOW))
+
+
 def a_sharded_teachers_update_is_undone(folder):
     """The step itself moves the teacher's shards, and keeps a view of a gathered weight."""
 
