@@ -97,8 +97,9 @@ class Forecast:
         known, any_is_due, lightest, negated_size = self._peers.highest(
             known, is_due, lightest * is_due, -size
         )
-        known = min(known, len(self.candidates(-negated_size)) - 1)
-        return -negated_size, opening_levels(known, lightest if any_is_due else known)
+        plans = self.candidates(-negated_size)
+        known = min(known, len(plans) - 1)
+        return -negated_size, opening_levels(plans, known, lightest if any_is_due else known)
 
     def _is_beyond_chunks(self, failed: Outcome) -> bool:
         watches = [one for one in failed.recipe.monitors if isinstance(one, BeyondChunks)]

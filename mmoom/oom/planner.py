@@ -14,6 +14,9 @@ from mmoom.oom.plan import Plan
 from mmoom.oom.plan_cache import Load
 from mmoom.step.recipe import Outcome
 
+# Stored plans may have any of these counts, and keep it.
+_STORED_COUNTS = sorted(base << power for base in (2, 3) for power in range(30))
+
 
 def candidates(exact_plans: Sequence[Plan], size: int, splits_exactly: bool = False) -> list[Plan]:
     """The plans for a batch of `size` samples, with those that change the least first.
@@ -26,13 +29,12 @@ def candidates(exact_plans: Sequence[Plan], size: int, splits_exactly: bool = Fa
         # One sample can't be chunked, and a plan with chunks has the larger blocks.
         deepest, unchunked = plans[-1], [p for p in plans if p.is_bit_exact][-1]
         usual = plans[0] if splits_exactly else [p for p in plans if p.on_device is None][-1]
-        # Memory depends on the largest part, so each of its sizes gets the fewest parts.
-        counts = sorted({math.ceil(size / largest) for largest in range(1, size)})
-        light = [p for p in plans if p.recompute and p.is_bit_exact and p.on_device is None][:1]
-        plans += [replace(usual, parts=parts) for parts in counts[:-1]]
+        counts = {*_fewest_parts(size), *(parts for parts in _STORED_COUNTS if parts < size)}
+        splits = [replace(usual, parts=parts) for parts in counts]
         if splits_exactly and size > 2:  # recomputing a little is faster than twice as many passes
-            plans += [replace(plan, parts=counts[-2]) for plan in light]
-        plans += [replace(usual, parts=size)]
+            light = [p for p in plans if p.recompute and p.is_bit_exact and p.on_device is None]
+            splits += [replace(plan, parts=math.ceil(size / 2)) for plan in light[:1]]
+        plans += sorted(splits)
         plans += [replace(deepest, parts=size)] * (deepest is not usual)
         plans += [replace(unchunked, parts=size, early=True)]
     return plans
@@ -40,8 +42,9 @@ def candidates(exact_plans: Sequence[Plan], size: int, splits_exactly: bool = Fa
 
 def level_of(plan: Plan, plans: Sequence[Plan]) -> int:
     """The first of `plans` that saves as much as `plan`, or else the last."""
-    if plan.parts > plans[-1].parts > 1:  # it is from a larger batch
-        plan = replace(plan, parts=plans[-1].parts)
+    size = plans[-1].parts
+    if 1 < size < plan.parts <= _STORED_COUNTS[bisect_left(_STORED_COUNTS, size)]:
+        plan = replace(plan, parts=size)  # that count stands for one sample a part
     return min(bisect_left(plans, plan), len(plans) - 1)
 
 
@@ -80,14 +83,23 @@ def next_level(
     )
     if len(failed) == len(opening) and is_worth_repeating:
         return level
-    return None if is_last else max(level + 1, expected)
+    later = range(max(level + 1, expected), len(plans))
+    return next((one for one in later if _is_worth_trying(plans, one)), None)
 
 
-def opening_levels(known: int, lightest: int) -> list[int]:
+def opening_levels(plans: Sequence[Plan], known: int, lightest: int) -> list[int]:
     """`lightest` is the first level that may fit by now, or `known` if it isn't time for a test."""
-    return sorted(
-        {level for level in (lightest, known - 1, known) if min(lightest, known) <= level <= known}
-    )
+    lighter = [level for level in range(lightest, known) if _is_worth_trying(plans, level)]
+    return sorted({*lighter[:1], *lighter[-1:], known})
+
+
+def _fewest_parts(size: int) -> set[int]:
+    """Memory depends on the largest part, so each size of that gets the fewest parts."""
+    return {math.ceil(size / largest) for largest in range(1, size)}
+
+
+def _is_worth_trying(plans: Sequence[Plan], level: int) -> bool:
+    return plans[level].parts in (1, *_fewest_parts(plans[-1].parts))
 
 
 def _exactness(plan: Plan) -> tuple[bool, bool]:
