@@ -113,6 +113,15 @@ def test_bytes_in_flight_count_against_the_allowance(slow_copies, activations):
     assert torch.cuda.max_memory_allocated() - before <= (activations + in_use) * ACTIVATION
 
 
+def test_an_activation_in_place_finds_the_earlier_tensors_gone(slow_copies):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.SiLU(inplace=True))
+    offloader, moved = Offloader(model.cuda()), []
+    silu = model[2].forward
+    model[2].forward = lambda rows: (moved.append(offloader.moved), silu(rows))[1]
+    gradients(model, offloader.applied(0))
+    assert moved[0] >= ACTIVATION  # the norm's input
+
+
 @simulated
 def test_the_link_is_measured_within_the_given_room(slow_copies, monkeypatch):
     monkeypatch.setattr(slow_copies, 'link_speed', 6e9)

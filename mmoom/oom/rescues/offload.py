@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from contextlib import contextmanager, suppress
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from mmoom.memory.copy_stream import CopyStream
 from mmoom.memory.host_copies import copy_to_host, room_to_pin
 from mmoom.memory.pinned_pool import Piece, PinnedPool
-from mmoom.utils.models import device_of
+from mmoom.utils.models import device_of, eager_modules
+from mmoom.utils.patching import wrapped_forwards
 from mmoom.utils.tensors import is_strided, storages_of
 from mmoom.utils.torch_private import is_shared, is_weight, storage_id, storage_of, version
 
@@ -93,8 +94,11 @@ class Offloader:
         self._stream.begin()
         self._allowance, self._host_is_full = allowance, False
         self.moved = self._largest = 0
+        modules = eager_modules(self._model).items()
+        in_place = {name: one for name, one in modules if vars(one).get('inplace') is True}
+        hooks = torch.autograd.graph.saved_tensors_hooks(self.save, Saved.load)
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self.save, Saved.load):
+            with hooks, wrapped_forwards(in_place, self._call_with_room):
                 yield
         finally:
             self._allowance = None
@@ -136,7 +140,15 @@ class Offloader:
             self._fetch_ahead(turn, self._allowance)
         return block.storage
 
-    def _make_room(self, needed: _Block, limit: int, ahead: int = 0) -> None:
+    def _call_with_room(
+        self, name: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """An activation that works in place copies its input before it saves it."""
+        if self._allowance is not None:
+            self._make_room(None, self._allowance)
+        return forward(*args, **kwargs)
+
+    def _make_room(self, needed: _Block | None, limit: int, ahead: int = 0) -> None:
         """Keep at most `limit` bytes, and start to copy the `ahead` bytes that would go next."""
         staying = self.on_device
         if staying <= limit - ahead:
