@@ -17,6 +17,7 @@ BENCHMARKS = {
     'least_memory': (stacks.SIMULATED, 'the least memory with the same weights, simulated'),
     'split_cost': (stacks.SIMULATED, "an exact split's multiply-adds, simulated"),
     'gpu_memory': (stacks.SIMULATED, "limits under CUDA's allocator, and the update's distance"),
+    'gpu_times': (stacks.SIMULATED, 'times on a card; it takes healthy, rescues or ranks'),
     'peers': (stacks.BENCH, 'other trainers, under the same caps and faults'),
     'bccd': (stacks.BENCH, 'mAP after real training; it takes the folder of the BCCD set'),
     'divergence': (stacks.STABLE, 'runs that diverge, and false alarms; it takes that folder too'),

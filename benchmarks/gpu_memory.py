@@ -29,6 +29,7 @@ class Result(NamedTuple):
     seconds: float
     reserved: int
     rescue: str
+    flushes: int  # of the cache, in the last step
 
 
 class Steps(faults.AroundStep):
@@ -39,10 +40,11 @@ class Steps(faults.AroundStep):
     def around(self, runner: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
         before = self._weights(runner) if not self.seconds else None
         torch.cuda.synchronize()
-        start = time.perf_counter()
+        flushes, start = card.flushes(), time.perf_counter()
         outputs = step(*args, **kwargs)
         torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - start)
+        self.flushes = card.flushes() - flushes
         if before is not None:
             self.update = self._weights(runner) - before
         return outputs
@@ -51,19 +53,22 @@ class Steps(faults.AroundStep):
         return torch.cat([p.detach().cpu().flatten() for p in runner.model.parameters()]).double()
 
 
-def measure(model: str, batch: int, side: int, limit: int | None, repeatable: bool) -> Result:
+def measure(
+    model: str, batch: int, side: int, limit: int | None, repeatable: bool, iters: int = 4
+) -> Result:
     devices.use_repeatable_kernels(repeatable)
     card.clear()
     steps = Steps()
     hooks = [dict(type='AutoBatchHook', memory_limit=limit)] if limit else []
     # Clipped, so that untrained weights survive a rate at which float32 resolves the update.
     optim = dict(optimizer=dict(type='SGD', lr=0.1, momentum=0.9), clip_grad=dict(max_norm=1))
-    iters = 1 if repeatable else 4
+    iters = 1 if repeatable else iters
     settings = dict(batch=batch, size=side, optim=optim, iters=iters, log_level='ERROR')
     with tempfile.TemporaryDirectory() as folder:
         run = runs.train(model, [*hooks, steps], work_dir=folder, **settings)
         plans = [event['plan'] for event in run.events('oom') if 'plan' in event]
-    return Result(steps.update, min(steps.seconds), torch.cuda.memory_reserved(), described(plans))
+    reserved = torch.cuda.memory_reserved()
+    return Result(steps.update, min(steps.seconds), reserved, described(plans), steps.flushes)
 
 
 def described(plans: list[dict[str, Any]]) -> str:

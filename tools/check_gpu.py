@@ -1,21 +1,24 @@
 """Run the tests, the demo and the benchmarks on this machine's GPU, and write one file of results.
 
+It starts with what only a card can tell, and updates the file as each result comes.
 Start it with the Python that has your torch. docs/gpu.md says what else it needs.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Mapping, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 import stacks
 
@@ -33,11 +36,20 @@ if torch.version.cuda:
 _PYTEST = ['-m', 'pytest', '-q', '-W', 'ignore', '--tb=short', '--show-capture=no', '-rfEs']
 _MOST_CHARACTERS = 60_000
 _SECONDS_TO_FINISH = 12
+_SECONDS_PER_UPDATE = 1
+_TWO_RANKS = 'Two ranks'
+_CANNOT_RUN = 'COULD NOT RUN'
+# By exit status. Any other is a failure.
+_VERDICTS = {0: 'passed', 77: _CANNOT_RUN}
 
 
 class Step(NamedTuple):
+    """`ends_by` is in seconds from the check's start. `needs` names a step that must have run."""
+
     title: str
     arguments: Sequence[object]
+    ends_by: float = math.inf
+    needs: str = ''
 
 
 class Result(NamedTuple):
@@ -50,18 +62,47 @@ class Result(NamedTuple):
         return f'{self.title}: {self.verdict} ({self.seconds:.0f} s)'
 
 
-def stages(device: str, scratch: Path, voc_folder: Path | None) -> list[list[Step]]:
+class Report:
+    """The file has all that is known so far, since a borrowed machine may go at any time."""
+
+    def __init__(self, path: Path) -> None:
+        self.results: dict[str, Result] = {}
+        self._path, self._lock = path, threading.Lock()
+
+    def add(self, result: Result) -> None:
+        with self._lock:
+            self.results[result.title] = result
+            partial = self._path.with_name(f'{self._path.name}.partial')
+            partial.write_text(as_markdown(list(self.results.values())), encoding='utf-8')
+            partial.replace(self._path)
+
+
+def first_stages(device: str) -> list[list[Step]]:
+    """They end within 4 minutes, also if one hangs. A rehearsal is slower, and has no limit."""
+    parts = [
+        ('Time of a healthy step', 'healthy', 90),
+        ('Time of recomputing and offloading', 'rescues', 150),
+        (_TWO_RANKS, 'ranks', 240 - _SECONDS_TO_FINISH),
+    ]
+    return [
+        [Step(title, ['-m', 'benchmarks.gpu_times', part], end if device == 'cuda' else math.inf)]
+        for title, part, end in parts
+    ]
+
+
+def later_stages(device: str, scratch: Path, voc_folder: Path | None) -> list[list[Step]]:
     """The steps of a stage run side by side. What times or fills the GPU has it alone."""
     workers = max(2, min(12, (os.cpu_count() or 1) - 4))
     pytest = [*_PYTEST, '--device', device, '-p', 'no:cacheprovider']
     quick = [*pytest, '-m', 'not (slow and process)', '--dist', 'worksteal']
     demo = ['tools/demo.py', '--device', device, '--epochs', 3, '--reference']
     cost = ['gpu', '--pairs', 30] if device == 'cuda' else ['control', '--pairs', 4]
+    on_ranks = [*quick, 'tests/distributed', '-n', -(-workers // 3)]
     return [
-        [Step('Cost of a healthy step', ['-m', 'benchmarks.cost', *cost])],
+        [Step('Cost of a healthy step in more set-ups', ['-m', 'benchmarks.cost', *cost])],
         [Step('Memory limits', ['-m', 'benchmarks.gpu_memory'])],
         [Step('Tests that fill the card', [*pytest, 'tests/cuda', '-m', 'whole_card'])],
-        [Step('Tests on several ranks', [*quick, 'tests/distributed', '-n', -(-workers // 3)])],
+        [Step('Tests on several ranks', on_ranks, needs=_TWO_RANKS)],
         [
             Step('Tests on one rank', [*quick, '--ignore=tests/distributed', '-n', workers]),
             Step('Demo', [*demo, '--work-dir', scratch / 'demo', *filter(None, [voc_folder])]),
@@ -69,9 +110,21 @@ def stages(device: str, scratch: Path, voc_folder: Path | None) -> list[list[Ste
     ]
 
 
-def run(step: Step, python: Path, environment: Mapping[str, str], deadline: float) -> Result:
+def run(
+    step: Step,
+    python: Path,
+    environment: Mapping[str, str],
+    deadline: float,
+    publish: Callable[[Result], None],
+) -> Result:
     start = time.monotonic()
-    with tempfile.TemporaryFile('w+', encoding='utf-8', errors='replace') as output:
+    with tempfile.NamedTemporaryFile() as output:
+
+        def published(verdict: str) -> Result:
+            text = Path(output.name).read_text(encoding='utf-8', errors='replace')
+            publish(result := Result(step.title, verdict, time.monotonic() - start, text))
+            return result
+
         process = subprocess.Popen(
             [python, '-W', 'ignore', *map(str, step.arguments)],
             cwd=stacks.ROOT,
@@ -81,18 +134,22 @@ def run(step: Step, python: Path, environment: Mapping[str, str], deadline: floa
             start_new_session=True,
         )
         try:
-            verdict = 'FAILED' if process.wait(max(0, deadline - start)) else 'passed'
-        except subprocess.TimeoutExpired:
-            verdict = 'OUT OF TIME'
-            process.send_signal(signal.SIGINT)  # pytest then lists what has failed so far
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_SECONDS_TO_FINISH)
+            while process.poll() is None and (left := deadline - time.monotonic()) > 0:
+                published('running')
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(min(left, _SECONDS_PER_UPDATE))
+            if (status := process.poll()) is not None:
+                verdict = _VERDICTS.get(status, 'FAILED')
+            else:
+                verdict = 'OUT OF TIME'
+                process.send_signal(signal.SIGINT)  # pytest then lists what has failed so far
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_SECONDS_TO_FINISH)
         finally:
             with suppress(ProcessLookupError):  # its ranks and workers must not keep the GPU
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        output.seek(0)
-        result = Result(step.title, verdict, time.monotonic() - start, output.read())
+        result = published(verdict)
     print(result, flush=True)
     return result
 
@@ -115,7 +172,7 @@ def install(python: Path, wheels: Path, folder: Path) -> None:
 
 def check(args: Namespace, scratch: Path) -> int:
     python = stacks.python_for(args.device)
-    deadline = time.monotonic() + 60 * args.minutes
+    start, report = time.monotonic(), Report(args.output)
     packages = []
     if args.wheels:
         packages.append(scratch / 'packages')
@@ -125,18 +182,26 @@ def check(args: Namespace, scratch: Path) -> int:
     environment.update(PYTHONPYCACHEPREFIX=str(scratch / 'compiled'), PYTHONDONTWRITEBYTECODE='')
     environment['PYTHONUNBUFFERED'] = '1'
 
-    results = [run(Step('The machine', ['-c', _MACHINE]), python, environment, deadline)]
-    print(results[0].output)
-    if results[0].verdict != 'passed':
+    def run_in_time(step: Step) -> Result:
+        if step.needs and report.results[step.needs].verdict == _CANNOT_RUN:
+            report.add(Result(step.title, _CANNOT_RUN, 0, f'See "{step.needs}".'))
+            return report.results[step.title]
+        deadline = start + min(step.ends_by, 60 * args.minutes)
+        return run(step, python, environment, deadline, report.add)
+
+    machine = run_in_time(Step('The machine', ['-c', _MACHINE]))
+    print(machine.output)
+    if machine.verdict != 'passed':
         print(f'{python} needs torch with a GPU, and mmdet or --wheels.', file=sys.stderr)
         return 2
-    args.output.write_text(as_markdown(results), encoding='utf-8')
-    for steps in stages(args.device, scratch, args.voc_folder and args.voc_folder.resolve()):
+    stages = first_stages(args.device)
+    if not args.quick:
+        stages += later_stages(args.device, scratch, args.voc_folder and args.voc_folder.resolve())
+    for steps in stages:
         with ThreadPoolExecutor() as pool:
-            results += pool.map(lambda step: run(step, python, environment, deadline), steps)
-        args.output.write_text(as_markdown(results), encoding='utf-8')
+            list(pool.map(run_in_time, steps))
     print(f'Wrote {args.output}')
-    return int(any(result.verdict != 'passed' for result in results))
+    return int(any(result.verdict != 'passed' for result in report.results.values()))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -146,6 +211,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument('--output', type=Path, default=Path('gpu_results.md'))
     parser.add_argument('--voc-folder', type=Path, help="the demo's data; default: drawn shapes")
     parser.add_argument('--minutes', type=float, default=60, help='give up after this long')
+    parser.add_argument('--quick', action='store_true', help='only the first 4 minutes')
     parser.add_argument('--device', choices=('cuda', 'simulated'), default='cuda')
     args = parser.parse_args(argv)
     if args.download:
