@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from torch import nn
 
 from mmoom.distributed.ddp import ddp_replicas, is_ddp
@@ -28,10 +30,18 @@ def replicas_for(model: nn.Module, peers: Peers, has_several_optimizers: bool = 
     if is_separate(model) or (has_several_optimizers and is_ddp(model)):
         return separate_replicas(model, peers)
     if not isinstance(peers, GroupPeers):
-        return Replicas()
+        return _alone(model)
     if any(local_shard(one) is not one for one in model.parameters()):
         raise TrainingStopped(
             "mmoom can't guard tensor parallelism: some parameters are DTensors that fully_shard "
             "didn't make."
         )
     return ddp_replicas(model, peers)
+
+
+def _alone(model: nn.Module) -> Replicas:
+    """A launcher may start one process, whose DDP must also finish the round of a failed step."""
+    if is_ddp(model):
+        with suppress(TrainingStopped):  # with no other rank to wait for, it can still train
+            return ddp_replicas(model, GroupPeers())
+    return Replicas()

@@ -52,6 +52,7 @@ class UpdateCopy:
         self._weights = _Values(weights, on_host)
         self._trainable = [(one, one.requires_grad) for one in parameters]
         self._attributes = Attributes(optimizers.members)
+        self._settings = [(group, dict(group)) for group in optimizers.param_groups]
         self._scalers = Snapshot.of([vars(one) for one in optimizers.scalers], with_large=True)
         self.size = 0
 
@@ -75,6 +76,9 @@ class UpdateCopy:
         for one in self._all():
             one.restore()
         self.stepped.clear()
+        for group, settings in self._settings:  # the model may have a scheduler of its own
+            group.clear()
+            group.update(settings)
         for parameter, is_trainable in self._trainable:
             if parameter.requires_grad != is_trainable:
                 parameter.requires_grad_(is_trainable)

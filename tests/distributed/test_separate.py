@@ -36,3 +36,8 @@ def test_a_run_resumes_exactly(on_ranks, set_up):
 @pytest.mark.parametrize('size', with_slow([2], [1]))
 def test_one_optimizer_is_retried_skipped_and_split(on_ranks, size):
     on_ranks(size, jobs.with_one_optimizer)
+
+
+@pytest.mark.slow
+def test_a_launcher_may_start_one_process_with_one_ddp(on_ranks):
+    on_ranks(1, jobs.one_ddp_retries_a_backward)

@@ -105,6 +105,8 @@ class ToyGAN(BaseModel):
     def by_hand(self, real, generator, discriminator, logs):
         for parameter in self.discriminator.parameters():
             parameter.data.mul_(0.99)
+        if self.iteration == 0:
+            self.schedule = torch.optim.lr_scheduler.ExponentialLR(generator.optimizer, 0.9)
         fake = self._fake(real)
         discriminator.zero_grad()
         self._parsed(logs, loss_d=self._score(fake.detach(), 1) + self._score(real, -1)).backward()
@@ -112,6 +114,7 @@ class ToyGAN(BaseModel):
         generator.zero_grad()
         self._fooling(fake, real, logs).backward()
         generator.step()
+        self.schedule.step()
 
     def _is_generators_turn(self):
         return (self.iteration + 1) % self.every == 0
@@ -168,6 +171,14 @@ def wrapped_separately(module, **options):
     if devices.name() != 'cpu':
         options['device_ids'] = [torch.cuda.current_device()]
     return MMSeparateDistributedDataParallel(module, bucket_cap_mb=0.002, **options)
+
+
+class WhileTraining(faults.Inject):
+    """Not in the generator's passes through a frozen discriminator."""
+
+    def _on_output(self, module, args, output):
+        is_training = next(module.parameters()).requires_grad
+        return super()._on_output(module, args, output) if is_training else None
 
 
 class Omit(faults.AroundStep):

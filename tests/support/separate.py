@@ -6,7 +6,7 @@ import torch.distributed as dist
 from mmengine.runner import Runner
 
 from mmoom.utils.patching import patched
-from tests.support import faults, gans, runs
+from tests.support import distributed, faults, gans, runs
 from tests.support.cluster import assert_ranks_agree
 from tests.support.distributed import SyncCentre, assert_like, sample_of
 from tests.support.gans import Omit, gan, state_of
@@ -91,6 +91,12 @@ def with_one_optimizer(folder):
     split = train(folder, model, [*HOOKS, faults.AtMost(2)], **settings)
     assert split.events('oom', 'split')
     assert_same(split.weights, train(folder, model, [], **settings).weights, atol=1e-6)
+
+
+def one_ddp_retries_a_backward(folder):
+    failure = faults.Inject('backbone.1', {0, 2}, faults.fail_allocation, backward=True, times=1)
+    run = distributed.train(folder, {}, [*HOOKS, failure])
+    assert_same(run.weights, distributed.train(folder, {}, []).weights)
 
 
 def flexible_runner_validates_and_resumes(folder):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, Callable, Iterator, Sequence
 
 from mmengine.optim import OptimWrapper
@@ -32,7 +32,7 @@ class StagedStep(ModelStep):
         super().__post_init__()
         self.closes_window = False
         self._wrappers = list(dict.fromkeys(self.wrapper.values()))
-        self._counts = Attributes(self._wrappers)
+        self._counts = Attributes([*self._wrappers, *self._own_schedulers()])
         self._norms: list[Callable[[], None]] = []
 
     def run(self, part: Part, attempt: Attempt) -> Any:
@@ -57,6 +57,12 @@ class StagedStep(ModelStep):
     def skip(self) -> Any:
         return SkippedOutputs()
 
+    def _own_schedulers(self) -> list[Any]:
+        """Those that the model keeps, and steps itself."""
+        optimizers = {id(wrapper.optimizer) for wrapper in self._wrappers}
+        held = (one for one in vars(self.unwrapped).values() if type(one).__dictoffset__)
+        return [one for one in held if id(vars(one).get('optimizer')) in optimizers]
+
 
 class _Gates:
     """Hand each backward and update to the attempt, also those that bypass the wrappers."""
@@ -73,12 +79,11 @@ class _Gates:
             stack.enter_context(recording_terms(model, self._terms))
             stack.enter_context(patched(Tensor, 'backward', lambda *a, **k: bare_backward(*a, **k)))
             for wrapper in wrappers:
-                gate = functools.partial(self._backward, wrapper.backward)
-                stack.enter_context(patched(wrapper, 'backward', gate))
-                for owner in (wrapper, wrapper.optimizer):
-                    # A GradScaler reads the signature of the optimizer's step.
-                    gate = functools.partial(self._step, wrapper, owner.step)
-                    stack.enter_context(patched(owner, 'step', functools.wraps(owner.step)(gate)))
+                backward = functools.partial(self._backward, wrapper.backward)
+                step = functools.partial(self._step, wrapper)
+                stack.enter_context(patched(wrapper, 'backward', backward))
+                stack.enter_context(patched(wrapper, 'step', functools.partial(step, wrapper.step)))
+                stack.enter_context(_around_step(wrapper.optimizer, step))
             yield
 
     def _backward(self, backward: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -106,6 +111,26 @@ class _Gates:
 
         with patched(self, '_is_in_step', True):
             return self._attempt.step(_updater_of(wrapper), run)
+
+
+@contextmanager
+def _around_step(optimizer: Any, around: Callable[..., Any]) -> Iterator[None]:
+    """SinGAN builds schedulers within its step. They need a method here, and wrap it for good."""
+    step, before, arounds = optimizer.step, vars(optimizer).get('step'), [around]
+
+    @functools.wraps(step)
+    def call(_: Any, *args: Any, **kwargs: Any) -> Any:
+        return arounds[0](step, *args, **kwargs) if arounds else step(*args, **kwargs)
+
+    optimizer.step = ours = MethodType(call, optimizer)
+    try:
+        yield
+    finally:
+        arounds.clear()
+        if optimizer.step is ours:
+            del optimizer.step
+            if before is not None:
+                optimizer.step = before
 
 
 def _updater_of(wrapper: OptimWrapper) -> Updater:

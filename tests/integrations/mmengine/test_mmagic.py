@@ -3,19 +3,11 @@
 import pytest
 
 from tests.support import faults
-from tests.support.gans import Omit, state_of
+from tests.support.gans import Omit, WhileTraining, state_of
 from tests.support.mmagic_gans import GANS, train
 from tests.support.runs import ALL_HOOKS, DIVERGENCE, assert_same
 
 pytestmark = pytest.mark.toolbox
-
-
-class InSecondUpdate(faults.Inject):
-    """SRGAN's first backward goes through its frozen discriminator."""
-
-    def _on_output(self, module, args, output):
-        if next(module.parameters()).requires_grad:
-            super()._on_output(module, args, output)
 
 
 @pytest.mark.parametrize('name', GANS)
@@ -28,8 +20,8 @@ def test_it_takes_the_stock_steps_through_a_nan_and_failed_allocations(tmp_path,
     hooks = [*ALL_HOOKS, DIVERGENCE]
     assert_same(state_of(run([dict(type='GuardHook')])), state_of(run([])))
 
-    failure = InSecondUpdate(late, {1, 5}, faults.fail_allocation, backward=True, times=1)
-    nan = InSecondUpdate(late, {3}, faults.to_nan, backward=True)
+    failure = WhileTraining(late, {1, 5}, faults.fail_allocation, backward=True, times=1)
+    nan = WhileTraining(late, {3}, faults.to_nan, backward=True)
     guarded = run([*hooks, failure, nan], nan=12)
     assert failure.fired == 2
     assert [event['iter'] - 1 for event in guarded.events('non_finite', 'skip')] == [3, 6]

@@ -19,27 +19,10 @@ def train_gan(train):
     return call
 
 
-def late(style):
-    """A module whose backward comes after the step's first update."""
-    return 'discriminator.0.2' if style == 'two_backwards' else 'generator.1'
-
-
-def after_an_update(style, iterations, change, times=float('inf')):
-    inject = faults.Inject(late(style), iterations, change, backward=True, times=times)
-    if style == 'two_backwards':  # the generator's backward goes through it first
-        inject.change = lambda one: change(one) if _trains(inject.discriminator) else _spare(inject)
-        inject.before_run = lambda runner: setattr(
-            inject, 'discriminator', runner.model.discriminator
-        )
-    return inject
-
-
-def _trains(module):
-    return next(module.parameters()).requires_grad
-
-
-def _spare(inject):
-    inject.left, inject.fired = inject.left + 1, inject.fired - 1
+def after_an_update(style, iterations, change, **arguments):
+    """A fault in a backward that comes after the step's first update."""
+    late = 'discriminator.0.1' if style == 'two_backwards' else 'generator.1'
+    return gans.WhileTraining(late, iterations, change, backward=True, **arguments)
 
 
 def assert_whole(run):
@@ -179,11 +162,12 @@ def test_a_fault_that_stays_stops_the_run_with_the_weights_from_before_it(tmp_pa
     assert run.log.count('no step is saved for `mmoom replay`') == 1
 
 
-def test_a_stopped_run_resumes_exactly_in_the_middle_of_a_window(train_gan, tmp_path):
+def test_a_stopped_run_resumes_exactly_in_the_middle_of_a_window(train_gan):
     model, optim = gan('one_graph', every=2), dict(accumulative_counts=2)
     saving = dict(checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=3))
-    whole = train_gan(model, [dict(type='GuardHook')], optim, default_hooks=saving)
+    schedule = dict(param_scheduler=dict(type='ExponentialLR', gamma=0.9, by_epoch=False))
+    whole = train_gan(model, [dict(type='GuardHook')], optim, default_hooks=saving, **schedule)
     settings = dict(resume=True, load_from=f'{whole.runner.work_dir}/iter_3.pth')
-    resumed = train_gan(model, [dict(type='GuardHook')], optim, **settings)
+    resumed = train_gan(model, [dict(type='GuardHook')], optim, **settings, **schedule)
     assert resumed.events('resume', 'exact')
-    assert_same(state_of(resumed), state_of(train_gan(model, [], optim)))
+    assert_same(state_of(resumed), state_of(train_gan(model, [], optim, **schedule)))
