@@ -8,6 +8,7 @@ SET_UPS = {
     'collectives': dict(style='alternating', every=2, counts=2, is_synced=True),
     'find_unused': dict(style='one_graph', ddp=dict(find_unused_parameters=True)),
     'two_backwards': dict(style='two_backwards', ddp=dict(gradient_as_bucket_view=True)),
+    'broadcast_buffers': dict(style='two_backwards', ddp=dict(broadcast_buffers=True)),
     'penalty': dict(style='penalty'),
     'by_hand': dict(style='by_hand'),
 }
