@@ -50,8 +50,8 @@ def test_a_step_whose_loss_has_another_form_is_run_again(train, form):
 
 
 def test_a_module_that_ignores_the_normaliser_is_found_out(train):
-    _, split, _ = both(train, dict(form='ignored'), iters=2)
-    assert 'added up' not in split.log
+    run = train(dict(type='Counted', form='ignored'), [*ALL_HOOKS, AtMost(2)], batch=4, iters=1)
+    assert 'added up' not in run.events('oom', 'split')[0]['message']
 
 
 def test_nothing_is_counted_until_a_loss_has_a_count(train):

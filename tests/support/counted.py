@@ -1,4 +1,4 @@
-"""A classifier whose loss is normalised as a detector's is: by the batch's number of boxes."""
+"""A classifier whose loss is normalised as a detector's is: by the batch's number of positives."""
 
 import torch
 import torch.nn.functional as F
@@ -15,30 +15,32 @@ class Normalised(nn.Module):
         return (values * weights).sum() / avg_factor
 
 
-class Averaged(nn.Module):
+class Summed(nn.Module):
     """It takes an `avg_factor`, and ignores it."""
 
     def forward(self, values, weights, avg_factor=None):
-        return values.mean()
+        return values.sum()
 
 
 @MODELS.register_module(force=True)
 class Counted(Toy):
     """From the sample `since` on, the loss has the `form`. Before, it has the form `at_first`.
 
-    per_box: sample to the positives for each of its boxes, where that isn't 1.
+    per_box: sample to the positives for each of its boxes. The others have 1 to 4, so that the
+        boxes don't give the count away.
     """
 
     def __init__(self, form='shared', since=0, at_first='shared', per_box=None):
         super().__init__(dropout=0.0, frozen_norm=True, depth=2)
         self.form, self.since, self.at_first, self.per_box = form, since, at_first, per_box or {}
         self.criterion = Normalised()
-        self.penalty = Averaged() if form == 'ignored' else Normalised()
+        self.penalty = Summed() if form == 'ignored' else Normalised()
 
     def forward(self, inputs, data_samples, mode):
         logits = self.head(F.adaptive_avg_pool2d(self.backbone(inputs), 1).flatten(1)).float()
         labels = torch.stack([sample.gt_instances.labels[0] for sample in data_samples])
-        counts = [len(one.gt_instances) * self.per_box.get(one.img_id, 1) for one in data_samples]
+        per_box = [self.per_box.get(one.img_id, 1 + one.img_id % 4) for one in data_samples]
+        counts = [n * len(one.gt_instances) for n, one in zip(per_box, data_samples)]
         weights, count = logits.new_tensor(counts), sum(counts)
         form = self.form if data_samples[0].img_id >= self.since else self.at_first
         errors, sizes = F.cross_entropy(logits, labels, reduction='none'), logits.square().sum(1)
