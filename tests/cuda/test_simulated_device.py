@@ -27,12 +27,15 @@ def test_backward_has_a_thread_of_its_own():
     assert threads and threads[0] is not threading.main_thread()
 
 
-def test_the_device_has_a_random_state_of_its_own():
-    host, device = torch.get_rng_state(), torch.cuda.get_rng_state()
+@pytest.mark.parametrize('module', [torch.cuda, torch.cuda.random], ids=['cuda', 'cuda.random'])
+def test_the_device_has_a_random_state_of_its_own(module):
+    host, device = torch.get_rng_state(), module.get_rng_state()
     drawn = torch.rand(4, device='cuda')
     assert torch.equal(torch.get_rng_state(), host)
-    torch.cuda.set_rng_state(device)
+    module.set_rng_state(device)
     assert torch.equal(torch.rand(4, device='cuda'), drawn)
+    torch.cuda.random.set_rng_state_all([device])
+    assert torch.equal(torch.cuda.random.get_rng_state_all()[0], device)
 
 
 def test_reading_a_value_is_a_sync_and_a_non_blocking_copy_is_not():

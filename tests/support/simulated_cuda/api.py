@@ -94,5 +94,8 @@ _FUNCTIONS = dict(
 def install() -> None:
     for name, function in _FUNCTIONS.items():
         setattr(torch.cuda, name, function)
-    torch.cuda.memory.memory_stats_as_nested_dict = _memory_stats
+        # torch.cuda takes these from its submodules, and libraries call them there too.
+        for module in (torch.cuda.memory, torch.cuda.random):
+            if hasattr(module, name):
+                setattr(module, name, function)
     torch.Tensor.record_stream = _record_stream
