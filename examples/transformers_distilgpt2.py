@@ -25,7 +25,15 @@ from mmoom.transformers import GuardCallback
 NAME, BATCH, LENGTH, STEPS = 'distilbert/distilgpt2', 1, 1024, 3
 
 
-def passages() -> list[dict[str, torch.Tensor]]:
+class WeightingTrainer(Trainer):
+    """Each passage has a weight, as from a filter for quality."""
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        weight = inputs.pop('weight').mean()
+        return weight * super().compute_loss(model, inputs, *args, **kwargs)
+
+
+def passages() -> list[dict[str, Any]]:
     """From mmoom's own manual."""
     pages = sorted((Path(__file__).parents[1] / 'docs').glob('*.md'))
     tokens = AutoTokenizer.from_pretrained(NAME)(
@@ -33,7 +41,8 @@ def passages() -> list[dict[str, torch.Tensor]]:
         max_length=STEPS * BATCH * LENGTH,
         truncation=True,
     ).input_ids
-    return [dict(input_ids=row, labels=row) for row in torch.tensor(tokens).view(-1, LENGTH)]
+    rows = torch.tensor(tokens).view(-1, LENGTH)
+    return [dict(input_ids=row, labels=row, weight=1.0) for row in rows]
 
 
 def train(model: Any, samples: list[Any], callbacks: list[TrainerCallback]) -> None:
@@ -44,6 +53,7 @@ def train(model: Any, samples: list[Any], callbacks: list[TrainerCallback]) -> N
             num_train_epochs=1,
             per_device_train_batch_size=BATCH,
             train_sampling_strategy='sequential',
+            remove_unused_columns=False,
             optim='sgd',
             learning_rate=0.01,
             lr_scheduler_type='constant',
@@ -51,7 +61,7 @@ def train(model: Any, samples: list[Any], callbacks: list[TrainerCallback]) -> N
             save_strategy='no',
             disable_tqdm=True,
         )
-        Trainer(model, arguments, train_dataset=samples, callbacks=callbacks).train()
+        WeightingTrainer(model, arguments, train_dataset=samples, callbacks=callbacks).train()
 
 
 def main() -> bool:
@@ -62,9 +72,7 @@ def main() -> bool:
         train(reference, samples, [])
     print(f'The stock run needs {meter.peak >> 20} MiB. Now with {meter.peak // 2 >> 20} MiB:')
 
-    # When a prompt fills the context, no label is left, and the loss is 0 / 0.
-    no_labels = dict(samples[0], labels=torch.full((LENGTH,), -100))
-    samples[BATCH:BATCH] = [no_labels] * BATCH
+    samples[BATCH:BATCH] = [dict(samples[0], weight=float('nan'))] * BATCH  # a missing value
     model = AutoModelForCausalLM.from_pretrained(NAME)
     train(model, samples, [GuardCallback(memory_limit=meter.peak // 2)])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Mapping, Sequence
 
 import torch
@@ -10,25 +11,70 @@ from torch import Tensor
 from mmoom.batch.base import Part
 
 
-def joined(outputs: Sequence[tuple[Part, Any]], name: str = '') -> Any:
-    """Rows are put back in the batch's order. Losses are weighted, and other numbers averaged."""
-    values, last = [value for _, value in outputs], outputs[-1][1]
-    if len(outputs) == 1:
-        return last
-    if all(isinstance(value, Mapping) and value.keys() == last.keys() for value in values):
-        return {key: joined([(part, one[key]) for part, one in outputs], str(key)) for key in last}
-    if all(isinstance(one, float) or (isinstance(one, Tensor) and not one.dim()) for one in values):
-        if 'loss' in name:
-            return sum(value * part.weight for part, value in outputs)
-        return mean_of(outputs) if torch.as_tensor(last).is_floating_point() else last
-    if not all(_has_a_row_for_each(part, value, last) for part, value in outputs):
-        return last
-    samples = [sample for part, _ in outputs for sample in part.samples or ()]
-    order = sorted(range(len(samples)), key=samples.__getitem__)
-    if isinstance(last, Tensor):
-        return torch.cat(values)[order]
-    items = [item for value in values for item in value]
-    return [items[index] for index in order]
+class Joiner:
+    """`losses` has each part's loss, in every form in which the step may log it."""
+
+    def __init__(self, parts: Sequence[Part], losses: Sequence[Sequence[Any]]) -> None:
+        self._parts, self._losses = parts, losses
+
+    def joined(self, values: Sequence[Any]) -> Any:
+        """One value of each part. Rows are put back in the batch's order."""
+        last = values[-1]
+        if len(values) == 1:
+            return last
+        if all(isinstance(value, Mapping) and value.keys() == last.keys() for value in values):
+            return self.joined_by_name({key: [one[key] for one in values] for key in last})
+        if all(map(_is_number, values)):
+            return self.number(values)
+        if not all(_has_a_row_for_each(*pair, last) for pair in zip(self._parts, values)):
+            return last
+        samples = [sample for part in self._parts for sample in part.samples or ()]
+        order = sorted(range(len(samples)), key=samples.__getitem__)
+        if isinstance(last, Tensor):
+            return torch.cat(list(values))[order]
+        items = [item for value in values for item in value]
+        return [items[index] for index in order]
+
+    def joined_by_name(self, columns: Mapping[Any, Sequence[Any]]) -> dict[Any, Any]:
+        terms = self.terms_among(columns)
+        return {
+            name: self.weighted(values) if name in terms else self.joined(values)
+            for name, values in columns.items()
+        }
+
+    def terms_among(self, columns: Mapping[Any, Sequence[Any]]) -> list[Any]:
+        """The names of the values that add up to the loss, if there are such."""
+        terms = {
+            name: values
+            for name, values in columns.items()
+            if 'loss' in str(name).lower() and all(map(_is_number, values))
+            if not self._is_the_loss(values)
+        }
+        return list(terms) if self._is_the_loss(list(map(sum, zip(*terms.values())))) else []
+
+    def number(self, values: Sequence[Any], reduction: str = 'mean') -> Any:
+        """The loss is weighted as in backward, and whole numbers are counts."""
+        if self._is_the_loss(values):
+            return self.weighted(values)
+        if reduction in ('max', 'min'):
+            return max(values) if reduction == 'max' else min(values)
+        if reduction == 'sum' or not torch.as_tensor(values[0]).is_floating_point():
+            return sum(values)
+        total = sum(part.share for part in self._parts)
+        return sum(value * (part.share / total) for part, value in zip(self._parts, values))
+
+    def weighted(self, values: Sequence[Any]) -> Any:
+        return sum(value * part.weight for part, value in zip(self._parts, values))
+
+    def _is_the_loss(self, values: Sequence[Any]) -> bool:
+        return len(values) == len(self._losses) and all(
+            any(math.isclose(float(value), float(form), rel_tol=1e-5) for form in forms)
+            for value, forms in zip(values, self._losses)
+        )
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) or (isinstance(value, Tensor) and not value.dim())
 
 
 def _has_a_row_for_each(part: Part, value: Any, last: Any) -> bool:
@@ -37,8 +83,3 @@ def _has_a_row_for_each(part: Part, value: Any, last: Any) -> bool:
     else:
         is_alike = isinstance(value, list) and isinstance(last, list)
     return is_alike and len(value) == len(part.samples or ())
-
-
-def mean_of(values: Sequence[tuple[Part, Any]]) -> Any:
-    total = sum(part.share for part, _ in values)
-    return sum(value * (part.share / total) for part, value in values)

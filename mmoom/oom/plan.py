@@ -66,7 +66,7 @@ class Plan:
     def describe(self, is_exact: bool) -> str:
         means = []
         if self.recompute:
-            chunked = ', a few images at a time' * any(n > 1 for n in self.recompute.values())
+            chunked = ', a few samples at a time' * any(n > 1 for n in self.recompute.values())
             means.append(f'{listed(list(self.recompute), most=3)} recomputed in backward{chunked}')
         if self.on_device is not None:
             kept = f' beyond {format_bytes(self.on_device)}' if self.on_device else ''

@@ -82,6 +82,9 @@ class Attempt:
     def before_backward(self, loss: Tensor, terms: Mapping[str, Any]) -> Tensor:
         """Return the loss to run backward on."""
         self._refuse_after_update('runs backward after its update')
+        if len(self._losses) > self._part and not self._context.has_several_optimizers:
+            # Adversarial training moves weights for its second pass, and then moves them back.
+            with_second_try(self._rollback.look_for_changes)
         self.note_loss(loss, terms)
         # Backward on bad values can crash: deformable convolutions use their offsets as addresses.
         if self._fault or self._recipe.until is Until.LOSS:

@@ -11,13 +11,6 @@ from mmoom.integrations.lightning.fitting import Fitting
 from mmoom.integrations.lightning.unsupported import refuse_unguardable
 from mmoom.integrations.pytorch.callback import Guarding, session_for
 
-_HOOKS_IN_A_STEP = (
-    'on_before_zero_grad',
-    'on_before_backward',
-    'on_after_backward',
-    'on_before_optimizer_step',
-)
-
 
 def _callback_classes() -> list[type]:
     """Lightning comes as two packages, and the Trainer of each takes only its own callbacks."""
@@ -32,7 +25,7 @@ class GuardCallback(Guarding, *_callback_classes()):  # type: ignore[misc]
     It takes the arguments of `mmoom.Guard`, but for those that the Trainer has itself.
     """
 
-    _fitting: Fitting | None = None
+    _run: Fitting | None = None
     _stored: dict[str, Any] | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -44,24 +37,26 @@ class GuardCallback(Guarding, *_callback_classes()):  # type: ignore[misc]
         self._close()
         if not trainer.global_step:  # this callback may have served another trainer
             self._stored = None
-        self._run_settings = self._settings_in(str(trainer.log_dir or trainer.default_root_dir))
+        # Not `trainer.log_dir`, which may be a logger's own store, such as MLflow's.
+        folder = getattr(trainer.logger, 'log_dir', None) or trainer.default_root_dir
+        self._run_settings = self._settings_in(str(folder))
         self._start(trainer)
 
     def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._fitting is not None and self._fitting.optimizer is not trainer.optimizers[0]:
+        if self._run is not None and self._run.optimizer is not trainer.optimizers[0]:
             self._close()
             self._start(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fitting is not None:
-            self._fitting.session.run.summarise()
+        if self._run is not None:
+            self._run.session.run.summarise()
         self._close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close(exception)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._fitting.session.state_dict() if self._fitting else self._stored or {}
+        return self._run.session.state_dict() if self._run else self._stored or {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._stored = state_dict
@@ -74,18 +69,10 @@ class GuardCallback(Guarding, *_callback_classes()):  # type: ignore[misc]
         session.journal.iteration = private.batches_done(trainer)
         if self._stored:
             session.load_state_dict(self._stored)
-        listeners = list(filter(_runs_inside_a_step, trainer.callbacks))
-        self._fitting = Fitting(trainer, optimizer, session, listeners)
+        self._run = Fitting(trainer, self, session)
 
     def _close(self, error: BaseException | None = None) -> None:
-        if self._fitting is not None:
+        if self._run is not None:
             self._stored = self.state_dict()
-            self._fitting.close(error)
-            self._fitting = None
-
-
-def _runs_inside_a_step(callback: Any) -> bool:
-    hooks = {name: getattr(callback, name) for name in _HOOKS_IN_A_STEP}
-    return any(
-        getattr(one, '__qualname__', '') != f'Callback.{name}' for name, one in hooks.items()
-    )
+            self._run.close(error)
+            self._run = None

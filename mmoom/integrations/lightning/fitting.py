@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack, suppress
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -19,19 +19,25 @@ from mmoom.integrations.pytorch.callback import refuse
 from mmoom.integrations.pytorch.session import Session
 from mmoom.utils.patching import patched, wrapped_method
 
+_HOOKS_IN_A_STEP = (
+    'on_before_zero_grad',
+    'on_before_backward',
+    'on_after_backward',
+    'on_before_optimizer_step',
+)
+
 
 class _NothingToApply(BaseException):
     """Leaves `optimizer_step`, when all of a window was skipped."""
 
 
 class Fitting:
-    """`listeners` are the callbacks that run inside a step."""
-
-    def __init__(
-        self, trainer: Any, optimizer: Any, session: Session, listeners: Sequence[Any]
-    ) -> None:
-        self.session, self.optimizer = session, optimizer
-        self._trainer, self._listeners = trainer, listeners
+    def __init__(self, trainer: Any, callback: Any, session: Session) -> None:
+        self.session, self.optimizer = session, trainer.optimizers[0]
+        self._trainer, self._callback, module = trainer, callback, trainer.lightning_module
+        self._listeners = list(filter(_runs_inside_a_step, trainer.callbacks))
+        # These often change only in some steps, so the first steps don't show it.
+        self._counting = [module, *filter(_is_a_metric, module.modules())]
         self._reported = session.step.counters()
         self._update, self._batch_end, self._patch = ExitStack(), ExitStack(), ExitStack()
         self._patch.enter_context(wrapped_method(private.loop_of(trainer), 'run', self._run))
@@ -44,6 +50,8 @@ class Fitting:
     def _run(self, run: Callable[..., Any], optimizer: Any, batch_idx: int, kwargs: Any) -> Any:
         trainer, module = self._trainer, self._trainer.lightning_module
         self._batch_end.close()
+        if self._callback not in trainer.callbacks:  # a tuner's probes must fail where they would
+            return run(optimizer, batch_idx, kwargs)
         passes = private.passes_of(trainer, optimizer, batch_idx)
         closure = _Closure(functools.partial(self._step, passes, kwargs), trainer, optimizer)
         closures = patched(private.loop_of(trainer), private.MAKE_CLOSURE, lambda *_: closure)
@@ -65,9 +73,11 @@ class Fitting:
     @torch.enable_grad()
     def _step(self, passes: private.Passes, arguments: Any) -> Any:
         """Lightning's result for the batch, or None if it was skipped."""
-        work = TrainingStep(self._trainer, passes, arguments, self.session, self._listeners)
+        work = TrainingStep(
+            self._trainer, passes, arguments, self.session, self._listeners, self._counting
+        )
         result = self.session.step(work)
-        work.logs.release()
+        work.finish(was_skipped=result is None)
         pending, work.pending_update = work.pending_update, None
         if pending is not None:
             self._update.enter_context(pending)
@@ -110,3 +120,14 @@ class _Closure:
             refuse("an optimizer_step that doesn't call its closure")
         result, self._result = self._result, None
         return result
+
+
+def _runs_inside_a_step(callback: Any) -> bool:
+    hooks = {name: getattr(callback, name) for name in _HOOKS_IN_A_STEP}
+    return any(
+        getattr(one, '__qualname__', '') != f'Callback.{name}' for name, one in hooks.items()
+    )
+
+
+def _is_a_metric(module: Any) -> bool:
+    return any(kind.__module__ == 'torchmetrics.metric' for kind in type(module).__mro__)

@@ -67,6 +67,13 @@ def logged_values(trainer: Any) -> Any:
     return trainer.fit_loop._results
 
 
+def forget_step_values(trainer: Any) -> None:
+    """Or the loggers would get the last batch's again."""
+    for entry in logged_values(trainer).values():
+        if entry.meta.fx == 'training_step':
+            setattr(entry, STEP_VALUE, None)
+
+
 def logging_step(trainer: Any) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 

@@ -16,7 +16,7 @@ class SkippedOutputs(dict):
     """Empty, as after a `training_step` that returns None."""
 
     def __missing__(self, key: str) -> Any:
-        raise _NoSuchOutput(key)
+        raise _NoSuchOutput(f'{key}: mmoom skipped this batch, so it has no outputs')
 
 
 def leave_hooks_that_need_outputs(owners: Iterable[Any], until: ExitStack) -> None:

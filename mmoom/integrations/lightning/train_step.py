@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from contextlib import nullcontext
 from typing import Any, ContextManager, Mapping, Sequence
@@ -11,9 +12,9 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from mmoom.batch.base import Part
-from mmoom.batch.joining import joined
+from mmoom.batch.joining import Joiner
 from mmoom.integrations.lightning import private
-from mmoom.integrations.lightning.held_logs import HeldLogs
+from mmoom.integrations.lightning.step_logs import StepLogs
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.session import Session
 from mmoom.rollback.step_state import Beside
@@ -27,6 +28,7 @@ class TrainingStep(Work):
     """`arguments` are those of `training_step`, of which the first is the batch.
 
     listeners: the callbacks that run inside a step, whose state is rolled back with it.
+    counting: other objects whose state is copied in every step.
     """
 
     updates_later = True
@@ -38,6 +40,7 @@ class TrainingStep(Work):
         arguments: Mapping[str, Any],
         session: Session,
         listeners: Sequence[Any],
+        counting: Sequence[Any],
     ) -> None:
         batch = next(iter(arguments.values()))
         # Only this function is known to make a list of fields. Another's may be one of samples.
@@ -45,16 +48,15 @@ class TrainingStep(Work):
         self._has_fields = type(batch) is list and collate is default_collate
         self.batch: Arguments = session.batch(batch if self._has_fields else [batch], {})
         self.closes_window = private.closes_window(trainer)
-        self.logs = HeldLogs(trainer)
+        self._logs = StepLogs(trainer)
         self._trainer, self._module, self._optimizer = (
             trainer,
             trainer.lightning_module,
             trainer.optimizers[0],
         )
         self._passes, self._arguments, self._listeners = passes, arguments, listeners
-        self.beside = Beside(
-            lambda: variables_of(type(trainer.lightning_module).training_step), listeners
-        )
+        variables = functools.partial(variables_of, type(self._module).training_step)
+        self.beside = Beside(variables, [*listeners, *counting])
         self._hook = private.running_hook(self._module)
         self._outputs: list[tuple[Part, dict[str, Any]]] = []
         # The last update's gradients stay until this forward has run. No rollback may bring them
@@ -70,7 +72,7 @@ class TrainingStep(Work):
         if zeroes:
             self._give_gradients_back()
         try:
-            with self.logs.holding(part):
+            with nullcontext() if part.share == 1 else self._logs.recording():
                 with self._keeping_forward():
                     result = forward(arguments)
                 if zeroes and zero_grad is not None:
@@ -85,23 +87,34 @@ class TrainingStep(Work):
             attempt.approve_update()
         if len(self._outputs) <= 1:
             return result
-        extra = joined(self._outputs)
-        return private.result_of(self._trainer, extra.pop('loss'), extra)
+        joiner, outputs = self._joiner(), [dict(one) for _, one in self._outputs]
+        loss = joiner.weighted([one.pop('loss') for one in outputs])
+        return private.result_of(self._trainer, loss, joiner.joined(outputs))
+
+    def finish(self, was_skipped: bool) -> None:
+        if was_skipped:
+            private.forget_step_values(self._trainer)
+        self._logs.log_as_one_batch(self._joiner())
+        self._outputs, self._stale = [], []
 
     def updaters(self) -> list[Any]:
         return [vars(listener) for listener in self._listeners]
 
     def forget(self) -> None:
-        self.logs.forget()
+        self._logs.undo()
         self._outputs.clear()
 
     def update(self, is_healthy: bool) -> None:
         """Only for a trial. The module's hooks take part, since they may clip the gradients."""
         plugin = self._trainer.precision_plugin
-        with self.logs.holding(Part()):
-            plugin.optimizer_step(self._optimizer, self._module, lambda: torch.zeros(()))
-        self.logs.forget()
+        plugin.optimizer_step(self._optimizer, self._module, lambda: torch.zeros(()))
+        self._logs.undo()
         self._optimizer.zero_grad()
+
+    def _joiner(self) -> Joiner:
+        window = self._trainer.accumulate_grad_batches
+        losses = (outputs['loss'] for _, outputs in self._outputs if len(self._outputs) > 1)
+        return Joiner([part for part, _ in self._outputs], [[one * window] for one in losses])
 
     def _backward(self, result: Any, backward: Any, attempt: Attempt) -> None:
         loss, window = result.closure_loss, self._trainer.accumulate_grad_batches

@@ -54,10 +54,15 @@ class Guarding:
 
     def _settings_in(self, folder: str) -> Settings:
         """All ranks ask together, at the start of a run."""
-        if self._settings.log_dir is not None or '://' in folder:  # events go only to disks
+        name = datetime.now().strftime('mmoom_%Y%m%d_%H%M%S_%f')[:-3]
+        path = current_peers().gather(os.path.join(folder, name))[0]
+        if self._settings.log_dir is not None or '://' in path:  # events go only to disks
             return self._settings
-        name = current_peers().gather(datetime.now().strftime('mmoom_%Y%m%d_%H%M%S_%f')[:-3])[0]
-        return replace(self._settings, log_dir=os.path.join(folder, name))
+        return replace(self._settings, log_dir=path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle has no part in the present run."""
+        return {name: value for name, value in vars(self).items() if name != '_run'}
 
 
 def session_for(

@@ -20,7 +20,7 @@ class GuardCallback(Guarding, TrainerCallback, ExportableState):
     It takes the arguments of `mmoom.Guard`, but for those that the Trainer has itself.
     """
 
-    _training: Training | None = None
+    _run: Training | None = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Refuse now what can be known now, before an engine is set up."""
@@ -44,11 +44,11 @@ class GuardCallback(Guarding, TrainerCallback, ExportableState):
         session.journal.iteration = state.global_step * args.gradient_accumulation_steps
         if state.global_step and 'mmoom' in stored:
             session.load_state_dict(stored['mmoom'])
-        self._training = Training(trainer, session)
+        self._run = Training(trainer, session)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._training is not None:
-            self._training.session.run.summarise()
+        if self._run is not None:
+            self._run.session.run.summarise()
         self._close()
 
     def state(self) -> dict[str, Any]:
@@ -56,11 +56,11 @@ class GuardCallback(Guarding, TrainerCallback, ExportableState):
         arguments = {name: one for name, one in vars(self._settings).items() if name != 'ema'}
         arguments['log_dir'] = arguments['log_dir'] and os.fspath(arguments['log_dir'])
         state = dict(args=arguments, attributes={})
-        if self._training is not None:
-            state['mmoom'] = self._training.session.state_dict()
+        if self._run is not None:
+            state['mmoom'] = self._run.session.state_dict()
         return state
 
     def _close(self) -> None:
-        if self._training is not None:
-            self._training.close()
-            self._training = None
+        if self._run is not None:
+            self._run.close()
+            self._run = None

@@ -13,8 +13,10 @@ class LoggedLoss:
     none, it is the last mean, or at first 0, which the stock Trainer also logs for a NaN.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._last_mean = torch.zeros((), device=device)
+    def __init__(self, last: float, device: torch.device) -> None:
+        """`last` is the last loss that was logged before a resume."""
+        self._last_mean = torch.tensor(last, device=device)
+        self._logged_sum = self._logged_updates = self._logged_skipped = 0.0
         self._begin()
 
     def _begin(self) -> None:
@@ -22,7 +24,7 @@ class LoggedLoss:
         self._updates, self._skipped, self._has_trained = 0, 0.0, False
 
     def trained(self, loss: Tensor, closes_window: bool) -> Tensor:
-        self._sum, self._has_trained = self._sum + loss, True
+        self._sum, self._has_trained = self._sum + loss.nan_to_num(), True
         self._updates += closes_window
         return loss + self._make_up() if closes_window and self._skipped else loss
 
@@ -32,9 +34,16 @@ class LoggedLoss:
         self._updates += closes_window
         return self._make_up() if closes_window else torch.zeros_like(self._last_mean)
 
-    def note_logged(self) -> None:
+    def note_logged(self, loss: float) -> float | None:
+        """After a skip, return the sum over all logged updates that gives the run's true mean."""
+        self._logged_sum += loss * (self._updates - self._skipped)
+        self._logged_updates += self._updates
+        self._logged_skipped += self._skipped
         self._last_mean = self._mean()
         self._begin()
+        weight = self._logged_updates - self._logged_skipped
+        is_needed = self._logged_skipped and weight > 0
+        return self._logged_sum / weight * self._logged_updates if is_needed else None
 
     def _mean(self) -> Tensor:
         weight = self._updates - self._skipped

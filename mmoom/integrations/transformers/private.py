@@ -15,6 +15,7 @@ from mmoom.integrations.pytorch.callback import refuse, require
 _LIBRARY, _TESTED = f'Transformers {transformers.__version__}', '5.27'
 _NAMES = (
     '_get_num_items_in_batch',
+    '_total_loss_scalar',
     'accelerator.unscale_gradients',
     'optimizer._is_overflow',
     'state.stateful_callbacks',
@@ -49,6 +50,11 @@ def share_of_window(trainer: Any, inputs: Any, items_in_window: Any) -> float:
         if items is not None and (total := _number(items_in_window)):
             return _number(items) / total
     return 1 / window_length(trainer)
+
+
+def set_sum_of_logged_losses(trainer: Any, total: float) -> None:
+    """The final `train_loss` comes from it."""
+    trainer._total_loss_scalar = total
 
 
 def let_schedule_go_on(optimizer: Any) -> None:

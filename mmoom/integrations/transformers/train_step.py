@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator
+import functools
+from typing import Any, Callable, Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from mmoom.batch.base import Part
-from mmoom.batch.joining import joined
+from mmoom.batch.joining import Joiner
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.callback import refuse
 from mmoom.integrations.pytorch.train_step import Optimisation
 from mmoom.integrations.transformers import private
-from mmoom.rollback.objects import reachable
-from mmoom.rollback.snapshot import Snapshot
+from mmoom.integrations.transformers.own_attributes import OwnAttributes
 from mmoom.rollback.step_state import Beside
 from mmoom.rollback.variables import Variable, variables_of
 from mmoom.step.attempt import Attempt
 from mmoom.step.work import Work
 from mmoom.utils.patching import patched, patched_method
+
+_NO_LABEL = -100
 
 
 class TrainingStep(Work):
@@ -35,29 +38,29 @@ class TrainingStep(Work):
     ) -> None:
         self.batch: Arguments = batch
         self.closes_window = bool(trainer.accelerator.sync_gradients)
-        self.beside = Beside(self._variables)
+        self.own_attributes = OwnAttributes(trainer)
+        self.beside = Beside(functools.partial(_variables, trainer, self.own_attributes))
         self.ran_backward = True
         self._trainer, self._setup, self._training_step = trainer, setup, training_step
-        self._losses: list[Tensor] = []
-        self._logs: list[tuple[Part, list[dict[str, Any]]]] = []
-        # A subclass may count its steps, or gather values to log.
-        self._own = _own_attributes(trainer)
-        self._own_contents = Snapshot(reachable(self._own.values()), with_large=False)
+        self._window = private.window_length(trainer)
+        self._losses: list[tuple[Part, Tensor]] = []
+        self._logs: list[list[tuple[dict[str, Any], Any, Any]]] = []
 
     def run(self, part: Part, attempt: Attempt) -> Tensor:
-        accelerator, window = self._trainer.accelerator, private.window_length(self._trainer)
+        accelerator, window = self._trainer.accelerator, self._window
         backward, self.ran_backward = accelerator.backward, False
+        [inputs], _ = self.batch.select(part.samples)
+        labels = inputs.get('labels') if isinstance(inputs, Mapping) else None
 
         def guarded_backward(loss: Tensor, **kwargs: Any) -> None:
-            self.ran_backward = True
+            self.ran_backward, loss = True, _zero_without_labels(loss, labels)
             terms = {} if window == 1 else {'loss': loss.detach() * window}
             backward(attempt.before_backward(loss, terms), **kwargs)
 
-        def hold(logs: dict[str, Any], start_time: float | None = None) -> None:
-            self._logs[-1][1].append(dict(logs))
+        def hold(logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            self._logs[-1].append((dict(logs), args, kwargs))
 
-        [inputs], _ = self.batch.select(part.samples)
-        self._logs.append((part, []))
+        self._logs.append([])
         holding = patched_method(self._trainer, 'log', hold)
         with patched(accelerator, 'backward', guarded_backward), holding:
             loss = self._training_step(inputs)
@@ -65,38 +68,46 @@ class TrainingStep(Work):
             if part.weight != 1:
                 name = type(self._trainer).__name__
                 refuse(f"this rescue in {name}, whose step doesn't call accelerator.backward")
-            attempt.note_loss(loss, {})
-        self._losses.append(loss if part.weight == 1 else loss * part.weight)
+            attempt.note_loss(_zero_without_labels(loss, labels), {})
+        self._losses.append((part, loss))
         if self.closes_window:
             attempt.approve_update()
-        return sum(self._losses[1:], self._losses[0])
+        if len(self._losses) == 1:
+            return loss
+        return self._joiner().weighted([one.nan_to_num() for _, one in self._losses])
 
-    def held_logs(self) -> Iterator[dict[str, Any]]:
-        """What the step gave to `trainer.log`. The parts of a split batch are one batch."""
-        parts = [part for part, _ in self._logs]
-        for calls in zip(*(logs for _, logs in self._logs)):
-            yield joined(list(zip(parts, calls)))
+    def release_logs(self, log: Callable[..., None]) -> None:
+        """Pass on what the step gave to `trainer.log`. A split batch is logged as one."""
+        for calls in zip(*self._logs):
+            _, args, kwargs = calls[-1]
+            log(self._joiner().joined([logs for logs, _, _ in calls]), *args, **kwargs)
 
     def forget(self) -> None:
         self._losses.clear()
         self._logs.clear()
-        for name in _own_attributes(self._trainer).keys() - self._own.keys():
-            delattr(self._trainer, name)
-        vars(self._trainer).update(self._own)
-        self._own_contents.restore()
+        self.own_attributes.restore()
 
     def update(self, is_healthy: bool) -> None:
         """Only for a trial, which the Trainer's callbacks must not see."""
         self._setup.clip_and_step()
         self._setup.optimizer.zero_grad()
 
-    def _variables(self) -> Iterator[Variable]:
-        trainer = self._trainer
-        yield from (Variable(f'trainer.{name}', vars(trainer), name) for name in self._own)
-        for function in (type(trainer).compute_loss, trainer.compute_loss_func):
-            yield from variables_of(function) if function is not None else ()
+    def _joiner(self) -> Joiner:
+        forms = [(loss, loss * self._window) for _, loss in self._losses]
+        return Joiner([part for part, _ in self._losses], forms)
 
 
-def _own_attributes(trainer: Any) -> dict[str, Any]:
-    attributes = vars(trainer)
-    return {name: attributes[name] for name in attributes.keys() - private.stock_names()}
+def _zero_without_labels(loss: Tensor, labels: Any) -> Tensor:
+    """A mean over no labels is 0 / 0. Its gradients are sound, and the stock run trains on."""
+    if not isinstance(labels, Tensor) or labels.dtype is not torch.long:
+        return loss
+    has_none = labels.eq(_NO_LABEL).all().to(loss.device, non_blocking=loss.is_cuda)
+    loss = loss.clone()
+    loss.detach().masked_fill_(has_none & loss.isnan(), 0)  # backward passes through as before
+    return loss
+
+
+def _variables(trainer: Any, own: OwnAttributes) -> Iterator[Variable]:
+    yield from own.variables()
+    for function in filter(None, (type(trainer).compute_loss, trainer.compute_loss_func)):
+        yield from variables_of(function)

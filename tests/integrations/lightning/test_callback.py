@@ -1,7 +1,9 @@
 """GuardCallback in Lightning's Trainer, beyond tests/integrations/test_contract.py."""
 
+import copy
 import csv
 import math
+import pickle
 from pathlib import Path
 
 import pytest
@@ -67,13 +69,19 @@ class Logging(driver.Module):
         self.accuracy(logits.argmax(1), labels)
         self.log_dict(dict(loss=loss, accuracy=self.accuracy), on_step=True, on_epoch=True)
         self.log('rows', float(len(rows)), reduce_fx='sum', on_epoch=True)
-        self.log('largest', rows.max(), reduce_fx='max', on_epoch=True)
+        self.largest = rows.max().item()
+        self.log('largest', self.largest, reduce_fx='max', on_epoch=True)
         self.log('mean', rows.mean(), on_epoch=True, batch_size=len(rows))
+        self.log('loss_sum', loss * len(rows), reduce_fx='sum', on_epoch=True)
         self.inside.append(logits.detach())
-        return dict(loss=loss, logits=logits.detach())
+        return dict(loss=loss, logits=logits.detach(), total=len(rows))
+
+    def on_before_backward(self, loss):
+        assert self.trainer.callback_metrics['largest_step'] == self.largest
 
     def on_train_batch_end(self, outputs, batch, index):
         if outputs or any(isinstance(one, GuardCallback) for one in self.trainer.callbacks):
+            assert outputs['total'] == SIZE
             self.outputs.append(torch.cat([outputs['loss'][None], outputs['logits'].flatten()]))
 
     def configure_optimizers(self):
@@ -104,6 +112,64 @@ def test_a_split_batch_is_logged_as_one(fit, tmp_path):
     assert_same_run(trainer, stock, atol=1e-6)
     assert_same_outputs(trainer, stock, atol=1e-6)
     assert events(tmp_path, 'oom')[-1]['split_batches'] == 7
+
+
+def test_a_summed_loss_and_its_terms_are_summed_after_a_split(fit):
+    class Summing(Logging):
+        def training_step(self, batch, index):
+            if torch.is_grad_enabled() and len(batch[0]) > 2 and is_limited:
+                fail_allocation()
+            logits = self.net.head(self.net.stem(batch[0]))
+            first, second = (
+                F.cross_entropy(logits, batch[1], reduction='sum'),
+                logits.square().sum(),
+            )
+            total = first + second / 100
+            self.log_dict(dict(nll=total, class_loss=first, size_loss=second / 100), on_epoch=True)
+            self.log('per_sample', total / len(logits), on_epoch=True)
+            return total
+
+        on_before_backward = on_train_batch_end = lambda *_: None
+
+    is_limited = False
+    stock, is_limited = fit(Summing, dict(is_guarded=False)), True
+    assert_same_run(fit(Summing), stock, atol=1e-5)
+
+
+def test_a_metric_and_a_list_that_change_only_in_late_steps_are_rolled_back(fit):
+    class Late(driver.Module):
+        def __init__(self, net):
+            super().__init__(net)
+            self.rows, self.indices = torchmetrics.SumMetric(), []
+
+        def training_step(self, batch, index):
+            if index > 3:
+                self.rows.update(len(batch[0]))
+                self.indices.append(index)
+            return super().training_step(batch, index)
+
+    module = fit(Late, dict(nan=(4,), at=(5,), change=fail_allocation)).model
+    assert module.indices == [5, 6] and module.rows.compute() == 2 * SIZE
+
+
+def test_a_skipped_step_gives_the_logger_no_earlier_loss(fit, tmp_path):
+    logger = loggers.CSVLogger(tmp_path)
+    fit(Logging, dict(nan=(3,)), logger=logger, log_every_n_steps=1, accumulate_grad_batches=1)
+    with open(f'{logger.log_dir}/metrics.csv') as file:
+        steps = [int(row['step']) for row in csv.DictReader(file) if row['loss_step']]
+    assert steps == [0, 1, 2, 4, 5, 6]
+
+
+def test_it_can_be_pickled_in_a_run_and_leaves_a_tuners_probes_alone(fit):
+    class Probing(driver.Module):
+        def on_train_batch_end(self, outputs, batch, index):
+            for callback in map(copy.copy, self.trainer.callbacks[1:]):
+                del callback.log, callback.log_dict  # the module's, which Lightning has put there
+                pickle.dumps(callback)
+            if index == 2:  # as Lightning's tuners do
+                self.trainer.callbacks.clear()
+
+    assert fit(Probing, dict(nan=(5,))).model.net.head.weight.isnan().all()
 
 
 def test_hooks_keep_their_order_and_a_callbacks_state_is_rolled_back(fit):

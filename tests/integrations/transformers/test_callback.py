@@ -1,5 +1,6 @@
 """GuardCallback in Hugging Face's Trainer, beyond tests/integrations/test_contract.py."""
 
+import gc
 import json
 import math
 from pathlib import Path
@@ -20,6 +21,7 @@ from tests.support.runs import assert_same
 
 transformers = pytest.importorskip('transformers', minversion='5')
 
+from mmoom.integrations.transformers.train_step import TrainingStep  # noqa: E402
 from mmoom.transformers import GuardCallback  # noqa: E402
 from tests.support.integrations import transformers_trainer as driver  # noqa: E402
 
@@ -84,16 +86,33 @@ def test_the_logged_loss_is_the_mean_over_the_tokens_that_trained(train):
         shares = {index: counts[index] / (counts[index] + counts[index ^ 1]) for index in indices}
         return sum(losses[index] * shares[index] for index in shares) / sum(shares.values())
 
-    expected = [mean([0, 2, 3]), mean([6, 7])]
-    assert logged(trainer) == pytest.approx(expected, rel=1e-5)
-    assert trainer.output.training_loss == pytest.approx(sum(expected) / 2, rel=1e-5)
+    assert logged(trainer) == pytest.approx([mean([0, 2, 3]), mean([6, 7])], rel=1e-5)
+    assert trainer.output.training_loss == pytest.approx(mean([0, 2, 3, 6, 7]), rel=1e-5)
     assert logged(trainer, 'skipped_batches') == [1, 3]
 
 
-def test_a_window_that_was_skipped_whole_logs_no_gradient_norm_and_repeats_the_loss(train):
-    trainer = train(texts(nan=(2, 3)), {})
-    assert logged(trainer)[1] == pytest.approx(logged(trainer)[0])
-    assert [norm is None for norm in logged(trainer, 'grad_norm')] == [False, True, False]
+def test_a_window_that_was_skipped_whole_has_no_update_and_repeats_the_loss(train):
+    class Norms(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            norms.append(model.lm_head.weight.grad.norm())
+
+    norms = []
+    trainer = train(texts(8, nan=(0, 1, 4, 5)), {}, callbacks=[Norms()])
+    first, second = logged(trainer)[1::2]
+    assert logged(trainer) == pytest.approx([0, first, first, second])
+    assert trainer.output.training_loss == pytest.approx((first + second) / 2)
+    assert [norm is None for norm in logged(trainer, 'grad_norm')] == [True, False] * 2
+    assert len(norms) == 2
+
+
+def test_batches_without_labels_train_as_in_the_stock_run(train):
+    batches = texts(30)
+    for batch in batches[1::2]:
+        batch['labels'].fill_(-100)
+    settings = dict(gradient_accumulation_steps=1, logging_steps=3)
+    trainer, stock = train(batches, {}, **settings), train(batches, **settings)
+    assert_same_run(trainer, stock)
+    assert logged(trainer) == logged(stock) and not events(trainer, 'non_finite')
 
 
 def test_half_the_memory_gives_the_same_weights_and_log(train):
@@ -197,9 +216,12 @@ def test_a_subclass_counts_a_retried_batch_once_and_a_skipped_one_never(tmp_path
         def compute_loss(self, *args, **kwargs):
             loss = super().compute_loss(*args, **kwargs)
             self.metrics['losses'].append(loss.item())
-            self.log(dict(own_loss=loss.item()))
+            self.log(dict(loss=loss.item()), prefix='own_')
             self.batches_seen = getattr(self, 'batches_seen', 0) + 1
             return loss
+
+        def log(self, logs, start_time=None, prefix=''):
+            super().log({prefix + name: value for name, value in logs.items()}, start_time)
 
     job = Job(tmp_path, nan=(0, 4), phase='backward', at=(3,), change=fail_allocation)
     trainer = driver.trainer_for(job, job.net(), kind=Counting)
@@ -208,6 +230,80 @@ def test_a_subclass_counts_a_retried_batch_once_and_a_skipped_one_never(tmp_path
     assert job.fired and trainer.batches_seen == len(trainer.metrics['losses']) == 5
     own = [entry['own_loss'] for entry in trainer.state.log_history if 'own_loss' in entry]
     assert own == trainer.metrics['losses']
+
+
+def test_a_subclass_that_keeps_its_own_batches_gets_past_a_bad_one(tmp_path):
+    class Buffered(driver.Trainer):
+        def training_step(self, model, inputs, *args):
+            loss = super().training_step(model, self.train_dataset[self.position], *args)
+            self.position += 1
+            return loss
+
+    job = Job(tmp_path, nan=(2,))
+    trainer = driver.trainer_for(job, job.net(), kind=Buffered)
+    trainer.position = 0
+    trainer.train()
+    assert trainer.position == 7 and logged(trainer, 'skipped_batches')[-1] == 2
+
+
+def test_weights_that_a_step_moves_for_a_second_pass_are_put_back(tmp_path):
+    class Adversarial(driver.Trainer):
+        def training_step(self, model, inputs, *args):
+            loss, weight = super().training_step(model, inputs, *args), model.net.head.weight
+            before = weight.data.clone()
+            weight.data.add_(weight.grad.sign(), alpha=0.1)
+            if inputs['index'] == 5 and failures and failures.pop():
+                fail_allocation()
+            super().training_step(model, inputs, *args)
+            weight.data = before
+            return loss
+
+    def weights(**settings):
+        job = Job(tmp_path, **settings)
+        driver.trainer_for(job, net := job.net(), kind=Adversarial).train()
+        return net.state_dict()
+
+    failures = [True]
+    assert_same(weights(), weights(is_guarded=False))
+    assert not failures
+
+
+def test_a_healthy_step_copies_none_of_a_subclasss_data_and_keeps_no_batch(tmp_path):
+    class Watching(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            alive = sum(type(one) is TrainingStep for one in gc.get_objects())
+            seen.append((meter.peak, alive))
+            meter.peak = 0
+
+    job, seen = Job(tmp_path), []
+    trainer = driver.trainer_for(job, job.net(), gradient_accumulation_steps=1)
+    trainer.teacher_logits = {index: torch.ones(2**10) for index in range(300)}
+    trainer.add_callback(Watching)
+    gc.disable()
+    try:
+        with TensorMeter() as meter:
+            trainer.train()
+    finally:
+        gc.enable()
+    assert seen[-1][0] < 2**17 and seen[-1][1] <= 1
+
+
+def test_the_trainers_own_search_for_a_batch_size_comes_after_the_rescues(tmp_path):
+    def at_most_two(module, args, output):
+        if len(output) > 2:
+            fail_allocation()
+
+    class Searching(driver.Trainer):
+        get_train_dataloader = transformers.Trainer.get_train_dataloader
+        training_step = transformers.Trainer.training_step
+
+    job = Job(tmp_path, options=dict(exact_only=True))
+    net, settings = job.net(), dict(auto_find_batch_size=True, per_device_train_batch_size=3)
+    net.head.register_forward_hook(at_most_two)
+    trainer = driver.trainer_for(job, net, kind=Searching, **settings)
+    trainer.train_dataset = [dict(rows=torch.randn(8), labels=0) for _ in range(6)]
+    trainer.train()
+    assert trainer.state.train_batch_size == 2 and trainer.state.global_step == 2
 
 
 def test_a_step_that_runs_backward_itself_is_guarded_too(tmp_path):
