@@ -70,6 +70,16 @@ def matched_in_one_table(a, b, labels):
     return by_positives(a, b, labels) + a.gather(1, choice.argmin(1, keepdim=True)).square().mean()
 
 
+def with_one_helper(a, b, labels):
+    """As in CenterNet, the helper first gets a sum over the batch, and then a value of each box."""
+
+    def halved(values):
+        return values * 0.5
+
+    first = halved(F.cross_entropy(a, labels, reduction='none').sum())
+    return (first + halved((a - b).square()).sum()) / (1 + labels).sum()
+
+
 COMPARING = {
     'contrastive': info_nce,
     'a little contrastive in one term': lambda *args: plain(*args) + 0.05 * info_nce(*args),
@@ -89,6 +99,7 @@ ORDINARY = {
     'normalised by a count': by_positives,
     'dice over the batch': lambda a, b, labels: 1 - (a * b).abs().sum() / (a * a + b * b).sum(),
     'weighted by quality': by_quality,
+    'one helper for two terms': with_one_helper,
     'matched in one table': matched_in_one_table,
 }
 

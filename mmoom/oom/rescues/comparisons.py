@@ -76,8 +76,10 @@ def _adds_up(together: float, alone: Sequence[float]) -> bool:
 
 
 def without_noise(model: nn.Module) -> ContextManager[None]:
+    """Some trainers call `train` in every step, so that is held off too."""
     return entered(
-        patched(module, 'training', False)
-        for module in eager_modules(model).values()
-        if isinstance(module, BatchNorm) or type(module).__name__.startswith('Drop')
+        patch
+        for one in eager_modules(model).values()
+        if isinstance(one, BatchNorm) or type(one).__name__.startswith('Drop')
+        for patch in (patched(one, 'training', False), patched(one, 'train', lambda *_, it=one: it))
     )

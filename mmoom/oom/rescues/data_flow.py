@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import sys
+import traceback
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -126,7 +127,7 @@ class DataFlow(OperatorMode):
         has_weights = any(_key(one) in self._weights or is_weight(one) for one in inputs)
         if not has_weights and not origin.lines:
             return origin
-        line = self._lines[name, _calling_line()]
+        line = self._lines[name, _calling_lines()]
         line.name, line.bit = name, line.bit or 1 << len(self._lines)
         line.calls += 1
         line.taken = max(line.taken, *map(Tensor.numel, inputs))
@@ -154,8 +155,11 @@ def _key(tensor: Tensor) -> int:
     return storage_id(storage_of(tensor))
 
 
-def _calling_line() -> Hashable:
-    frame: Any = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get('__name__')).startswith(('torch.', 'mmoom.')):
-        frame = frame.f_back
-    return frame.f_code, frame.f_lineno
+def _calling_lines() -> Hashable:
+    """With its callers, since one helper may serve several losses."""
+    frames = traceback.walk_stack(sys._getframe())
+    return tuple(
+        (frame.f_code, line)
+        for frame, line in frames
+        if not str(frame.f_globals.get('__name__')).startswith(('torch.', 'mmoom.'))
+    )
