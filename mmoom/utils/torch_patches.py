@@ -7,7 +7,8 @@ import importlib
 import sys
 import traceback
 import weakref
-from contextlib import contextmanager
+from contextlib import nullcontext
+from itertools import chain
 from typing import Any, Callable, ContextManager, Iterator
 
 import torch
@@ -69,20 +70,17 @@ def _foreach_steps() -> list[tuple[Any, str]]:
     ]
 
 
-@contextmanager
-def regrouped(optimizer: Any, regroup: Callable[[Any], Any]) -> Iterator[None]:
+def regrouped(optimizer: Any, regroup: Callable[[Any], Any]) -> ContextManager[None]:
     """The loop in torch's `step` gets `regroup(optimizer)` as its groups, unless that is None.
 
     It runs on a stand-in that shares the optimizer's state, so nothing else can see those groups.
     A compiled step is left alone, and so is one with a closure, whose gradients are still to come.
     """
-    # A registered hook has a new key each time, and a compiled step would be compiled again.
-    hooks = {} if _is_compiling() else optimizer._optimizer_step_pre_hooks
-    hooks['mmoom'] = _last_pre_hook(regroup)
-    try:
-        yield
-    finally:
-        hooks.pop('mmoom', None)
+    if _is_compiling():
+        return nullcontext()
+    # Ours isn't put in the table: torch lets only the last hook there remove itself as it runs.
+    hooks, ours = optimizer._optimizer_step_pre_hooks, [_last_pre_hook(regroup)]
+    return patched(hooks, 'values', lambda: chain(type(hooks).values(hooks), ours))
 
 
 @functools.lru_cache(maxsize=None)

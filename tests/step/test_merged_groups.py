@@ -10,7 +10,8 @@ from torch import nn, optim
 from mmoom import Guard
 from mmoom.step.merged_groups import merged_groups
 from mmoom.utils.torch_patches import CAN_REGROUP
-from tests.support import card, devices, syncs
+from tests.support import card, devices, faults, gans, syncs
+from tests.support.runs import ALL_HOOKS, Call, assert_same
 
 pytestmark = pytest.mark.skipif(not CAN_REGROUP, reason='groups are merged from torch 2.1 on')
 STEPS = 4
@@ -200,6 +201,36 @@ def test_hooks_and_schedulers_see_the_users_optimizer():
     assert stock == 2 * merged
 
 
+def test_a_hook_can_remove_itself_as_it_runs():
+    def build():
+        optimizer = one_group_each(weights())
+        handle = optimizer.register_step_pre_hook(lambda *_: handle.remove())
+        return optimizer
+
+    stock, merged = compared(build)
+    assert stock == 3 * merged
+
+
+@pytest.mark.parametrize('style', ['alternating', 'by_hand'])
+def test_each_of_several_optimizers_is_merged_and_rolled_back(train, style):
+    def run(*hooks):
+        settings = gans.optim(paramwise_cfg=dict(bias_lr_mult=2))
+        counter = syncs.EachIteration(syncs.foreach_calls)
+        hooks = [*hooks, Call(before_train=use_foreach), counter]
+        return gans.state_of(train(gans.gan(style), hooks, optim=settings)), counter.counts[-1]
+
+    def use_foreach(runner):
+        for wrapper in runner.optim_wrapper.values():
+            for group in wrapper.optimizer.param_groups:
+                group['foreach'] = True
+
+    fail = dict(change=faults.fail_allocation, backward=True, times=1)
+    after_an_update = gans.WhileTraining('generator.1', {1}, **fail)
+    (expected, stock), (result, merged) = run(), run(*ALL_HOOKS, after_an_update)
+    assert_same(result, expected)
+    assert after_an_update.fired and merged < stock  # which includes mmoom's own calls
+
+
 def test_a_subclass_sees_its_own_groups():
     class ByLayer(optim.AdamW):
         def step(self):
@@ -223,14 +254,14 @@ def test_an_error_in_the_step_leaves_the_optimizer_as_it_was(monkeypatch):
     optimizer = one_group_each(weights())
     give_gradients(optimizer)
     optimizer.step()
-    groups, hooks = optimizer.state_dict()['param_groups'], {**optimizer._optimizer_step_pre_hooks}
+    groups = optimizer.state_dict()['param_groups']
     monkeypatch.setattr(torch, '_foreach_sqrt', lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError), merged_groups(optimizer):
         try:
             optimizer.step()
         finally:
             assert optimizer.state_dict()['param_groups'] == groups
-    assert optimizer._optimizer_step_pre_hooks == hooks
+    assert not list(optimizer._optimizer_step_pre_hooks.values())
 
 
 @pytest.mark.only_on('simulated', reason='it shrinks the segments')

@@ -143,7 +143,7 @@ class ToyGAN(BaseModel):
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module(force=True)
 class EachSide:
     def __init__(self, optim_wrapper_cfg, paramwise_cfg=None):
-        self._settings = optim_wrapper_cfg
+        self._settings = dict(optim_wrapper_cfg, paramwise_cfg=paramwise_cfg)
 
     def __call__(self, model):
         parts = {side: getattr(bare(model), side) for side in SIDES}
