@@ -18,6 +18,11 @@ def without_autocast(half, full):
         return half.float() @ full.T
 
 
+def scripted(half, full):
+    """TorchScript keeps the first autocast mode that it meets, so this is compiled anew."""
+    return torch.jit.CompilationUnit('def call(a, b):\n  return a @ b.t()\n').call(half, full)
+
+
 # Each takes outputs in half precision, and targets in float32.
 CALLS = dict(
     product=lambda half, full: half @ full.T,
@@ -36,6 +41,13 @@ CALLS = dict(
     doubles=lambda half, full: half.double() @ full.double().T,
     best=lambda half, full: half.clamp(min=0).topk(2).values,
     without_autocast=without_autocast,
+    inner=torch.inner,
+    sampled_masks=lambda half, full: F.grid_sample(
+        half[None, None], full.view(1, 2, 4, 2), align_corners=False
+    ),
+    weighted_classes=lambda half, full: F.cross_entropy(half, full.argmax(1), weight=full[0]),
+    softmin=lambda half, full: F.softmin(half, 1),
+    scripted=scripted,
 )
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mmoom.utils.models import autocast_dtype
+from mmoom.utils.patching import patched
 from mmoom.utils.torch_private import OperatorMode, has_cuda_autocast_rule, written_arguments
 from mmoom.utils.trees import map_tensors, tensors_in
 
@@ -26,6 +27,15 @@ _IN_LOW_PRECISION = re.compile(
 _IN_WIDEST_TYPE = re.compile(
     r'addc(div|mul)|atan2|bilinear|cross|(v|tensor)?dot|grid_sampler|index_put|scatter_add'
 )
+# Autocast sees these by other names than a mode does: the call that they make, or are made by.
+_ALIASES = dict(
+    inner='tensordot',
+    grid_sampler_2d='grid_sampler',
+    grid_sampler_3d='grid_sampler',
+    nll_loss_forward='nll_loss',
+    nll_loss2d_forward='nll_loss2d',
+    _softmax='softmax',
+)
 _HALVES = (torch.float16, torch.bfloat16)
 _CAST_TYPES = (*_HALVES, torch.float32)
 
@@ -33,6 +43,7 @@ _CAST_TYPES = (*_HALVES, torch.float32)
 @contextmanager
 def precision_of(device: torch.device) -> Iterator[None]:
     operators = _Operators()
+    operators.dtype = autocast_dtype(device)
     with operators, _Functions(device, operators):
         yield
 
@@ -45,22 +56,29 @@ class _Functions(TorchFunctionMode):
         self._device, self._operators = device, operators
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, '__name__', ''), kwargs or {}
-        dtype, self._operators.dtype = autocast_dtype(self._device), None
-        if dtype is not None and has_cuda_autocast_rule(name) and kwargs.get('out') is None:
+        name, kwargs = _name_of(func), kwargs or {}
+        if self._operators.is_running:  # one of TorchScript's, which came through no function
+            return func(*args, **kwargs)
+        dtype = self._operators.dtype = autocast_dtype(self._device)
+        if dtype is None or not has_cuda_autocast_rule(name) or kwargs.get('out') is not None:
+            return func(*args, **kwargs)
+        with patched(self._operators, 'dtype', None):
             args, kwargs = _cast(name, dtype, args, kwargs)
-        else:
-            self._operators.dtype = dtype
-        return func(*args, **kwargs)
+            return func(*args, **kwargs)
 
 
 class _Operators(OperatorMode):
     """`dtype` is that of autocast, if it applies to the operators that come next."""
 
     dtype: torch.dtype | None = None
+    is_running = False
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        name = operator.__name__.partition('.')[0]
+        with patched(self, 'is_running', True):
+            return self._run(operator, args, kwargs)
+
+    def _run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        name = _name_of(operator)
         if (
             self.dtype
             and has_cuda_autocast_rule(name)
@@ -74,6 +92,11 @@ class _Operators(OperatorMode):
             if not halves or 'not implemented for' not in str(error):
                 raise
         return _through_float32(operator, halves[0], args, kwargs)
+
+
+def _name_of(function: Any) -> str:
+    name = getattr(function, '__name__', '').partition('.')[0]
+    return _ALIASES.get(name, name)
 
 
 def _cast(name: str, low: torch.dtype, args: Any, kwargs: Any) -> Any:
