@@ -20,11 +20,13 @@ from mmoom.step.transaction import Transaction
 from mmoom.utils.patching import patched
 from mmoom.utils.tensors import bytes_of
 
+_LIBRARY_RETRIES = 2  # forward's thread and backward's each create their own handles
+
 
 class OwnMemoryPolicy(Policy, Monitor):
     """Keeps our copy of the gradients on the host for as long as the device is short of memory.
 
-    A library that couldn't start on a GPU with room gets one more try, and no other rescue.
+    A library that couldn't start on a GPU with room is tried again, with no other rescue.
     """
 
     def __init__(self, context: RunContext, budget: Budget) -> None:
@@ -54,15 +56,17 @@ class OwnMemoryPolicy(Policy, Monitor):
         return outcome
 
     def _retrying_a_library(self, step: Transaction, inner: Attempter, recipe: Recipe) -> Outcome:
-        with patched(self, '_may_retry_library', True):
-            failed = inner(recipe)
-        if not any(fault.where == 'library' for fault in failed.culprits):
-            return failed
-        outcome = inner(recipe)
-        if not needs_another_plan(outcome):
+        failed = None
+        for is_last in [False] * _LIBRARY_RETRIES + [True]:
+            with patched(self, '_may_retry_library', not is_last):
+                outcome = inner(recipe)
+            if not any(fault.where == 'library' for fault in outcome.culprits):
+                break
+            failed = outcome
+        if failed and not needs_another_plan(outcome):
             message = (
                 f'in iteration {self._context.journal.iteration} a CUDA library could not start, '
-                'as happens on a full GPU. It started on a second try, after the cache was emptied.'
+                'as happens on a full GPU. It started on another try, after the cache was emptied.'
             )
             details = Shortage(failed.culprits).details()
             is_exact = _is_exact(step, recipe)

@@ -79,6 +79,15 @@ def test_a_library_that_starts_on_the_second_try_costs_no_plan(train, hook):
     assert_same(run.weights, train('toy').weights)
 
 
+def test_forward_and_backward_may_each_fail_to_start_a_library(train):
+    failures = [
+        faults.Inject('backbone.1.0', {1}, raising(CUBLAS), backward=backward, times=1)
+        for backward in (False, True)
+    ]
+    assert_same(train('toy', [EXACT, *failures]).weights, train('toy').weights)
+    assert all(failure.fired for failure in failures)
+
+
 @pytest.mark.parametrize('text', [CUBLAS, NO_ENGINE])
 def test_a_broken_installation_reaches_the_user(train, text):
     fault = faults.Inject('backbone.1.0', {1}, raising(text))
