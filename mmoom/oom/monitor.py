@@ -20,6 +20,7 @@ from mmoom.step.context import RunContext
 from mmoom.step.monitor import Check, Monitor
 from mmoom.step.recipe import Fault, Outcome, Status
 from mmoom.step.transaction import Transaction
+from mmoom.utils.autograd import refuses_saved_tensor_hooks
 
 
 def needs_another_plan(outcome: Outcome) -> bool:
@@ -41,6 +42,7 @@ class OOMMonitor(Monitor):
     host_calls: HostCalls
     make_room_for_update: Callable[[], ContextManager[None]]
     forbidden_traces: Collection[str]
+    offloads: bool
     update_has_begun: bool = False
 
     @contextmanager
@@ -77,6 +79,10 @@ class OOMMonitor(Monitor):
         if isinstance(error, UnfitBlock):
             where = 'chunks' if error.only_chunked else 'block'
             return Fault(Status.INEXACT, where, [error.name], str(error))
+        if self.offloads and refuses_saved_tensor_hooks(error):  # so this plan can't make room
+            return Fault(
+                Status.OUT_OF_MEMORY, text='Offloading failed, as the step uses torch.func.'
+            )
         if not is_out_of_memory(error):
             return None
         fault = Fault(Status.OUT_OF_MEMORY)

@@ -122,6 +122,7 @@ class OOMPolicy(Policy):
             self._host_calls,
             self._make_room_for_update,
             forbidden,
+            offloads=recipe.packs_saved_tensors and not recipe.is_internal,
         )
 
     def counters(self) -> dict[str, int]:

@@ -75,6 +75,11 @@ def flush_failed_backward(device: torch.device) -> None:
         empty.backward(empty.detach())
 
 
+def refuses_saved_tensor_hooks(error: BaseException) -> bool:
+    """`torch.func.grad` and its like can't run while a block is recomputed or offloaded."""
+    return isinstance(error, RuntimeError) and 'support saved tensor hooks' in str(error)
+
+
 def frames_of(error: BaseException) -> list[FrameType]:
     """Outermost first. Reading the catching frame's variables would put the error in a cycle."""
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mmoom import Guard
-from tests.support import card, devices
+from tests.support import card, devices, small
 from tests.support.card import side
 from tests.support.runs import EXACT, Call, assert_same
 
@@ -111,3 +111,29 @@ def test_a_step_that_cannot_be_rolled_back_whole_spills():
         for _ in range(3):
             guard.step(compute_loss, torch.ones(2, 4, device=devices.device()))
     assert scales == [0, 1, 2]
+
+
+class Slope(torch.nn.Module):
+    def forward(self, rows):
+        return rows + torch.func.grad(lambda values: values.sin().sum())(rows)
+
+
+@pytest.mark.parametrize('spills', [True, False], ids=['it spills', 'it is split'])
+def test_a_model_that_refuses_the_exact_rescues_still_trains(spills, tmp_path, monkeypatch):
+    def train():
+        card.clear()
+        model = small.network(Slope).to(devices.device())
+        guard = small.guard_for(model, log_dir=tmp_path)
+        for _ in range(2):
+            rows = torch.randn(256, 16, device=devices.device())
+            guard.step(lambda rows: model(rows).square().mean(), rows)
+        return card.on_host(model.state_dict())
+
+    monkeypatch.setattr('tests.support.simulated_cuda.memory.unit', 2**12)
+    expected, peak = card.with_peak(train)
+    card.clear()
+    held = torch.cuda.memory_reserved()
+    with spilling_beyond(0.3 * peak) if spills else card.of_size((held + peak) / 2):
+        assert_same(train(), expected, atol=0 if spills else 1e-6)
+    found = {event['action'] for event in small.events_in(tmp_path, 'oom')}
+    assert found & {'spill', 'split', 'skip'} == {'spill' if spills else 'split'}

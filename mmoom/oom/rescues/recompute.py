@@ -19,6 +19,7 @@ from mmoom.oom.rescues.chunks import is_separable, run_in_chunks
 from mmoom.oom.rescues.offload import Offloader, Saved
 from mmoom.oom.rescues.output_check import OutputSummary
 from mmoom.rollback.forward_state import Attributes, RandomState
+from mmoom.utils.autograd import refuses_saved_tensor_hooks
 from mmoom.utils.models import autocast_dtype, device_of
 from mmoom.utils.patching import entered, patched, wrapped_forwards
 from mmoom.utils.tensors import is_small
@@ -78,8 +79,13 @@ class Recomputer:
                 return run(*args, **kwargs)
             frame = _Frame(self, name, run, (args, kwargs))
             self._frames.add(frame)
-            with torch.autograd.graph.saved_tensors_hooks(frame.pack, frame.unpack):
-                output = run(*args, **kwargs)
+            try:
+                with torch.autograd.graph.saved_tensors_hooks(frame.pack, frame.unpack):
+                    output = run(*args, **kwargs)
+            except RuntimeError as error:
+                if refuses_saved_tensor_hooks(error):
+                    raise UnfitBlock(name, 'uses torch.func') from error
+                raise
             frame.first_output = OutputSummary(output, self.device)
             return output
 
