@@ -53,6 +53,7 @@ class Trainer:
     averages: modules that follow the model's weights, such as its EMA.
     restart: outlives a leak, whose holder it is told. All ranks call it together.
     surroundings: without them, no step is saved for a replay.
+    suits_fit: it has a config that `mmoom fit` can measure.
     """
 
     model: nn.Module
@@ -69,6 +70,7 @@ class Trainer:
     surroundings: Surroundings | None = None
     logs: Logs = field(default_factory=Logs)
     last_iteration: int | None = None
+    suits_fit: bool = False
 
 
 class GuardedRun:
@@ -115,7 +117,7 @@ def _guarded_step(trainer: Trainer, options: Options) -> GuardedStep:
     has_several = isinstance(trainer.optimizer, SeveralOptimizers)
     replicas = replicas_for(trainer.wrapped, trainer.peers, has_several)
     context = RunContext(trainer.model, trainer.optimizer, journal, replicas, trainer.scaler)
-    context.averages = trainer.averages
+    context.averages, context.suits_fit = trainer.averages, trainer.suits_fit
     if checkpoints is not None:
         context.save = lambda: checkpoints.save(f'mmoom_iter_{journal.iteration - 1}.pth')
     oom = options.get(OOMOptions)

@@ -19,6 +19,7 @@ _USABLE = 0.9  # the rest is left for fragmentation
 class Headroom:
     budget: Budget
     journal: Journal
+    suggests_fit: bool
     _steps: int = 0
     _resting: int = 0
 
@@ -35,13 +36,14 @@ class Headroom:
             batch_size, peak, capacity = batch.size, self.budget.peak(), self.budget.capacity()
             per_sample = max(peak - self._resting, 1) / batch_size
             largest = max(batch_size, int((capacity * _USABLE - self._resting) / per_sample))
+            advice = '; `mmoom fit` measures it' if self.suggests_fit else ''
             self.journal.record(
                 'headroom',
                 'advise',
                 f'a step with {batch_size} samples peaks at {format_bytes(peak)} of '
                 f'{format_bytes(capacity)}, which leaves {format_bytes(max(0, capacity - peak))}. '
-                f'About {largest} such samples would fit; `mmoom fit` measures it. The batch size '
-                'stays as configured.',
+                f'About {largest} such samples would fit{advice}. The batch size stays as '
+                'configured.',
                 logging.INFO,
                 peak=peak,
                 capacity=capacity,

@@ -75,7 +75,7 @@ class OOMPolicy(Policy):
         self._exact_only = exact_only
         self._may_split = not (exact_only or context.has_several_optimizers)  # each part would step
         self.spill = SpillPolicy(context)
-        self._headroom = Headroom(budget, context.journal)
+        self._headroom = Headroom(budget, context.journal, context.suits_fit)
         self._rescues = ExactRescues(context.model)
         self._host_calls = HostCalls(context.device, budget, exact_only)
         self._measurer = Measurer(context)

@@ -31,6 +31,7 @@ class RunContext:
 
     optimizer: several come as one `SeveralOptimizers`, which has their scalers too.
     averages: modules that follow the model's weights, such as its EMA.
+    suits_fit: the run has a config that `mmoom fit` can measure, so messages may suggest that.
     """
 
     model: nn.Module
@@ -40,6 +41,7 @@ class RunContext:
     scaler: Any = None
     save: Callable[[], str] | None = None
     averages: Sequence[nn.Module] = ()
+    suits_fit: bool = False
 
     def __post_init__(self) -> None:
         self.state = RunState(self.model, self.optimizer)

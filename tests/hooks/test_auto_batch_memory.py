@@ -1,8 +1,9 @@
 """What worked is remembered by the batch's size, and forgotten when memory comes back."""
 
+import pytest
 import torch
 
-from tests.support import card, faults
+from tests.support import card, faults, gans, small
 from tests.support.runs import Call, assert_same
 
 HOOK = dict(type='AutoBatchHook')
@@ -101,3 +102,21 @@ def test_the_advice_names_a_batch_that_fits_and_is_not_far_off(train):
     largest = advice['largest_batch']
     assert not train('toy', [hook], iters=2, batch=largest, size=32).events('oom')
     assert train('toy', [hook], iters=2, batch=int(largest * 1.3), size=32).events('oom')
+
+
+@pytest.mark.parametrize('kind', ['a config', 'no config', 'several optimizers', 'Guard'])
+def test_the_advice_suggests_fit_only_where_that_works(train, tmp_path, kind):
+    config = dict(cfg=dict(model=dict(type='Toy')))
+    if kind == 'Guard':
+        model = small.network()
+        guard = small.guard_for(model, log_dir=tmp_path)
+        for _ in range(3):
+            guard.step(lambda rows: model(rows).mean(), torch.ones(2, 16))
+        (advice,) = small.events_in(tmp_path, 'headroom')
+    elif kind == 'several optimizers':
+        (advice,) = train(gans.gan(), [HOOK], optim=gans.optim(), **config).events('headroom')
+    else:
+        (advice,) = train('toy', [HOOK], **({} if kind == 'no config' else config)).events(
+            'headroom'
+        )
+    assert ('mmoom fit' in advice['message']) == (kind == 'a config')

@@ -161,6 +161,7 @@ class Session:
             surroundings=None if has_several else Scene(runner),
             logs=self._logged,
             last_iteration=runner.max_iters,
+            suits_fit='model' in runner.cfg and not (has_several or runner.cfg.get('strategy')),
         )
 
 

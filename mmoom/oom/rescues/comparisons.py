@@ -51,12 +51,13 @@ def compares_samples(step: Transaction, recipe: Recipe, rows: Sequence[int]) -> 
     return bool(peers.highest(all(have_run) and twice.mixes_samples(once))[0])
 
 
-def stop_message(iteration: int) -> str:
+def stop_message(iteration: int, suggests_fit: bool) -> str:
+    advice = ': `mmoom fit CONFIG` gives the largest that fits' if suggests_fit else ''
     return (
         f'Training stopped at iteration {iteration}: memory ran out, and no exact plan fits. The '
         "batch can't be split, since the loss compares its samples with each other, as a "
         'contrastive loss does. Its parts would train another objective. Free some memory, or '
-        'lower the batch size: `mmoom fit CONFIG` gives the largest that fits.'
+        f'lower the batch size{advice}.'
     )
 
 

@@ -71,7 +71,8 @@ class Splitter:
 
     def _weigh_and_run(self, step: Transaction, recipe: Recipe, inner: Attempter) -> Outcome:
         if not self._has_compared and compares_samples(step, recipe, self._rows(recipe)):
-            raise self._context.stop('oom', stop_message(self._context.journal.iteration))
+            context = self._context
+            raise context.stop('oom', stop_message(context.journal.iteration, context.suits_fit))
         self._has_compared = True
         weighed = self._measurer.weigh(step, recipe)
         if isinstance(weighed, Outcome):  # measuring didn't fit
