@@ -29,10 +29,10 @@ _ITERATIONS_PER_PROBE = 100
 _NON_FINITE = (Status.OVERFLOW, Status.NON_FINITE)
 # A resumed run takes its learning rate from the checkpoint, whatever the config says.
 _ADVICE = (
-    "Add dict(type='mmoom.DivergenceHook') to custom_hooks (for Guard, divergence=True), and "
-    'resume from a checkpoint from before the loss rose. It skips spikes, rewinds, and lowers the '
-    'learning rate if needed. To lower the rate yourself, give it lr_scale=0.25: --resume ignores '
-    "the config's rate."
+    "Add dict(type='mmoom.DivergenceHook') to custom_hooks (for Guard or GuardCallback, "
+    'divergence=True), and resume from a checkpoint from before the loss rose. It skips spikes, '
+    'rewinds, and lowers the learning rate if needed. To lower the rate yourself, give the hook '
+    "lr_scale=0.25: --resume ignores the config's rate."
 )
 _WITH_THE_HOOK = (
     'Look for a fault in the loss or the data, which no rewind can mend. To try a lower learning '

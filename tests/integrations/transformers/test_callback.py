@@ -192,6 +192,25 @@ def test_it_can_be_added_to_a_run_and_removed_from_one(train):
     assert_same_run(train(texts(), resume=str(checkpoint), **settings), stock)
 
 
+def test_a_stored_state_opens_whole(train):
+    sample = json.loads(
+        (Path(__file__).parents[2] / 'formats/transformers_callback_v2.json').read_text()
+    )
+    settings = dict(save_strategy='steps', save_steps=1)
+    file = Path(train(texts(), **settings).args.output_dir) / 'checkpoint-1/trainer_state.json'
+    state = json.loads(file.read_text())
+    state['stateful_callbacks']['GuardCallback'] = sample
+    file.write_text(json.dumps(state))
+
+    class Reading(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            states.append(json.loads(json.dumps(callback.state())))
+
+    states, callback = [], GuardCallback.from_state(sample)
+    train(texts(), callbacks=[callback, Reading()], resume=str(file.parent))
+    assert states[0] == sample
+
+
 class Jump(transformers.TrainerCallback):
     """One update has a ruinous learning rate."""
 
