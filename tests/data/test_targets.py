@@ -18,7 +18,7 @@ HOOK = dict(type='NaNSkipHook')
 
 
 @MODELS.register_module(force=True)
-class Counted(Toy):
+class CountingCalls(Toy):
     """Its head has `num_classes`, as the toolboxes' heads do. `reads` is what the loss uses."""
 
     def __init__(self, num_classes=3, reads='labels', pooled_norm=False, ignores=-100):
@@ -71,7 +71,7 @@ def moved(value, *ids):
 
 
 def counted(train, hooks, transforms=(), model=None, **settings):
-    model = dict(type='Counted', **(model or {}))
+    model = dict(type='CountingCalls', **(model or {}))
     return train(model, hooks, dataset=dict(transforms=transforms), **settings)
 
 
@@ -171,7 +171,7 @@ def test_detectors_go_on_without_a_sample_whose_label_is_too_high(train, model):
 
 def test_a_last_batch_of_one_trains_with_running_statistics(train):
     settings = dict(epochs=1, dataset=dict(length=5))
-    model = dict(type='Counted', pooled_norm=True)
+    model = dict(type='CountingCalls', pooled_norm=True)
     run = train(dict(model), [HOOK], **settings)
     frozen = Call(before_train_iter=lambda runner: runner.model.norm.train(runner.iter < 2))
     assert_same(run.weights, train(dict(model), [frozen], **settings).weights)
