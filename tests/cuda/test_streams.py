@@ -80,6 +80,16 @@ def test_a_failed_pass_frees_no_memory_that_a_copy_still_uses(slow_copies):
     assert offloader.moved and offloader.on_device == 0
 
 
+def test_a_host_that_fills_up_within_a_tensor_leaves_no_copy_running(slow_copies, monkeypatch):
+    rooms = iter([2 * ACTIVATION])
+    monkeypatch.setattr('mmoom.oom.rescues.offload.room_to_pin', lambda: next(rooms, 0))
+    model = layers()
+    offloader = Offloader(model)
+    with offloader.applied(0):
+        model(torch.ones(ROWS * 3 // 2, WIDTH, device='cuda')).sum().backward()
+    assert not offloader.moved and offloader.host_room() == ACTIVATION
+
+
 def test_what_a_model_saves_on_a_stream_of_its_own_stays(slow_copies):
     model, own = layers(), torch.cuda.Stream()
     offloader = Offloader(model)

@@ -185,8 +185,11 @@ class Offloader:
 
     def _grow_pool_for(self, data: Tensor) -> bool:
         while missing := self._pool.missing(data.numel()):
-            if self._host_is_full or (room := room_to_pin()) < missing:
+            if self._host_is_full:
+                return False
+            if (room := room_to_pin()) < missing:
                 self._host_is_full = True
+                self._stream.wait_for_all()  # a slab may be reading `data`, which now gets no event
                 return False
             # torch pins a power of two in any case. A slab starts as a copy of that many bytes.
             size = 1 << min(data.numel(), room, _LARGEST_SLAB).bit_length() - 1
