@@ -15,7 +15,7 @@ def both(train, model=None, hooks=(*ALL_HOOKS, DIVERGENCE), atol=1e-6, optim=Non
 
     def run(*hooks):
         its_optim = dict(optimizer=dict(type='SGD', lr=0.1), **(optim or {}))
-        its_model = dict(type='Counted', **(model or {}))
+        its_model = {'type': 'Counted', **(model or {})}
         return train(its_model, hooks, batch=BATCH, optim=its_optim, **settings)
 
     stock, forwards = run(), counted.Forwards()
@@ -47,6 +47,27 @@ def test_a_step_whose_loss_has_another_form_is_run_again(train, form):
     stock, split, passes = both(train, model, ALL_HOOKS, iters=3, optim=dict(accumulative_counts=3))
     assert passes[1] == 1 and passes[2] > 2
     assert logged(split, 'loss') == pytest.approx(logged(stock, 'loss'), rel=1e-5)
+
+
+@pytest.mark.parametrize('form', ['shared', 'two counts'])
+def test_a_loss_that_clamps_its_count_gets_the_batchs_as_a_tensor(train, form):
+    one_positive = {**dict.fromkeys(range(BATCH, 2 * BATCH), 0), BATCH: 1}
+    model = dict(form=form, at_first='clamped', since=2 * BATCH, per_box=one_positive)
+    both(train, model, ALL_HOOKS, iters=3)
+
+
+def test_a_term_that_a_part_without_positives_leaves_out_keeps_the_batchs_count(train):
+    stock, split, _ = both(train, dict(per_box={10: 0, 11: 0}), ALL_HOOKS, iters=2)
+    assert logged(split, 'loss') == pytest.approx(logged(stock, 'loss'), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ('through', 'set_to_none'),
+    [('wrapper', True), ('wrapper', False), ('optimizer', True), ('model', False)],
+)
+def test_a_step_may_zero_its_gradients_before_backward(train, through, set_to_none):
+    model = dict(type='ZeroesFirst', through=through, set_to_none=set_to_none)
+    assert both(train, model, ALL_HOOKS, iters=2)[2][1] == 1
 
 
 def test_a_module_that_ignores_the_normaliser_is_found_out(train):

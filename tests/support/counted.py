@@ -12,7 +12,14 @@ from tests.support.toy import Toy
 
 class Normalised(nn.Module):
     def forward(self, values, weights, avg_factor=None):
-        return (values * weights).sum() / avg_factor
+        return (values * weights).sum() / (avg_factor + 1e-9)
+
+
+class Clamped(nn.Module):
+    """It needs its `avg_factor` to be a tensor."""
+
+    def forward(self, values, weights, avg_factor=None):
+        return (values * weights).sum() / avg_factor.clamp(min=1)
 
 
 class Summed(nn.Module):
@@ -33,8 +40,8 @@ class Counted(Toy):
     def __init__(self, form='shared', since=0, at_first='shared', per_box=None):
         super().__init__(dropout=0.0, frozen_norm=True, depth=2)
         self.form, self.since, self.at_first, self.per_box = form, since, at_first, per_box or {}
-        self.criterion = Normalised()
-        self.penalty = Summed() if form == 'ignored' else Normalised()
+        kind = Clamped if at_first == 'clamped' else Normalised
+        self.criterion, self.penalty = kind(), Summed() if form == 'ignored' else kind()
 
     def forward(self, inputs, data_samples, mode):
         logits = self.head(F.adaptive_avg_pool2d(self.backbone(inputs), 1).flatten(1)).float()
@@ -46,11 +53,14 @@ class Counted(Toy):
         errors, sizes = F.cross_entropy(logits, labels, reduction='none'), logits.square().sum(1)
         if form == 'uncounted':
             weights, count = 1 / len(inputs), 1
-        other = len(inputs) if form == 'two counts' else count
-        losses = dict(
-            loss_cls=self.criterion(errors, weights, avg_factor=count),
-            loss_size=[self.penalty(sizes * k, weights, avg_factor=other) for k in (0.1, 0.2)],
-        )
+        elif self.at_first == 'clamped':
+            count = weights.sum()
+        other = logits.new_tensor(len(inputs)) if form == 'two counts' else count
+        losses = dict(loss_cls=self.criterion(errors, weights, avg_factor=count))
+        losses['loss_size'] = [
+            self.penalty(sizes * k, weights, avg_factor=other) if count else 0 * sizes.sum()
+            for k in (0.1, 0.2)
+        ]
         if form == 'a mean too':
             losses['loss_mean'] = sizes.mean()
         elif form == 'only a gradient':
@@ -60,6 +70,23 @@ class Counted(Toy):
         elif form == 'changed in place':
             losses['loss_cls'] *= 3
         return losses
+
+
+@MODELS.register_module(force=True)
+class ZeroesFirst(Counted):
+    """The last step's gradients stay until this one's forward has run."""
+
+    def __init__(self, through, set_to_none):
+        super().__init__()
+        self.through, self.set_to_none = through, set_to_none
+
+    def train_step(self, data, optim_wrapper):
+        loss, logs = self.parse_losses(self(**self.data_preprocessor(data, True), mode='loss'))
+        owners = dict(wrapper=optim_wrapper, optimizer=optim_wrapper.optimizer, model=self)
+        owners[self.through].zero_grad(set_to_none=self.set_to_none)
+        optim_wrapper.backward(loss)
+        optim_wrapper.step()
+        return logs
 
 
 class Forwards(Call):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import math
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, ContextManager, Dict, Iterator, List, Sequence
+from typing import Any, Callable, Collection, ContextManager, Dict, Iterator, List, Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from mmoom.step.monitor import Check, Monitor
 from mmoom.step.recipe import Fault, Loss, Status
@@ -37,6 +38,26 @@ def weight_for(share: float, power: float) -> float:
     return share ** (1 - power)
 
 
+def with_factor(kwargs: dict[str, Any], factor: float) -> dict[str, Any]:
+    """A loss that was given its `avg_factor` as a tensor may need one."""
+    if isinstance(own := kwargs['avg_factor'], Tensor):
+        dtype = torch.promote_types(own.dtype, torch.float32)
+        return {**kwargs, 'avg_factor': torch.full_like(own, factor, dtype=dtype)}
+    return {**kwargs, 'avg_factor': factor}
+
+
+def for_part(
+    forward: Callable[..., Any], args: Any, kwargs: Any, count: float, share: float
+) -> Any:
+    """Divide a sum by a `share` of the `count`. The loss gets all of it, since it may clamp it."""
+    result = forward(*args, **with_factor(kwargs, count))
+    return result / share if is_scalar(result) else result
+
+
+def is_scalar(result: Any) -> bool:
+    return isinstance(result, Tensor) and result.numel() == 1
+
+
 class Normalisers:
     """OpenMMLab's losses divide by an `avg_factor`, such as the batch's number of positives.
 
@@ -59,15 +80,26 @@ class Normalisers:
         return wrapped_forwards(self.losses, call)
 
     @contextmanager
-    def shared(self, parts: Sequence[Factors], share: float) -> Iterator[None]:
-        """For a part that has `share` of the samples, given what every part recorded."""
+    def shared(
+        self, parts: Sequence[Factors], share: float, sums: Collection[str]
+    ) -> Iterator[None]:
+        """For a part that has `share` of the samples, given what every part recorded.
 
-        def call(_: str, loss: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            if kwargs.get('avg_factor') is not None and loss.mmoom_factors:
-                if not getattr(kwargs['avg_factor'], 'requires_grad', False):  # a number has none
-                    kwargs = {**kwargs, 'avg_factor': loss.mmoom_factors[0]}
-                loss.mmoom_factors = loss.mmoom_factors[1:]
-            return forward(*args, **kwargs)
+        `sums`: the modules that were shown to divide a sum by one count. While each part has just
+        one, their calls need no pairing, so a part without positives may leave some out.
+        """
+        counts = [{factor for calls in part.values() for factor in calls} for part in parts]
+        has_one = all(len(one) == 1 for one in counts) and any(one != {1} for one in counts)
+
+        def call(name: str, loss: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if (own := kwargs.get('avg_factor')) is None:
+                return forward(*args, **kwargs)
+            paired, loss.mmoom_factors = loss.mmoom_factors[:1], loss.mmoom_factors[1:]
+            if getattr(own, 'requires_grad', False):  # a number has none
+                return forward(*args, **kwargs)
+            if has_one and name in sums:
+                return for_part(forward, args, kwargs, sum(map(max, counts)), share)
+            return forward(*args, **(with_factor(kwargs, paired[0]) if paired else kwargs))
 
         with ExitStack() as stack:
             for name, loss in self.losses.items():

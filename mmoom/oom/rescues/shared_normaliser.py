@@ -20,7 +20,7 @@ from torch import Tensor
 
 from mmoom.batch.base import Part
 from mmoom.oom.rescues.comparisons import without_noise
-from mmoom.oom.rescues.loss_weights import Normalisers
+from mmoom.oom.rescues.loss_weights import Normalisers, for_part, is_scalar, with_factor
 from mmoom.step.monitor import Check, Monitor
 from mmoom.step.recipe import Fault, Loss, Recipe, Status
 from mmoom.step.transaction import Transaction
@@ -103,8 +103,8 @@ class _Recording:
         if kwargs.get('avg_factor') is None:
             return forward(*args, **kwargs)
         self.factors[-1].add(float(kwargs['avg_factor']))
-        result = forward(*args, **{**kwargs, 'avg_factor': self._given or kwargs['avg_factor']})
-        self.sums[name] += float(result) if _is_scalar(result) else math.nan
+        result = forward(*args, **(with_factor(kwargs, self._given) if self._given else kwargs))
+        self.sums[name] += float(result) if is_scalar(result) else math.nan
         return result
 
 
@@ -136,6 +136,7 @@ class Provisional(Monitor):
         self._names: list[str] = []
         self._so_far: list[float] = []  # each call's weighted results, in the earlier parts
         self._fault: Fault | None = None
+        self._adds_to_earlier = False
         self._count, self._correction, self._checked = 0.0, 1.0, 0
 
     @staticmethod
@@ -157,6 +158,9 @@ class Provisional(Monitor):
 
     def after_forward(self, losses: Sequence[Loss]) -> Check:
         self._is_in_forward = False
+        if self._part == 0:  # a step may zero the gradients that it found, just before backward
+            pairs = self._step.rollback.gradients.now_and_before()
+            self._adds_to_earlier = any(now.any() for now, before in pairs if before is not None)
         calls, (total, terms, _) = self._calls, losses[-1]
         names = [call.name for call in calls]
         if (
@@ -215,10 +219,10 @@ class Provisional(Monitor):
         if factor is None or self._fault:
             return forward(*args, **kwargs)
         share = self._shares[self._part]
-        result = forward(*args, **{**kwargs, 'avg_factor': share * self._count})
+        result = for_part(forward, args, kwargs, self._count, share)
         if not self._is_in_forward:  # a checkpointed block runs again
             return result
-        if name not in self._shared_by or not _is_scalar(result):
+        if name not in self._shared_by or not is_scalar(result):
             self._fault = NOT_SHARED
             return result
         if self._correction != 1 and len(self._calls) < len(self._so_far):
@@ -241,12 +245,13 @@ class Provisional(Monitor):
     def _correct(self, count: float) -> None:
         """Rescale what this step has added to the gradients, but not what earlier batches left."""
         self._fault = OUT_OF_RANGE  # until all are rescaled, in case the model catches an error
-        if not self._count <= _MOST_TOO_LARGE * count < math.inf:
+        # Below 1 a loss may clamp the count, and is then no longer divided by it.
+        if not max(self._count / _MOST_TOO_LARGE, 1) <= count < math.inf:
             return
         self._correction, self._count = self._count / count, count
         for gradient, earlier in self._step.rollback.gradients.now_and_before():
             gradient.mul_(self._correction)
-            if earlier is not None:
+            if earlier is not None and self._adds_to_earlier:
                 gradient.add_(earlier.to(gradient.device), alpha=1 - self._correction)
         self._fault = None
 
@@ -255,10 +260,6 @@ def _has_other_sources(loss: Tensor, results: Sequence[Tensor]) -> bool:
     """Does a gradient pass by the `results`? A term whose value is 0 can still have one."""
     nodes = nodes_behind([loss], {result.grad_fn for result in results})
     return not all(node.next_functions for node in nodes)
-
-
-def _is_scalar(result: Any) -> bool:
-    return isinstance(result, Tensor) and result.numel() == 1
 
 
 def _close(one: float, other: float) -> bool:

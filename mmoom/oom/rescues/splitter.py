@@ -9,6 +9,7 @@ from typing import Sequence
 
 from mmoom.oom.monitor import needs_another_plan
 from mmoom.oom.rescues.comparisons import compares_samples, stop_message
+from mmoom.oom.rescues.kept_gradients import KeptGradients
 from mmoom.oom.rescues.loss_weights import Factors, Normalisers, NothingToCount
 from mmoom.oom.rescues.shared_normaliser import (
     NOT_SHARED,
@@ -47,6 +48,9 @@ class Splitter:
             self._findings = examine(step, recipe, self._normalisers, self._rows(recipe))
             self._has_compared = False
         self._splits += 1
+        recipe = replace(
+            recipe, monitors=(*recipe.monitors, KeptGradients(self._context.optimizer))
+        )
         self._pause = max(self._pause - 1, 0)
         if self.shares_a_normaliser and Provisional.suits(step, recipe):
             provisional = Provisional(step, self._normalisers, self._findings.shared_by)
@@ -99,9 +103,9 @@ class Splitter:
         outcome = step.attempt(recipe.without_gradients(counting))
         if needs_another_plan(outcome):
             return outcome
+        shared = functools.partial(normalisers.shared, factors, sums=self._findings.shared_by)
         parts = [
-            replace(part, context=functools.partial(normalisers.shared, factors, part.share))
-            for part in recipe.parts
+            replace(part, context=functools.partial(shared, part.share)) for part in recipe.parts
         ]
         return inner(replace(recipe, parts=parts))
 
