@@ -8,7 +8,7 @@ from mmengine.runner import Runner
 
 from mmoom.hooks.auto_batch import budget_of
 from mmoom.hooks.base import BaseHook, session_of
-from mmoom.integrations.mmengine.runner import journal_of, loop_of, roots_of
+from mmoom.integrations.mmengine.runner import batches_in, journal_of, loop_of, roots_of
 from mmoom.leaks.results import ResultsWatch, spaces_for
 from mmoom.leaks.watch import LeakOptions, LeakWatch
 from mmoom.memory.process import trim_forked_workers
@@ -61,7 +61,7 @@ class MemoryLeakHook(BaseHook):
         journal = journal_of(runner, phase, batch_idx)
         with journal.optional('look for results that pile up'):
             if batch_idx == 0:
-                device, batches = device_of(runner.model), len(loop_of(runner, phase).dataloader)
+                device, batches = device_of(runner.model), batches_in(loop_of(runner, phase))
                 self._results = [
                     ResultsWatch(space, batches, lambda: roots_of(runner), journal)
                     for space in spaces_for(device, budget_of(runner, phase))

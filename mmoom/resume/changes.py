@@ -33,7 +33,8 @@ from mmoom.utils.torch_private import storage_id, storage_of
 _MOST_ITEMS = 1000
 _ABSENT = object()
 # mmdet's dense heads leave each step's assignments here, and no later step reads them.
-_SCRATCH = '_raw_positive_infos'
+# mmagic's transforms make their file backend on first use, also in a new process.
+_SCRATCH = ('_raw_positive_infos', 'file_backend')
 
 # By each holder's path: its `type`, the `values` to restore, and the `prints` of the others.
 Stored = Dict[str, Dict[str, Any]]
@@ -166,7 +167,8 @@ def _attributes(holder: Any, weights: Collection[Any] = ()) -> dict[str, Any]:
     """Without those that are views of the `weights`, which must stay views."""
     with suppress(Exception):  # a user's object can do anything when it is looked at
         found = unsaved_attributes(holder) if is_a(holder, nn.Module) else dict(vars(holder))
-        found.pop(_SCRATCH, None)
+        for name in _SCRATCH:
+            found.pop(name, None)
         return {name: value for name, value in found.items() if not _views(value, weights)}
     return {}
 

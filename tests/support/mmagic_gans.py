@@ -68,19 +68,28 @@ class Pictures(torch.utils.data.Dataset):
         return dict(inputs=inputs, data_samples=DataSample(gt_img=target))
 
 
-def train(name, hooks, *, nan=None, is_narrowed=True, batch=2, **settings):
+def config_of(file):
     """It skips the test if mmagic is missing."""
-    gan = GANS[name]
-    config = Config.fromfile(zoo.shipped_config('mmagic', gan.config))
-    config.model.pop('perceptual_loss', None)  # it downloads VGG
-    if is_narrowed:
-        config.merge_from_dict({f'model.{key}': value for key, value in gan.narrowing.items()})
+    config = Config.fromfile(zoo.shipped_config('mmagic', file))
     from mmagic.utils import register_all_modules
 
     register_all_modules(False)
+    return config
+
+
+def train(name, hooks, *, nan=None, is_narrowed=True, batch=2, **settings):
+    gan = GANS[name]
+    config = config_of(gan.config)
+    config.model.pop('perceptual_loss', None)  # it downloads VGG
+    if is_narrowed:
+        config.merge_from_dict({f'model.{key}': value for key, value in gan.narrowing.items()})
     dataset = Pictures(name, gan.sides[not is_narrowed], nan)
     sampler = dict(type='DefaultSampler', shuffle=False)
     settings.update(train_dataloader=dict(batch_size=batch, sampler=sampler, dataset=dataset))
+    return train_from(config, hooks, **settings)
+
+
+def train_from(config, hooks, **settings):
     settings.update(optim_wrapper=config.optim_wrapper, default_scope='mmagic')
     # DCGAN's and Pix2Pix's `init_weights` raise in mmagic 1.2, also without the hooks.
     with mock.patch('mmengine.runner.Runner._init_model_weights'):

@@ -15,7 +15,7 @@ from mmoom.data.loading import Collate, TolerantDataset, unpack
 from mmoom.data.running_workers import RunningWorkers
 from mmoom.integrations.mmengine.file_names import keeping_names, take_metainfo
 from mmoom.integrations.mmengine.private import rewind, started_iterator
-from mmoom.integrations.mmengine.runner import journal_of
+from mmoom.integrations.mmengine.runner import has_list_of_loaders, journal_of, loaders_of
 from mmoom.integrations.mmengine.validation_samples import (
     Placing,
     ValidationSamples,
@@ -40,10 +40,13 @@ class Loaders:
         self._unloaded: list[Sample] = []
         self._has_stepped = False
         self._is_training = True
+        self._at_start = [runner.train_dataloader, *loaders_of(runner.val_loop)]
+        self._replacement: DataLoader[Any] | None = None
+        self._of_replacement = cleanup.enter_context(ExitStack())
         cleanup.callback(setattr, self, '_is_training', False)
         with journal_of(runner).optional('guard the loaders'):
             train, val = runner.train_loop, runner.val_loop
-            if not skip or val is None:
+            if not skip or val is None or has_list_of_loaders(val):
                 self._guard(train, keeping_names, self._next_training_batch)
                 return
             self._val = ValidationSamples(runner, skip, cleanup)
@@ -53,6 +56,16 @@ class Loaders:
             else:
                 self._guard(train, keeping_names, self._next_training_batch)
                 self._guard(val, lambda collate: collate, self._val.next_batch, is_placed=True)
+
+    def follow(self) -> None:
+        """A hook may have replaced the training loader, as progressive growing does."""
+        loop, known = self._runner.train_loop, [*self._at_start, self._replacement]
+        if not isinstance(loop.dataloader, DataLoader) or loop.dataloader in known:
+            return
+        self._of_replacement.close()  # or the last one's workers would stay
+        self._replacement, self._cleanup = loop.dataloader, self._of_replacement
+        with journal_of(self._runner).optional('guard the new loader'):
+            self._guard(loop, keeping_names, self._next_training_batch)
 
     def unloaded(self) -> list[Sample]:
         """What the training loader has left out since the last step."""
@@ -87,7 +100,7 @@ class Loaders:
             iterator.load_with(dataset, collate)
             around_next(iterator, around)
             return
-        if loader.num_workers and _starts_alike(loader):
+        if loader.num_workers and not self._has_stepped and _starts_alike(loader):
             _rewind(loader)
             stop_workers(loader)
             with torch.random.fork_rng(devices=[]):  # a new iterator draws a seed

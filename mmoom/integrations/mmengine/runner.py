@@ -58,21 +58,45 @@ def loop_of(runner: Runner, phase: str) -> Any:
     return getattr(runner, f'{phase}_loop')
 
 
+def loaders_of(loop: Any) -> list[Any]:
+    """mmagic's MultiValLoop has a list of them, and a `dataloader` only once it has run."""
+    return _one_or_several(loop, 'dataloader')
+
+
+def has_list_of_loaders(loop: Any) -> bool:
+    return isinstance(getattr(loop, 'dataloaders', None), list)
+
+
+def batches_in(loop: Any) -> int:
+    """mmagic's loops know that best, since a GAN's metrics bring samplers of their own."""
+    return getattr(loop, 'total_length', None) or sum(map(len, loaders_of(loop)))
+
+
+def numbered(name: str, items: list[Any]) -> dict[str, Any]:
+    """The first has the plain name."""
+    return {f'{name}{n + 1 if n else ""}': one for n, one in enumerate(items)}
+
+
+def datasets_of(loop: Any) -> list[Any]:
+    return [getattr(loader, 'dataset', None) for loader in loaders_of(loop)]
+
+
 def roots_of(runner: Runner) -> dict[str, Any]:
     roots: dict[str, Any] = dict(model=unwrapped(runner.model))
     # `runner.val_loop` would build a loop that is still a config.
     loops = [loop for loop in vars(runner).values() if isinstance(loop, BaseLoop)]
+    evaluators = {loop: _one_or_several(loop, 'evaluator') for loop in loops}
     for loop in loops:
-        if not hasattr(loop, 'evaluator'):
-            roots['dataset'] = loop.dataloader.dataset
+        if not evaluators[loop]:
+            roots.update(numbered('dataset', datasets_of(loop)))
     for hook in runner.hooks:
         name = type(hook).__name__
         roots[f'{name}#{len(roots)}' if name in roots else name] = hook
     for loop in loops:
-        if hasattr(loop, 'evaluator'):
+        if evaluators[loop]:
             phase = 'test' if isinstance(loop, TestLoop) or 'val_evaluator' in roots else 'val'
-            roots[f'{phase}_evaluator'] = loop.evaluator
-            roots[f'{phase}_dataset'] = loop.dataloader.dataset
+            roots.update(numbered(f'{phase}_evaluator', evaluators[loop]))
+            roots.update(numbered(f'{phase}_dataset', datasets_of(loop)))
     return dict(
         roots,
         message_hub=runner.message_hub,
@@ -80,3 +104,9 @@ def roots_of(runner: Runner) -> dict[str, Any]:
         visualizer=runner.visualizer,
         runner=runner,
     )
+
+
+def _one_or_several(loop: Any, name: str) -> list[Any]:
+    if isinstance(several := getattr(loop, f'{name}s', None), list):
+        return several
+    return [getattr(loop, name)] if hasattr(loop, name) else []

@@ -28,7 +28,7 @@ def watch_new_loops(ask: Callable[[Runner], bool | None]) -> None:
     around_new_loops(build_and_wrap)
 
 
-def resumable_loader_of(loop: BaseLoop | None) -> ResumableLoader | None:
-    if loop is None or not is_plain_loader(getattr(loop, 'dataloader', None)):
+def resumable_loader_of(loop: BaseLoop, loader: Any) -> ResumableLoader | None:
+    if not is_plain_loader(loader):
         return None
-    return _OF_LOOP.pop(loop, None) or ResumableLoader(loop.dataloader)
+    return _OF_LOOP.pop(loop, None) or ResumableLoader(loader)

@@ -11,6 +11,7 @@ from mmengine.runner import BaseLoop, Runner
 from mmoom.integrations.mmengine.private import rewind
 from mmoom.integrations.mmengine.resume.early_loader import resumable_loader_of
 from mmoom.integrations.mmengine.resume.progress import STEP, Progress
+from mmoom.integrations.mmengine.runner import loaders_of, numbered
 from mmoom.resume.batches import Batches, Listener
 from mmoom.resume.loader import ResumableLoader
 from mmoom.resume.plain_data import Unstorable
@@ -30,12 +31,16 @@ class RunnerLoaders:
 
     def follow(self) -> None:
         """Call it after hooks that may have replaced a loader."""
-        for loop in self._loops().values():
-            if id(loop.dataloader) not in self._seen:
-                self._seen[id(loop.dataloader)] = loader = resumable_loader_of(loop)
+        for loop, plain in self._places().values():
+            if id(plain) not in self._seen:
+                self._seen[id(plain)] = loader = resumable_loader_of(loop, plain)
                 if loader is not None:
                     loader.listen(self._listener)
                     self._closing.callback(loader.close)
+
+    @property
+    def has_new_training_loader(self) -> bool:
+        return id(self._runner.train_dataloader) not in self._seen
 
     def state(self, progress: Progress, differences: list[str]) -> dict[str, Any]:
         """What can't be stored is added to `differences`."""
@@ -47,7 +52,9 @@ class RunnerLoaders:
                 states[phase] = loader.state(running if phase == 'train' else None, is_stepping)
             except Unstorable:
                 differences.append(f"the indices that the {phase} sampler gives can't be stored")
-        if 'train' not in loaders:
+        if self.has_new_training_loader:
+            differences.append('a hook had replaced the training loader between two steps')
+        elif 'train' not in loaders:
             differences.append("the training loader doesn't give its samples by index and in order")
         if running and progress.by_epoch and running.next_number - is_stepping > place.batches:
             differences.append('the loop had taken batches that it had not yet trained on')
@@ -70,29 +77,28 @@ class RunnerLoaders:
                 differences += [one if phase == 'train' else f'in {phase}, {one}' for one in found]
         return differences
 
-    def _loops(self) -> dict[str, Any]:
-        """Asking for a loop that is still a config would build it."""
-        loops = {
-            phase: vars(self._runner).get(f'_{phase}_loop') for phase in ('train', 'val', 'test')
-        }
-        return {phase: loop for phase, loop in loops.items() if isinstance(loop, BaseLoop)}
+    def _places(self) -> dict[str, tuple[BaseLoop, Any]]:
+        """Each loader with its loop. Asking for a loop that is still a config would build it."""
+        found = {}
+        for phase in ('train', 'val', 'test'):
+            if isinstance(loop := vars(self._runner).get(f'_{phase}_loop'), BaseLoop):
+                found.update(numbered(phase, [(loop, one) for one in loaders_of(loop)]))
+        return found
 
     def _loaders(self) -> dict[str, ResumableLoader]:
         """One that two loops share is listed once."""
         found: dict[str, ResumableLoader] = {}
-        for phase, loop in self._loops().items():
-            loader = self._seen.get(id(loop.dataloader))
-            if loader is not None and loader not in found.values() and phase != 'test':
-                found[phase] = loader
+        for name, (_, plain) in self._places().items():
+            loader = self._seen.get(id(plain))
+            if loader is not None and loader not in found.values() and not name.startswith('test'):
+                found[name] = loader
         return found
 
     def _with_other_workers(self) -> list[str]:
-        """The loops whose persistent workers aren't stored. Starting them draws a random number."""
-        iterators = {
-            phase: persistent_iterator(loop.dataloader) for phase, loop in self._loops().items()
-        }
+        """Loaders whose persistent workers aren't stored. Starting them draws a random number."""
+        iterators = {name: persistent_iterator(one) for name, (_, one) in self._places().items()}
         return [
-            phase
-            for phase, one in iterators.items()
-            if one is not None and (phase == 'test' or not isinstance(one, Batches))
+            name
+            for name, one in iterators.items()
+            if one is not None and (name.startswith('test') or not isinstance(one, Batches))
         ]

@@ -9,6 +9,7 @@ import torch
 from mmengine.hooks import EarlyStoppingHook, Hook
 from mmengine.runner import Runner
 
+from mmoom.integrations.mmengine.runner import datasets_of, numbered
 from mmoom.resume.changes import Changes
 from mmoom.resume.plain_data import MIB, fingerprint
 from mmoom.resume.private import persistent_iterator
@@ -84,9 +85,8 @@ class RunnerObjects:
 
 
 def _datasets_of(runner: Runner) -> dict[str, Any]:
-    loops = dict(dataset=runner.train_loop, val_dataset=runner.val_loop)
-    loaders = {name: getattr(loop, 'dataloader', None) for name, loop in loops.items()}
-    return {name: getattr(loader, 'dataset', None) for name, loader in loaders.items()}
+    train, val = datasets_of(runner.train_loop), datasets_of(runner.val_loop) or [None]
+    return {**numbered('dataset', train), **numbered('val_dataset', val)}
 
 
 def _is_in(item: Any, items: list[Any]) -> bool:

@@ -132,6 +132,9 @@ class RunnerState:
         is_stepping, running = self._progress.is_stepping, self._loaders.running
         differences: list[str] = []
         objects = self.objects.state(leak, differences)
+        if self._loaders.has_new_training_loader:
+            # With their state back, the hook would take its work for done, and make no loader.
+            objects.update(data={}, hooks={})
         if is_stepping and objects['data'] and running and not running.worker_count:
             differences.append('the dataset has already seen the next batch')
         return dict(
