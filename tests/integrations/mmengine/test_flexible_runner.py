@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from mmoom import TrainingStopped
+from mmoom.integrations.mmengine.runner import averages_of
 from tests.support import faults, separate
 from tests.support.runs import ALL_HOOKS, Call, assert_same, build
 
@@ -29,7 +30,7 @@ def crash_in(iteration):
     return Call(before_train_iter=crash)
 
 
-@pytest.mark.parametrize('epochs', [None, 3])
+@pytest.mark.parametrize('epochs', [None, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_run_that_crashed_resumes_exactly_from_mmooms_checkpoint(train, tmp_path, epochs):
     length = dict(iters=3, epochs=3) if epochs else dict(iters=9, val_interval=4)
     schedule = dict(type='ExponentialLR', gamma=0.9, by_epoch=False)
@@ -42,6 +43,16 @@ def test_a_run_that_crashed_resumes_exactly_from_mmooms_checkpoint(train, tmp_pa
     assert [event['iter'] for event in resumed.events('resume', 'exact')] == [5]
     assert_same(resumed.weights, train('toy', **settings).weights)
     assert 'could not' not in resumed.log
+
+
+def test_a_run_with_an_ema_resumes(train):
+    hooks, settings = [dict(type='EMAHook', momentum=0.3), GUARD], dict(FLEXIBLE, iters=5)
+    whole = train('toy', hooks, default_hooks=separate.SAVING, **settings)
+    resumed = train('toy', hooks, resume=f'{whole.runner.work_dir}/iter_3.pth', **settings)
+    stock = train('toy', hooks[:1], **settings)
+    assert resumed.events('resume', 'exact')
+    for run in (whole, resumed):
+        assert_same(*(averages_of(one.runner)[0].state_dict() for one in (run, stock)))
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train):
@@ -71,6 +82,7 @@ def test_validation_and_testing_are_split_to_fit(tmp_path):
     assert {event['phase'] for event in run.events('oom', 'split')} == {'val', 'test'}
 
 
+@pytest.mark.slow
 def test_ddp_strategy_validates_and_resumes_on_two_ranks(on_ranks):
     on_ranks(2, separate.flexible_runner_validates_and_resumes)
 
