@@ -41,8 +41,8 @@ class KeptState:
         self.history = history.state_dict()
         self._context = context
         self._weights = [_copied(_tensors_of(module)) for module in _modules(context)]
-        self._optimizers = [_copied(dict(one.state)) for one in _optimizers(context)]
-        self._scalers = [_copied(_own_tensors(one)) for one in context.scalers]
+        self._optimizers = {one: _copied(dict(one.state)) for one in _optimizers(context)}
+        self._scalers = {one: _copied(_own_tensors(one)) for one in context.scalers}
         # Before its first step a scaler has no tensors, and afterwards `state_dict` waits for them.
         new = (one for one in context.scalers if not _own_tensors(one))
         self._new_scalers = [(one, one.state_dict()) for one in new if one.is_enabled()]
@@ -52,10 +52,10 @@ class KeptState:
         context = self._context
         for module, copies in zip(_modules(context), self._weights):
             _write(_tensors_of(module), copies)
-        for optimizer, state in zip(_optimizers(context), self._optimizers):
+        for optimizer in _optimizers(context):  # one that was added since had no state
             optimizer.state.clear()
-            optimizer.state.update(_on_device(state))
-        for scaler, copies in zip(context.scalers, self._scalers):
+            optimizer.state.update(_on_device(self._optimizers.get(optimizer, {})))
+        for scaler, copies in self._scalers.items():
             _write(_own_tensors(scaler), copies)
         for scaler, state in self._new_scalers:
             scaler.load_state_dict(state)
@@ -68,7 +68,7 @@ class KeptState:
         """Take the present values of these tensors of the model, and their optimizer state."""
         present = _tensors_of(self._context.model)
         self._weights[0].update(_copied({key: present[key] for key in keys if key in present}))
-        for optimizer, state in zip(_optimizers(self._context), self._optimizers):
+        for optimizer, state in self._optimizers.items():
             for key in keys:
                 state.pop(key, None)
             state.update(

@@ -25,7 +25,8 @@ class BufferLayout:
     """Each of `groups` holds the places whose buffers can be joined into one vector."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, modules = model, list(model.modules())
+        self._model = model
+        self.modules = modules = list(model.modules())
         self._children = _Tables(list(map(children_of, modules)))
         # Deleting from these replaces their table, even if it deletes nothing.
         self._lists = [one for one in modules if isinstance(one, (nn.Sequential, nn.ModuleList))]

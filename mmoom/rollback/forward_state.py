@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from contextlib import contextmanager
-from typing import Any, Callable, ContextManager, Iterable, Iterator
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -60,6 +60,21 @@ class Attributes:
 
     def revisited(self) -> ContextManager[None]:
         return _revisited(self, lambda: Attributes(self._owners))
+
+
+class Modes:
+    """Which modules are in training mode. A step may fail between its `eval()` and `train()`."""
+
+    def __init__(self, modules: Sequence[Any]) -> None:
+        self._modules = modules
+        self._before = [
+            getattr(one, 'training', None) for one in modules
+        ]  # frozen scripts have none
+
+    def restore(self) -> None:
+        for module, was_training in zip(self._modules, self._before):
+            if getattr(module, 'training', None) != was_training:
+                module.training = was_training
 
 
 @contextmanager

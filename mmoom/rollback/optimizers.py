@@ -22,7 +22,10 @@ class SeveralOptimizers:
     """It reads like one optimizer that has the groups and the state of them all."""
 
     def __init__(self, updaters: Sequence[Updater]) -> None:
-        self.updaters = list(updaters)
+        self.follow(updaters)
+
+    def follow(self, updaters: Sequence[Updater]) -> None:
+        """Between two steps, a hook may add an optimizer or replace one."""
         self.members = list(dict.fromkeys(one.optimizer for one in updaters))
         self.scalers = list(dict.fromkeys(filter(None, (one.scaler for one in updaters))))
 

@@ -11,6 +11,7 @@ from mmoom.rollback.buffers import Buffers
 from mmoom.rollback.gradients import Zeros
 from mmoom.rollback.model_state import ModelState
 from mmoom.rollback.optimizers import SeveralOptimizers
+from mmoom.rollback.spare_memory import SpareMemory
 from mmoom.utils.models import device_of
 from mmoom.utils.torch_private import version
 
@@ -33,6 +34,7 @@ class RunState:
         self.changes_images = False
         self.several = optimizer if isinstance(optimizer, SeveralOptimizers) else None
         self.yet_to_step = set(self.several.members if self.several else ())
+        self.spare = SpareMemory()
         self._commits = 0
 
     def note_commit(self, has_updated: bool) -> None:

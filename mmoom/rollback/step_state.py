@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from mmoom.rollback.fingerprints import fingerprints, holds_an_iterator
-from mmoom.rollback.forward_state import Attributes, RandomState
+from mmoom.rollback.forward_state import Attributes, Modes, RandomState
 from mmoom.rollback.gradients import Gradients
 from mmoom.rollback.model_state import Reading
 from mmoom.rollback.owners import Place
@@ -56,12 +56,13 @@ class Rollback:
         self._run, self._beside, self._state = run, beside, run.model
         self.traces: dict[str, None] = {}
         run.buffers.save()
+        self._modes = Modes(run.buffers.layout.modules)
         self._parameters = run.all_parameters()
         self.updates: UpdateCopy | None = None
         if run.several is not None:
             weights = changing_weights(run.parameters(), self._parameters)
             on_host, has_gradients = run.copies_gradients_to_host, True
-            self.updates = UpdateCopy(run.several, weights, self._parameters, on_host)
+            self.updates = UpdateCopy(run.several, weights, self._parameters, on_host, run.spare)
         self._copied_weights = self.updates.ids if self.updates else set()
         if self._state.is_learning:
             self._find_owners()
@@ -146,7 +147,7 @@ class Rollback:
         self._run.changes_images |= self.batch.is_lost
         self._note_written_tensors()
         updates = self._optimizer or self.updates
-        for saved in (updates, self.batch, self._copy, self.gradients, *self._rng):
+        for saved in (updates, self.batch, self._copy, self._modes, self.gradients, *self._rng):
             if saved is not None:
                 saved.restore()
         self._run.buffers.restore()
@@ -194,7 +195,8 @@ class Rollback:
     def _note_changes(self, changes: Mapping[Place, bool]) -> None:
         copied = self._state.places_of(self._optimizer.tensors) if self._optimizer else ()
         for place, is_written in changes.items():
-            if place not in copied:
+            is_mode = place.attribute == 'training' and place.owner.is_in_model
+            if place not in copied and not is_mode:
                 self._state.watch(place, is_written)
                 if self._has_failed and not self._copy.covers(place, is_written):
                     self.traces[place.name] = None

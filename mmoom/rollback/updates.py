@@ -20,8 +20,8 @@ from mmoom.rollback.forward_state import Attributes
 from mmoom.rollback.objects import is_a, reachable
 from mmoom.rollback.optimizers import SeveralOptimizers
 from mmoom.rollback.snapshot import Snapshot
+from mmoom.rollback.spare_memory import SpareMemory
 from mmoom.utils.tensors import group_by_kind, is_strided, write_into
-from mmoom.utils.torch_private import copies
 
 
 def changing_weights(trained: Sequence[Tensor], everyone: Sequence[Tensor]) -> list[Tensor]:
@@ -45,11 +45,13 @@ class UpdateCopy:
         weights: Sequence[Tensor],
         parameters: Sequence[Tensor],
         on_host: bool,
+        spare: SpareMemory,
     ) -> None:
         """Each of the `parameters` gets its `requires_grad` back."""
         self.ids = set(map(id, weights))
         self.stepped: dict[Optimizer, _Values] = {}
-        self._weights = _Values(weights, on_host)
+        self._spare, self._may_keep_memory = spare, not on_host
+        self._weights = _Values(weights, on_host, spare)
         self._trainable = [(one, one.requires_grad) for one in parameters]
         self._attributes = Attributes(optimizers.members)
         self._settings = [(group, dict(group)) for group in optimizers.param_groups]
@@ -64,13 +66,15 @@ class UpdateCopy:
         """If it steps again in this attempt, the first copy is still the one to go back to."""
         if optimizer not in self.stepped:
             held = reachable(vars(optimizer).values(), stop_at=self.ids, most=sys.maxsize)
-            self.stepped[optimizer] = _Values(held, on_host)
+            self.stepped[optimizer] = _Values(held, on_host, self._spare)
 
     def move_to_host(self) -> int:
         """Return the bytes that this frees on the device."""
         return sum(one.move_to_host() for one in self._all())
 
     def restore(self) -> None:
+        self._spare.free()  # memory may be short
+        self._may_keep_memory = False
         self._attributes.restore()
         self._scalers.restore()
         for one in self._all():
@@ -85,7 +89,9 @@ class UpdateCopy:
 
     def release(self) -> None:
         self.size = sum(one.size for one in self._all())
-        self._weights = _Values([], on_host=True)
+        for one in self._all() if self._may_keep_memory else ():
+            one.give_memory_to(self._spare)
+        self._weights = _Values([], True, self._spare)
         self.stepped.clear()
 
     def _all(self) -> list[_Values]:
@@ -96,7 +102,7 @@ class _Values:
     """Unlike a `Snapshot`, it keeps large tensors on the device while there is room."""
 
     @torch.no_grad()
-    def __init__(self, objects: Collection[Any], on_host: bool) -> None:
+    def __init__(self, objects: Collection[Any], on_host: bool, spare: SpareMemory) -> None:
         plain: list[Tensor] = []
         others: list[Any] = []
         for item in objects:
@@ -105,7 +111,11 @@ class _Values:
         self._others = Snapshot(others, with_large=True)
         self._tensors = [tensor for group in groups for tensor in group]
         self._storages = [tensor.data for tensor in self._tensors]
-        values = None if on_host else if_it_fits(lambda: [x for g in groups for x in copies(g)])
+
+        def copies() -> list[Tensor]:
+            return [copy for group in groups for copy in spare.copies(group)]
+
+        values = None if on_host else if_it_fits(copies)
         self._values = list(map(copy_to_host, self._tensors)) if values is None else values
 
     @property
@@ -121,6 +131,9 @@ class _Values:
             return 0
         self._values = list(map(copy_to_host, self._values))
         return self.size
+
+    def give_memory_to(self, spare: SpareMemory) -> None:
+        spare.take_back(self._tensors, self._values)
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -46,13 +46,19 @@ class RunContext:
     def __post_init__(self) -> None:
         self.state = RunState(self.model, self.optimizer)
         self.device, self.peers = self.state.device, self.replicas.peers
-        several = self.state.several
-        self.has_several_optimizers = several is not None
-        self.optimizers = several.members if several else [self.optimizer]
-        self.scalers = several.scalers if several else list(filter(None, [self.scaler]))
+        self.has_several_optimizers = self.state.several is not None
         self.listeners: list[Listener] = []
         self.last_step_raised = False
         self.begin_window()
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return self.optimizer.members if self.has_several_optimizers else [self.optimizer]
+
+    @property
+    def scalers(self) -> list[Any]:
+        own = self.optimizer.scalers if self.has_several_optimizers else [self.scaler]
+        return list(filter(None, own))
 
     def begin_window(self) -> None:
         """A window is the batches whose gradients are accumulated for one update."""

@@ -35,11 +35,12 @@ from mmoom.integrations.mmengine.runner import (
 )
 from mmoom.integrations.mmengine.saving import Saving
 from mmoom.integrations.mmengine.scene import Scene
-from mmoom.integrations.mmengine.staged_step import optimizers_in
+from mmoom.integrations.mmengine.staged_step import updaters_of
 from mmoom.integrations.mmengine.step_guard import StepGuard
 from mmoom.integrations.mmengine.unsupported import refuse_unguardable, refuse_unresumable
 from mmoom.integrations.mmengine.validation import insure_validations
 from mmoom.resume.options import ResumeOptions
+from mmoom.rollback.optimizers import SeveralOptimizers
 from mmoom.utils.patching import patched
 
 _KEY = 'mmoom'
@@ -147,7 +148,7 @@ class Session:
         return Trainer(
             unwrapped(runner.model),
             runner.model,
-            optimizers_in(wrappers_of(runner))
+            SeveralOptimizers(updaters_of(wrappers_of(runner)))
             if has_several
             else getattr(wrapper, 'optimizer', None),
             journal_of(runner),

@@ -5,23 +5,29 @@ from __future__ import annotations
 import functools
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import MethodType, SimpleNamespace
-from typing import Any, Callable, Iterator, Sequence
+from types import MethodType
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
 
 from mmoom.batch.base import Part
-from mmoom.integrations.mmengine.train_step import ModelStep, SkippedOutputs, recording_terms
+from mmoom.integrations.mmengine.train_step import (
+    ModelStep,
+    SkippedOutputs,
+    logging_norm,
+    recording_terms,
+)
 from mmoom.rollback.forward_state import Attributes
-from mmoom.rollback.optimizers import SeveralOptimizers, Updater
+from mmoom.rollback.objects import reachable
+from mmoom.rollback.optimizers import Updater
 from mmoom.step.attempt import Attempt
 from mmoom.step.staged_attempt import StagedAttempt
 from mmoom.utils.patching import patched
 
 
-def optimizers_in(wrappers: Sequence[OptimWrapper]) -> SeveralOptimizers:
-    return SeveralOptimizers(list(map(_updater_of, wrappers)))
+def updaters_of(wrappers: Iterable[OptimWrapper]) -> list[Updater]:
+    return list(map(_updater_of, wrappers))
 
 
 @dataclass(eq=False)
@@ -33,23 +39,17 @@ class StagedStep(ModelStep):
         self.closes_window = False
         self._wrappers = list(dict.fromkeys(self.wrapper.values()))
         self._counts = Attributes([*self._wrappers, *self._own_schedulers()])
-        self._norms: list[Callable[[], None]] = []
 
     def run(self, part: Part, attempt: Attempt) -> Any:
         assert isinstance(attempt, StagedAttempt)
-        gates = _Gates(attempt, self._norms)
+        self.note_scalars()
+        gates = _Gates(attempt)
         with gates.around(self.unwrapped, self._wrappers), self.batch.serving(part, None) as data:
             return self.train_step(data, optim_wrapper=self.wrapper)
-
-    def log_norms(self) -> None:
-        """Those that clipping has measured, once it is known that their updates stay."""
-        for log in self._norms:
-            log()
 
     def forget(self) -> None:
         super().forget()
         self._counts.restore()
-        self._norms.clear()
 
     def update(self, is_healthy: bool) -> None:
         raise NotImplementedError("Only the model's train_step knows when its optimizers step.")
@@ -58,17 +58,23 @@ class StagedStep(ModelStep):
         return SkippedOutputs()
 
     def _own_schedulers(self) -> list[Any]:
-        """Those that the model keeps, and steps itself."""
-        optimizers = {id(wrapper.optimizer) for wrapper in self._wrappers}
-        held = (one for one in vars(self.unwrapped).values() if type(one).__dictoffset__)
-        return [one for one in held if id(vars(one).get('optimizer')) in optimizers]
+        """Those that the model keeps, and steps itself. One may hold others."""
+        targets = {id(one) for wrapper in self._wrappers for one in (wrapper, wrapper.optimizer)}
+        found: dict[int, Any] = {}
+        owners = [self.unwrapped]
+        for owner in owners:
+            for one in reachable(vars(owner).values(), stop_at={*targets, *found}):
+                if type(one).__dictoffset__ and id(vars(one).get('optimizer')) in targets:
+                    found[id(one)] = one
+                    owners.append(one)
+        return list(found.values())
 
 
 class _Gates:
     """Hand each backward and update to the attempt, also those that bypass the wrappers."""
 
-    def __init__(self, attempt: StagedAttempt, norms: list[Callable[[], None]]) -> None:
-        self._attempt, self._norms = attempt, norms
+    def __init__(self, attempt: StagedAttempt) -> None:
+        self._attempt = attempt
         self._terms: dict[str, Any] = {}
         self._is_in_backward = self._is_in_step = False
 
@@ -100,13 +106,7 @@ class _Gates:
             return step(*args, **kwargs)
 
         def run(is_finite: bool) -> Any:
-            update_scalar = wrapper.message_hub.update_scalar
-
-            def log_later(*scalar: Any) -> None:
-                if is_finite:  # one NaN would make the logged average NaN
-                    self._norms.append(functools.partial(update_scalar, *scalar))
-
-            with patched(wrapper, 'message_hub', SimpleNamespace(update_scalar=log_later)):
+            with logging_norm(wrapper, is_finite):
                 return step(*args, **kwargs)
 
         with patched(self, '_is_in_step', True):

@@ -14,7 +14,7 @@ from mmoom.integrations.mmengine.loaders import Loaders
 from mmoom.integrations.mmengine.logged_values import LoggedValues
 from mmoom.integrations.mmengine.model_state import helpers_of
 from mmoom.integrations.mmengine.runner import journal_of
-from mmoom.integrations.mmengine.staged_step import StagedStep
+from mmoom.integrations.mmengine.staged_step import StagedStep, updaters_of
 from mmoom.integrations.mmengine.train_step import SkippedOutputs, TrainStep
 from mmoom.step.guarded_step import GuardedStep
 from mmoom.utils.patching import Interception
@@ -40,6 +40,7 @@ class StepGuard:
         self._uses_wrapper = False
 
     def arm(self, data_batch: Any) -> None:
+        self._loaders.follow()
         around = functools.partial(self._train_step, take_metainfo(data_batch))
         self._interception.arm(self._runner.model, 'train_step', around)
 
@@ -62,8 +63,8 @@ class StepGuard:
         )
         try:
             if step.context.has_several_optimizers:
-                outputs = step(work := StagedStep(*arguments))
-                work.log_norms()
+                step.context.optimizer.follow(updaters_of(optim_wrapper.values()))
+                outputs = step(StagedStep(*arguments))
             else:
                 outputs = self._with_one_optimizer(TrainStep(*arguments))
         except BaseException:

@@ -17,6 +17,7 @@ from mmoom.batch.base import Part
 from mmoom.errors import TrainingStopped
 from mmoom.integrations.mmengine.batch import MMBatch
 from mmoom.integrations.mmengine.private import set_iteration_count
+from mmoom.rollback.forward_state import Attributes
 from mmoom.rollback.step_state import Beside
 from mmoom.step.attempt import Attempt
 from mmoom.step.work import Work
@@ -45,6 +46,13 @@ def recording_terms(model: Any, terms: dict[str, Any]) -> ContextManager[None]:
     return patched(model, 'parse_losses', parse_and_record)
 
 
+def logging_norm(wrapper: OptimWrapper, is_finite: bool) -> ContextManager[None]:
+    """Gradient clipping logs to the message hub, where one NaN would make the average NaN."""
+    if is_finite:
+        return nullcontext()
+    return patched(wrapper, 'message_hub', SimpleNamespace(update_scalar=lambda *_: None))
+
+
 @dataclass(eq=False)
 class ModelStep(Work):
     """What a step has in common with one optimizer and with several."""
@@ -60,12 +68,22 @@ class ModelStep(Work):
         self._preprocessor = getattr(self.unwrapped, 'data_preprocessor', None)
         resizers = [] if self._preprocessor is None else list(self._preprocessor.modules())
         self.beside = Beside(helpers=[*self.helpers, *resizers], resizers=resizers)
-        self._hub_info = MessageHub.get_current_instance().runtime_info  # a model may count there
-        self._info_before = dict(self._hub_info)
+        self._hub = MessageHub.get_current_instance()
+        self._info_before = dict(self._hub.runtime_info)  # a model may count there
+        self._scalars_before: tuple[dict[str, Any], Attributes] | None = None
+
+    def note_scalars(self) -> None:
+        """Call it before a pass, since a model may log values itself, and so does clipping."""
+        if self._scalars_before is None:
+            scalars = dict(self._hub.log_scalars)
+            self._scalars_before = scalars, Attributes(scalars.values())
 
     def forget(self) -> None:
-        self._hub_info.clear()
-        self._hub_info.update(self._info_before)
+        _refill(self._hub.runtime_info, self._info_before)
+        if self._scalars_before is not None:
+            (scalars, histories), self._scalars_before = self._scalars_before, None
+            _refill(self._hub.log_scalars, scalars)
+            histories.restore()  # each update of a history makes new arrays
         self.batch.forget()
 
 
@@ -110,7 +128,7 @@ class TrainStep(ModelStep):
             if kwargs.get('closure') is not None:
                 attempt.update_with_closure(lambda: step(**kwargs))
                 return
-            with attempt.update(), self._logging_norm(attempt.is_healthy):
+            with attempt.update(), logging_norm(wrapper, attempt.is_healthy):
                 step(**kwargs)
 
         def guarded_zero_grad(**kwargs: Any) -> None:
@@ -118,6 +136,7 @@ class TrainStep(ModelStep):
                 zero_grad(**kwargs)
                 attempt.note_zero_grad()
 
+        self.note_scalars()
         set_iteration_count(wrapper, self._count)
         self._logged.append((part, terms))
         on_backward = patched(wrapper, 'backward', guarded_backward)
@@ -139,19 +158,13 @@ class TrainStep(ModelStep):
         self._logged.clear()
 
     def update(self, is_healthy: bool) -> None:
-        with self._logging_norm(is_healthy):
+        with logging_norm(self.wrapper, is_healthy):
             self.wrapper.step()
         self.wrapper.zero_grad()
 
     def skip(self) -> Any:
         set_iteration_count(self.wrapper, self._count + 1)
         return SkippedOutputs()
-
-    def _logging_norm(self, is_finite: bool) -> ContextManager[None]:
-        """Gradient clipping logs to the message hub, where one NaN would make the average NaN."""
-        if is_finite:
-            return nullcontext()
-        return patched(self.wrapper, 'message_hub', SimpleNamespace(update_scalar=lambda *_: None))
 
     @torch.no_grad()
     def _joined(self, outputs: Any) -> Any:
@@ -166,3 +179,8 @@ class TrainStep(ModelStep):
                     for part, terms in self._logged
                 )
         return joined
+
+
+def _refill(table: dict[str, Any], contents: dict[str, Any]) -> None:
+    table.clear()
+    table.update(contents)

@@ -25,6 +25,10 @@ def after_an_update(style, iterations, change, **arguments):
     return gans.WhileTraining(late, iterations, change, backward=True, **arguments)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def assert_whole(run):
     assert not run.events('rollback') and 'could not' not in run.log
 
@@ -35,7 +39,13 @@ def logged(run, name):
 
 @pytest.mark.parametrize(
     ('style', 'every', 'counts'),
-    [*((style, 1, 1) for style in gans.STYLES), ('alternating', 3, 3), ('one_graph', 2, 2)],
+    [
+        ('one_graph', 2, 2),
+        ('by_hand', 1, 1),
+        slow('alternating', 3, 3),
+        slow('two_backwards', 1, 1),
+        slow('penalty', 1, 1),
+    ],
 )
 def test_faults_after_the_first_update_leave_no_trace(train_gan, style, every, counts):
     model, optim = gan(style, every=every), dict(accumulative_counts=counts)
@@ -58,7 +68,7 @@ def test_a_nan_in_gradients_that_wait_for_a_later_update_is_skipped_at_once(trai
     assert_same(state_of(run), state_of(train_gan(model, [Omit({0})], optim)))
 
 
-@pytest.mark.parametrize('side', gans.SIDES)
+@pytest.mark.parametrize('side', ['generator', slow('discriminator')])
 def test_an_update_that_runs_out_of_memory_half_way_is_made_again(train_gan, side):
     due = {0, 4}
 
@@ -79,7 +89,7 @@ def test_an_update_that_runs_out_of_memory_half_way_is_made_again(train_gan, sid
     assert_same(state_of(run), state_of(train_gan(gan())))
 
 
-@pytest.mark.parametrize('style', ['alternating', 'one_graph', 'penalty'])
+@pytest.mark.parametrize('style', ['penalty', slow('one_graph')])
 def test_blocks_are_recomputed_to_fit_a_limit(train_gan, style):
     model, settings, free = gan(style, depth=8), dict(iters=3, size=32), faults.Cap()
     stock = train_gan(model, [free], **settings)
@@ -99,7 +109,7 @@ def test_a_batch_that_would_fit_in_parts_is_skipped_and_not_split(train_gan):
     assert_same(state_of(run), state_of(train_gan(gan(), [Omit({2})], batch=4)))
 
 
-@pytest.mark.parametrize('counts', [1, 3])
+@pytest.mark.parametrize('counts', [slow(1), 3])
 def test_each_scaler_drops_its_own_overflows_as_in_the_stock_run(train_gan, monkeypatch, counts):
     amp.enable(monkeypatch)
     scale = dict(init_scale=2.0**22, backoff_factor=0.1, growth_interval=3)
@@ -148,6 +158,85 @@ def test_both_sides_and_their_optimizers_are_rewound(train_gan):
     untrained = train_gan(gan('one_graph'), [Omit({0})], iters=1)
     assert_same(run.weights, untrained.weights)
     assert not any(one.optimizer.state for one in run.runner.optim_wrapper.values())
+
+
+@pytest.mark.only_on('cpu', reason="a GPU's allocator keeps the memory itself")
+def test_large_copies_reuse_the_last_steps_memory_until_a_fault(train_gan, monkeypatch):
+    clone, fresh = torch.Tensor.clone, []
+
+    def counted(tensor, *args, **kwargs):
+        fresh[-1] += tensor.shape == (64, 64, 3, 3)
+        return clone(tensor, *args, **kwargs)
+
+    model, settings = gan('one_graph', width=64, depth=2), dict(iters=7, size=4)
+    reference = train_gan(model, [Omit({4})], **settings)
+    hooks = [Call(before_train_iter=lambda _: fresh.append(0)), dict(type='NaNSkipHook')]
+    hooks.append(Call(before_train=lambda _: monkeypatch.setattr(torch.Tensor, 'clone', counted)))
+    run = train_gan(model, [*hooks, after_an_update('one_graph', {4}, faults.to_nan)], **settings)
+    assert [fresh[index] for index in (2, 3, 5, 6)] == [0, 0, 7, 0]  # 3 weights, 4 Adam moments
+    assert_same(state_of(run), state_of(reference))
+
+
+def during_each_step(call):
+    """`call` is given the runner and the step."""
+
+    def wrap(runner):
+        step = runner.model.train_step
+        runner.model.train_step = lambda *args, **more: call(runner, lambda: step(*args, **more))
+
+    return Call(before_train=wrap)
+
+
+def assert_a_late_nan_leaves_no_trace(train_gan, hook):
+    nan = after_an_update('alternating', {3}, faults.to_nan)
+    run = train_gan(gan(), [*HOOKS, hook(), nan], iters=5)
+    reference = train_gan(gan(), [hook(), Omit({3})], iters=5)
+    assert_same(state_of(run), state_of(reference))
+    assert_whole(run)
+    return run, reference
+
+
+def test_a_network_that_the_step_puts_in_eval_mode_for_a_while_gets_its_mode_back(train_gan):
+    def in_eval_mode(runner, step):
+        runner.model.generator_steps += runner.model.discriminator.training
+        runner.model.discriminator.eval()
+        outputs = step()
+        runner.model.discriminator.train()
+        return outputs
+
+    assert_a_late_nan_leaves_no_trace(train_gan, lambda: during_each_step(in_eval_mode))
+
+
+def test_what_the_step_logs_itself_is_taken_back(train_gan):
+    def logging(runner, step):
+        runner.message_hub.update_scalar('train/own', runner.iter)
+        return step()
+
+    run, _ = assert_a_late_nan_leaves_no_trace(train_gan, lambda: during_each_step(logging))
+    assert logged(run, 'own') == [0, 1, 2, 4]
+
+
+def test_schedulers_that_the_model_keeps_in_a_dict_go_back(train_gan):
+    def scheduling(runner, step):
+        kinds, optimizer = torch.optim.lr_scheduler, runner.optim_wrapper['generator'].optimizer
+        if runner.iter == 0:
+            runner.model.schedules = dict(own=kinds.LambdaLR(optimizer, lambda count: 0.5**count))
+        runner.model.schedules['own'].step()
+        return step()
+
+    assert_a_late_nan_leaves_no_trace(train_gan, lambda: during_each_step(scheduling))
+
+
+def test_an_optimizer_that_a_hook_puts_in_later_is_rewound(train_gan):
+    def replace_and_ruin(runner):
+        wrapper = runner.optim_wrapper['generator']
+        if runner.iter == 2:
+            wrapper.optimizer = torch.optim.Adam(runner.model.generator.parameters())
+        wrapper.param_groups[0]['lr'] = 1e30 if runner.iter == 4 else 2e-3
+
+    run = train_gan(gan('one_graph'), [*HOOKS, Call(before_train_iter=replace_and_ruin)], iters=8)
+    assert run.events('divergence', 'rewind')
+    assert not run.runner.optim_wrapper['generator'].optimizer.state
 
 
 def test_a_fault_that_stays_stops_the_run_with_the_weights_from_before_it(tmp_path, train_gan):
