@@ -47,9 +47,9 @@ def test_any_allocation_may_fail(on_ranks, setup, during):
 @pytest.mark.parametrize(
     'setup, blocks, on_device',
     [
-        ('plain', ['blocks.0', 'blocks.1.norm'], None),
+        slow('plain', ['blocks.0', 'blocks.1.norm'], None),
         ('no_sync', ['blocks'], None),
-        ('bfloat16', ['blocks.1'], 0),
+        slow('bfloat16', ['blocks.1'], 0),
     ],
 )
 def test_recomputing_and_offloading_are_exact(on_ranks, setup, blocks, on_device):
@@ -73,12 +73,12 @@ def test_the_bad_sample_is_found_though_its_nan_reaches_every_shard(on_ranks):
     [
         jobs.an_error_from_a_nan_is_a_skip,
         jobs.the_loop_goes_on_after_a_bug,
-        jobs.a_harmless_spike_trains,
+        slow(jobs.a_harmless_spike_trains),
         slow(jobs.one_ruined_shard_is_rewound),
         jobs.the_scaler_drops_an_update_on_all_ranks,
-        jobs.fsdps_own_set_up_runs_out_of_memory,
-        jobs.a_sharded_teachers_update_is_undone,
-        jobs.a_transport_of_its_own_has_votes,
+        slow(jobs.fsdps_own_set_up_runs_out_of_memory),
+        slow(jobs.a_sharded_teachers_update_is_undone),
+        slow(jobs.a_transport_of_its_own_has_votes),
     ],
 )
 def test_the_weights_are_those_of_the_reference(on_ranks, job):

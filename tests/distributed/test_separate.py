@@ -18,18 +18,19 @@ def with_slow(quick, slow):
     return [*quick, *(pytest.param(one, marks=pytest.mark.slow) for one in slow)]
 
 
-@pytest.mark.parametrize('set_up', SET_UPS)
+@pytest.mark.parametrize('set_up', ['collectives', 'find_unused', 'two_backwards'])
 @pytest.mark.slow
 def test_three_ranks_add_their_gradients_in_the_stock_order(on_ranks, set_up):
     on_ranks(3, jobs.healthy, **SET_UPS[set_up])
 
 
-@pytest.mark.parametrize('set_up', with_slow(list(SET_UPS)[:2], list(SET_UPS)[2:]))
+@pytest.mark.parametrize('set_up', with_slow(list(SET_UPS)[:1], list(SET_UPS)[1:]))
 def test_faults_on_one_rank_are_undone_on_all(on_ranks, set_up):
     on_ranks(2, jobs.faults_on_one_rank, **SET_UPS[set_up])
 
 
-@pytest.mark.parametrize('set_up', with_slow(['collectives'], ['find_unused']))
+@pytest.mark.slow
+@pytest.mark.parametrize('set_up', ['collectives', 'find_unused'])
 def test_a_run_resumes_exactly(on_ranks, set_up):
     on_ranks(2, jobs.resumes, **SET_UPS[set_up])
 

@@ -7,14 +7,14 @@ from tests.support import contract
 # Each is a module in tests/support/integrations. It is skipped if its library is missing.
 DRIVERS = [
     'runner',
-    'flexible_runner',
-    'gan',
+    pytest.param('flexible_runner', marks=pytest.mark.slow),
+    pytest.param('gan', marks=pytest.mark.slow),
     'guard',
     pytest.param('transformers_trainer', marks=pytest.mark.trainer),
     pytest.param('lightning_trainer', marks=pytest.mark.trainer),
 ]
 ON_SEVERAL_RANKS_ONLY = [
-    'sharded_guard',
+    pytest.param('sharded_guard', marks=pytest.mark.slow),
     pytest.param('sharded_transformers', marks=pytest.mark.trainer),
     pytest.param('sharded_lightning', marks=pytest.mark.trainer),
 ]

@@ -12,7 +12,6 @@ from torch import nn
 
 from tests.support import devices, faults
 
-STYLES = ('alternating', 'one_graph', 'two_backwards', 'by_hand', 'penalty')
 SIDES = ('generator', 'discriminator')
 
 
