@@ -187,9 +187,10 @@ def during_each_step(call):
     return Call(before_train=wrap)
 
 
-def assert_a_late_nan_leaves_no_trace(train_gan, hook):
+def assert_late_faults_leave_no_trace(train_gan, hook):
     nan = after_an_update('alternating', {3}, faults.to_nan)
-    run = train_gan(gan(), [*HOOKS, hook(), nan], iters=5)
+    failure = after_an_update('alternating', {2}, faults.fail_allocation, times=1)
+    run = train_gan(gan(), [*HOOKS, hook(), failure, nan], iters=5)
     reference = train_gan(gan(), [hook(), Omit({3})], iters=5)
     assert_same(state_of(run), state_of(reference))
     assert_whole(run)
@@ -204,7 +205,7 @@ def test_a_network_that_the_step_puts_in_eval_mode_for_a_while_gets_its_mode_bac
         runner.model.discriminator.train()
         return outputs
 
-    assert_a_late_nan_leaves_no_trace(train_gan, lambda: during_each_step(in_eval_mode))
+    assert_late_faults_leave_no_trace(train_gan, lambda: during_each_step(in_eval_mode))
 
 
 def test_what_the_step_logs_itself_is_taken_back(train_gan):
@@ -212,7 +213,7 @@ def test_what_the_step_logs_itself_is_taken_back(train_gan):
         runner.message_hub.update_scalar('train/own', runner.iter)
         return step()
 
-    run, _ = assert_a_late_nan_leaves_no_trace(train_gan, lambda: during_each_step(logging))
+    run, _ = assert_late_faults_leave_no_trace(train_gan, lambda: during_each_step(logging))
     assert logged(run, 'own') == [0, 1, 2, 4]
 
 
@@ -224,7 +225,7 @@ def test_schedulers_that_the_model_keeps_in_a_dict_go_back(train_gan):
         runner.model.schedules['own'].step()
         return step()
 
-    assert_a_late_nan_leaves_no_trace(train_gan, lambda: during_each_step(scheduling))
+    assert_late_faults_leave_no_trace(train_gan, lambda: during_each_step(scheduling))
 
 
 def test_an_optimizer_that_a_hook_puts_in_later_is_rewound(train_gan):
