@@ -173,7 +173,9 @@ def test_large_copies_reuse_the_last_steps_memory_until_a_fault(train_gan, monke
     hooks = [Call(before_train_iter=lambda _: fresh.append(0)), dict(type='NaNSkipHook')]
     hooks.append(Call(before_train=lambda _: monkeypatch.setattr(torch.Tensor, 'clone', counted)))
     run = train_gan(model, [*hooks, after_an_update('one_graph', {4}, faults.to_nan)], **settings)
-    assert [fresh[index] for index in (2, 3, 5, 6)] == [0, 0, 7, 0]  # 3 weights, 4 Adam moments
+    gradients = 2 * (torch.__version__ < '2')  # its zero_grad keeps them, so they are copied
+    counts = [fresh[index] - gradients for index in (2, 3, 5, 6)]
+    assert counts == [0, 0, 7, 0]  # 3 weights, 4 Adam moments
     assert_same(state_of(run), state_of(reference))
 
 
