@@ -29,6 +29,8 @@ from mmoom.utils.trees import map_tensors
 _ROUNDS_WITH_BROADCASTS = 3
 # With fewer collectives in a step, watching DDP's buckets costs more than the votes that it saves.
 _WORTH_PROMISING = 4
+# There, find_unused_parameters doesn't average what only an earlier part of a split has used.
+_KNOWS_ONLY_THE_LAST_PASS = torch.__version__ < '2.2'
 
 
 def is_ddp(model: nn.Module) -> bool:
@@ -88,6 +90,8 @@ class DDPReplicas(VotingReplicas):
 
     def alone(self) -> ContextManager[None]:
         self._bypasses_ddp |= self._is_learning_graph()  # it would count this pass's gradients
+        if self._reduces and self._reducer.finds_unused:
+            self._bypasses_ddp |= _KNOWS_ONLY_THE_LAST_PASS
         return patched(self, '_is_alone', True)
 
     def before_backward(self, loss: Tensor) -> None:

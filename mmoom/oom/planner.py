@@ -83,6 +83,9 @@ def next_level(
     )
     if len(failed) == len(opening) and is_worth_repeating:
         return level
+    is_last_exact = plans[level].is_bit_exact and (is_last or not plans[level + 1].is_bit_exact)
+    if is_last_exact and not may_go_on and len(failed) == len(opening) + 1:
+        return level  # two failures may still be chance
     later = range(max(level + 1, expected), len(plans))
     return next((one for one in later if _is_worth_trying(plans, one)), None)
 

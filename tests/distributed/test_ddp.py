@@ -243,3 +243,7 @@ def test_a_parameter_that_goes_unused_is_named_on_every_rank(on_ranks):
 
 def test_a_rank_that_cannot_finish_its_round_raises_its_own_error_at_once(on_ranks):
     assert on_ranks(2, jobs.the_device_is_ruined, expect=1) == ["'device-side assert'"]
+
+
+def test_a_split_averages_a_parameter_that_its_last_part_leaves_unused(on_ranks):
+    on_ranks(2, jobs.a_branch_that_only_an_early_part_takes)

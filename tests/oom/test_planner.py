@@ -25,13 +25,18 @@ def test_exact_plans_come_first_and_then_ever_more_parts():
 
 
 def test_the_search_starts_at_the_known_plan_and_ends_after_the_last():
-    assert levels_tried(1) == [1, 2, 3, 4, 6, 7]
+    assert levels_tried(1) == [1, 2, 2, 3, 4, 6, 7]
 
 
-@pytest.mark.parametrize(('known', 'found_garbage'), [(0, True), (2, False), (7, False)])
+@pytest.mark.parametrize(('known', 'found_garbage'), [(0, True), (3, False), (7, False)])
 def test_the_known_plan_is_repeated_after_garbage_or_before_exactness_is_lost(known, found_garbage):
     later = [level for level in range(known, 8) if level != 5]
     assert levels_tried(known, found_garbage=found_garbage) == [known, *later]
+
+
+@pytest.mark.parametrize('known', [0, 1, 2])
+def test_it_takes_three_failures_to_lose_exactness(known):
+    assert levels_tried(known)[:4] == [known, min(known + 1, 2), 2, 3]
 
 
 def test_when_it_is_due_the_stock_step_and_the_next_lighter_plan_go_first():

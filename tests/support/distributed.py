@@ -382,3 +382,10 @@ def split_with_a_shared_normaliser(folder, ddp=None, counts=1):
     stock = train(folder, model, [], ddp, optim=optim, **settings)
     assert_same(run.weights, stock.weights, atol=1e-6)
     return forwards.counts
+
+
+def a_branch_that_only_an_early_part_takes(folder):
+    """`train` checks that the ranks end with the same weights."""
+    hooks = [*ALL_HOOKS, faults.AtMost(1)]
+    run = train(folder, dict(branchy=True), hooks, dict(find_unused_parameters=True), iters=6)
+    assert run.events('oom', 'split')
