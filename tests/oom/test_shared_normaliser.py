@@ -63,7 +63,7 @@ def test_a_term_that_a_part_without_positives_leaves_out_keeps_the_batchs_count(
 
 @pytest.mark.parametrize(
     ('through', 'set_to_none'),
-    [('wrapper', True), ('wrapper', False), ('optimizer', True), ('model', False)],
+    [('wrapper', True), ('wrapper', False), ('optimizer', True), ('model', False), ('hand', True)],
 )
 def test_a_step_may_zero_its_gradients_before_backward(train, through, set_to_none):
     model = dict(type='ZeroesFirst', through=through, set_to_none=set_to_none)

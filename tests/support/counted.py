@@ -83,7 +83,10 @@ class ZeroesFirst(Counted):
     def train_step(self, data, optim_wrapper):
         loss, logs = self.parse_losses(self(**self.data_preprocessor(data, True), mode='loss'))
         owners = dict(wrapper=optim_wrapper, optimizer=optim_wrapper.optimizer, model=self)
-        owners[self.through].zero_grad(set_to_none=self.set_to_none)
+        if self.through in owners:
+            owners[self.through].zero_grad(set_to_none=self.set_to_none)
+        for parameter in self.parameters() if self.through == 'hand' else ():
+            parameter.grad = None
         optim_wrapper.backward(loss)
         optim_wrapper.step()
         return logs
