@@ -49,11 +49,8 @@ class TrainingStep(Work):
         self.batch: Arguments = session.batch(batch if self._has_fields else [batch], {})
         self.closes_window = private.closes_window(trainer)
         self._logs = StepLogs(trainer)
-        self._trainer, self._module, self._optimizer = (
-            trainer,
-            trainer.lightning_module,
-            trainer.optimizers[0],
-        )
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._optimizer = trainer.optimizers[0]
         self._passes, self._arguments, self._listeners = passes, arguments, listeners
         variables = functools.partial(variables_of, type(self._module).training_step)
         self.beside = Beside(variables, [*listeners, *counting])

@@ -94,10 +94,10 @@ class Training:
         self._update.callback(interception.disarm)
         return interception
 
-    def _step(self, pending: ContextManager[None], step: Callable[[], Any]) -> Any:
+    def _step(self, pending: ContextManager[None], step: Callable[..., Any], *args: Any) -> Any:
         try:
             with self.session.journal.recording_stops(), pending:
-                return step()
+                return step(*args)
         except BaseException as error:
             self.close(error)
             raise

@@ -286,6 +286,15 @@ def test_a_hard_batch_is_tried_and_then_trains_as_in_the_stock_run(fit, caplog):
     assert 'showed no harm' in caplog.text
 
 
+def test_outputs_that_pile_up_are_named(fit, tmp_path):
+    class Leaking(driver.Module):
+        def on_train_batch_end(self, *_):
+            vars(self).setdefault('kept', []).append(torch.ones(2**18, device=self.device))
+
+    fit(Leaking, max_epochs=15)
+    assert events(tmp_path, 'leak')[0]['holder'] == 'model.kept'
+
+
 def test_it_follows_an_optimizer_that_is_replaced(fit):
     class Replacing(driver.Module):
         def on_train_epoch_start(self):

@@ -230,6 +230,19 @@ def test_a_run_that_diverges_is_rewound(tmp_path):
     assert all(one.isfinite().all() for one in model.parameters())
 
 
+def test_a_leak_in_a_subclass_is_named(tmp_path):
+    class Leaking(driver.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            self.kept.append(torch.ones(2**18, device=self.args.device))
+            return super().compute_loss(*args, **kwargs)
+
+    job = Job(tmp_path)
+    trainer = driver.trainer_for(job, job.net(), kind=Leaking, num_train_epochs=15)
+    trainer.kept = []
+    trainer.train()
+    assert events(trainer, 'leak')[0]['holder'] == 'trainer.kept'
+
+
 def test_a_subclass_counts_a_retried_batch_once_and_a_skipped_one_never(tmp_path):
     class Counting(driver.Trainer):
         def compute_loss(self, *args, **kwargs):
