@@ -123,6 +123,7 @@ def test_a_wrong_folder_is_the_users_own_error(train, tmp_path, workers):
         train('toy', [HOOK], train_dataloader=loader(dataset, workers=workers))
 
 
+@pytest.mark.slow
 def test_a_folder_that_lacks_many_files_stops_the_run_with_advice(train, tmp_path):
     dataset = write_set(tmp_path)
     (tmp_path / '3.png').unlink()

@@ -212,6 +212,7 @@ def test_uneven_collectives_are_an_error_and_not_a_hang(on_ranks):
     assert all('different collective calls' in message for message in messages)
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_ends_the_others(on_ranks):
     assert 'lost contact with another rank' in on_ranks(2, jobs.a_rank_is_stuck, expect=1)[0]
 

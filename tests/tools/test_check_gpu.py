@@ -13,6 +13,7 @@ def check_gpu(tools, monkeypatch):
     return module
 
 
+@pytest.mark.slow
 def test_every_steps_verdict_and_output_reach_the_file(check_gpu, monkeypatch, tmp_path):
     def step(title, code):
         return check_gpu.Step(title, ['-c', code])
@@ -40,6 +41,7 @@ def test_a_row_is_in_the_file_while_its_step_still_runs(check_gpu, monkeypatch, 
     assert check_gpu.main(['--output', str(path), '--quick', '--minutes', '1']) == 0
 
 
+@pytest.mark.slow
 def test_a_hang_or_a_machine_without_two_ranks_holds_up_no_other_step(
     check_gpu, monkeypatch, tmp_path
 ):

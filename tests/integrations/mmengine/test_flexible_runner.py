@@ -9,7 +9,7 @@ from mmoom.integrations.mmengine.runner import averages_of
 from tests.support import faults, separate
 from tests.support.runs import ALL_HOOKS, Call, assert_same, build
 
-pytest.importorskip('mmengine._strategy', reason='this mmengine has no FlexibleRunner')
+pytest.importorskip('mmengine', minversion='0.8')  # for FlexibleRunner
 
 from mmengine._strategy import DDPStrategy, SingleDeviceStrategy
 from mmengine.runner import FlexibleRunner
