@@ -18,6 +18,12 @@ import mmoom
 
 assert not {'transformers', 'lightning', 'pytorch_lightning'} & sys.modules.keys()
 
+from mmengine.registry import HOOKS
+
+for name in ('NaNSkipHook', 'mmoom.GuardHook'):
+    assert type(HOOKS.build(dict(type=name))) is getattr(mmoom, name.split('.')[-1])
+    assert isinstance(HOOKS.get(name), type)
+
 import lightning
 import mmoom.lightning
 import mmoom.transformers
