@@ -37,6 +37,7 @@ class BufferLayout:
         self._present = [
             buffer for _, _, buffer in named if buffer is not None and not buffer.is_nested
         ]
+        self.size = len(modules) + len(named)
         self._shapes = list(map(Tensor.size, self._present))
         self.unfilled = [(module, name) for module, name, buffer in named if buffer is None]
         self.parameters: list[Tensor] = list(model.parameters())

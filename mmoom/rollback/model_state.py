@@ -69,6 +69,9 @@ class ModelState:
         """A teacher starts equal to its student, so it changes only after the first update."""
         return self._steps in (0, self._steps_before_update)
 
+    def learn_again(self) -> None:
+        self._steps = self._steps_before_update = 0
+
     def note_commit(self, has_updated: bool) -> None:
         self._steps += 1
         if has_updated and not self._steps_before_update:

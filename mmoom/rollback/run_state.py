@@ -35,7 +35,14 @@ class RunState:
         self.several = optimizer if isinstance(optimizer, SeveralOptimizers) else None
         self.yet_to_step = set(self.several.members if self.several else ())
         self.spare = SpareMemory()
-        self._commits = 0
+        self._commits, self._largest = 0, self.buffers.layout.size
+
+    def save_buffers(self) -> None:
+        """A model that has gained modules or buffers, as by pruning, may change other things."""
+        self.buffers.save()
+        if self.buffers.layout.size > self._largest:
+            self._largest = self.buffers.layout.size
+            self.model.learn_again()
 
     def note_commit(self, has_updated: bool) -> None:
         """A generator may train only in every fifth step, which then changes more than others."""

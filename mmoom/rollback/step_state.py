@@ -55,7 +55,7 @@ class Rollback:
         """
         self._run, self._beside, self._state = run, beside, run.model
         self.traces: dict[str, None] = {}
-        run.buffers.save()
+        run.save_buffers()
         self._modes = Modes(run.buffers.layout.modules)
         self._parameters = run.all_parameters()
         self.updates: UpdateCopy | None = None

@@ -63,6 +63,8 @@ class Fitting:
         if not closure.was_skipped:
             return outputs
         leave_hooks_that_need_outputs([*trainer.callbacks, module], self._batch_end)
+        for schedule in trainer.lr_scheduler_configs:  # the value that it follows may be missing
+            self._batch_end.enter_context(patched(schedule, 'strict', False))
         return SkippedOutputs()
 
     def _optimizer_step(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -160,6 +160,59 @@ def test_a_skipped_step_gives_the_logger_no_earlier_loss(fit, tmp_path):
     assert steps == [0, 1, 2, 4, 5, 6]
 
 
+def test_a_hook_that_needs_a_skipped_batchs_outputs_leaves_no_trace(fit):
+    class Keeping(callbacks.Callback):
+        def on_train_start(self, trainer, module):
+            self.indices, self.outputs = [], []
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            self.indices.append(index)
+            self.outputs.append(outputs)
+
+    class Averaging(driver.Module):
+        count = total = 0
+
+        def on_train_batch_end(self, outputs, batch, index):
+            self.count += 1
+            self.total += outputs['loss'].item()
+
+    seen, keeping = [], Keeping()
+    seeing = callbacks.LambdaCallback(on_train_batch_end=lambda *args: seen.append(args[-1]))
+    module = fit(Averaging, dict(nan=(0, 3)), [keeping, seeing]).model
+    assert keeping.indices == [1, 2, 4, 5, 6] and seen == list(range(7))
+    assert (module.count, module.total) == (5, sum(one['loss'].item() for one in keeping.outputs))
+
+
+def test_a_schedule_waits_for_a_loss_that_a_skip_has_left_unlogged(fit):
+    class Plateau(driver.Module):
+        monitor = 'loss'
+
+        def training_step(self, batch, index):
+            self.log('loss', loss := super().training_step(batch, index))
+            return loss
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            return [optimizer], [dict(scheduler=scheduler, interval='step', monitor=self.monitor)]
+
+    trainer = fit(Plateau, dict(nan=(0,)), accumulate_grad_batches=1)
+    assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 6
+    Plateau.monitor = 'misspelt'
+    with pytest.raises(Exception, match='misspelt which is not available'):
+        fit(Plateau, dict(nan=(0,)), accumulate_grad_batches=1)
+
+
+def test_pruning_that_begins_late_is_rolled_back_whole(tmp_path):
+    def run(job):
+        pruning = callbacks.ModelPruning('l1_unstructured', amount=0.2)
+        return driver.fit(job, driver.Module(job.net()), [pruning], max_epochs=2)
+
+    job = Job(tmp_path, at=(3,), change=fail_allocation, options=dict(exact_only=True))
+    assert_same_run(run(job), run(Job(tmp_path, is_guarded=False)))
+    assert job.fired == 2 and not events(tmp_path, 'rollback')
+
+
 def test_it_can_be_pickled_in_a_run_and_leaves_a_tuners_probes_alone(fit):
     class Probing(driver.Module):
         def on_train_batch_end(self, outputs, batch, index):
