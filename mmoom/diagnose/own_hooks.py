@@ -1,4 +1,4 @@
-"""Tell from a log which hooks its run has, or can't have, so that those aren't advised."""
+"""Tell from a log which hooks or callback its run has, or can have, and advise only what fits."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Collection, Iterator
 
 from mmoom.diagnose.findings import Finding
+from mmoom.diagnose.remedies import FIND_THE_NAN, STOP_DIVERGING, USE_LESS
 from mmoom.diagnose.text import Pattern, Window, loose
 
 _STEP_HOOKS = ('NaNSkipHook', 'DivergenceHook', 'AutoBatchHook')
@@ -49,8 +50,22 @@ _REFUSALS = {
     # Other trainers, which take neither MMEngine's hooks nor its configs.
     (*_HOOKS, 'mmoom fit', 'mmoom check'): (
         *(b'mmcv/runner/', b'lightning/trainer/', b'lightning/pytorch/', b'detectron2/engine/'),
-        *(b'transformers/trainer.py', b'ultralytics/engine/'),
+        *(b'lightning/loops/', b'transformers/trainer.py', b'ultralytics/engine/'),
     ),
+}
+# Frames of the step that each library's callback guards. White space is left out.
+_TRAINING_STEPS = {
+    'mmoom.lightning.GuardCallback': (b'loops/optimization/automatic.py', b'lightning'),
+    'mmoom.transformers.GuardCallback': (b'transformers/trainer.py', b'intraining_step'),
+}
+_NO_CALLBACK = (
+    *(b'mmoom/integrations/', b'deepspeed/runtime/', b'fully_sharded_data_parallel.py'),
+    b'loops/optimization/manual.py',
+)
+_IN_PLACE_OF_A_HOOK = {
+    USE_LESS[0]: '(): it recomputes or offloads activations, and the result stays the same.',
+    FIND_THE_NAN[0]: '(): it skips the batch, and names the first layer at fault.',
+    STOP_DIVERGING[0]: '(divergence=True), and resume from a checkpoint from before the loss rose.',
 }
 
 
@@ -68,6 +83,23 @@ def refusals_in(window: Window) -> Iterator[str]:
     for refused, signs in _REFUSALS.items():
         if any(_has_path(window, sign) for sign in signs):
             yield from refused
+
+
+def callbacks_in(window: Window) -> Iterator[str]:
+    """The callback of the trainer whose step failed. '' if it is in use already, or of no use."""
+    if any(_has_path(window, sign) for sign in _NO_CALLBACK):
+        yield ''
+    for callback, signs in _TRAINING_STEPS.items():
+        if all(_has_path(window, sign) for sign in signs):
+            yield callback
+
+
+def with_callback(callbacks: Collection[str], finding: Finding) -> Finding:
+    if len(callbacks) != 1 or '' in callbacks:
+        return finding
+    start = f"To the Trainer's callbacks, add {min(callbacks)}"
+    steps = {step: start + rest for step, rest in _IN_PLACE_OF_A_HOOK.items()}
+    return replace(finding, advice=tuple(steps.get(step, step) for step in finding.advice))
 
 
 def _has_path(window: Window, path: bytes) -> bool:

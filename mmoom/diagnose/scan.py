@@ -11,7 +11,7 @@ from mmoom.diagnose.failure import Failure
 from mmoom.diagnose.findings import Diagnosis, Finding
 from mmoom.diagnose.loss_curves import LossCurves
 from mmoom.diagnose.losses import FINITE_LOSS, NON_FINITE_LOSS, NON_FINITE_NORM, Loss, LossReader
-from mmoom.diagnose.own_hooks import for_a_user_of, hooks_in, refusals_in
+from mmoom.diagnose.own_hooks import callbacks_in, for_a_user_of, hooks_in, refusals_in, with_callback
 from mmoom.diagnose.signatures import SIGNATURES
 from mmoom.diagnose.signatures.base import Rank, Signature
 from mmoom.diagnose.signatures.exceptions import EXCEPTION, Raised
@@ -34,6 +34,7 @@ class Scan:
         self._bad_norm = False
         self._loss_reader, self._curves = LossReader(), LossCurves()
         self._hooks: set[str] = set()  # in use or of no use, so never to be advised
+        self._callbacks: set[str] = set()
         self._wait: list[Finding] = []
         # What the run survived, but which may explain its end.
         self._warnings: dict[Signature, list[Finding]] = {}
@@ -76,6 +77,7 @@ class Scan:
         if causes <= {None, 'not-memory'} and (raised is None or raised.is_ctrl_c):
             found = [*self._wait, *found]
         found = found or self._warnings_of(Rank.OWN_WARNING) or self._warnings_of(Rank.SYMPTOM)
+        found = [with_callback(self._callbacks, item) for item in found]
         return tuple(for_a_user_of(self._hooks, item) for item in found)
 
     def _warnings_of(self, rank: Rank) -> list[Finding]:
@@ -84,6 +86,7 @@ class Scan:
     def _read(self, window: Window) -> None:
         self._bad_norm = self._bad_norm or any(any(window.find(one)) for one in NON_FINITE_NORM)
         self._hooks.update(hooks_in(window), refusals_in(window))
+        self._callbacks.update(callbacks_in(window))
         losses = self._loss_reader.read(window)
         for loss in losses:
             self._curves.add(loss.name, loss.value, window.text, loss.row)

@@ -42,3 +42,26 @@ def test_divergence_hook_stands_for_nan_skip_hook():
 def test_a_traceback_through_a_hook_shows_that_it_is_there():
     frames = traceback('site-packages/mmoom/oom/policy.py', 'outcome = inner(recipe)')
     assert 'AutoBatchHook' not in explain(frames + FULL).as_text()
+
+
+TRAINING_STEPS = [
+    ('lightning', traceback('lib/lightning/pytorch/loops/optimization/automatic.py', 'closure()')),
+    ('lightning', traceback('lib/pytorch_lightning/loops/optimization/automatic.py', 'closure()')),
+    ('transformers', traceback('lib/transformers/trainer.py', 'loss = f()', 'training_step')),
+]
+
+
+@pytest.mark.parametrize(('library', 'frames'), TRAINING_STEPS)
+def test_another_trainers_step_gets_its_callback_and_no_hook(library, frames):
+    for name, paste in PASTINGS.items():
+        (finding,) = explain(paste(frames + FULL)).findings
+        assert f'mmoom.{library}.GuardCallback' in finding.advice[0], name
+        assert 'Hook' not in ' '.join(finding.advice)
+    assert 'divergence=True' in explain(CALLS_FOR['DivergenceHook'] + frames).as_text()
+    for file in (f'mmoom/integrations/{library}/train_step.py', 'deepspeed/runtime/engine.py'):
+        assert 'GuardCallback' not in explain(frames + traceback(file, 'f()') + FULL).as_text()
+
+
+def test_no_callback_is_suggested_outside_a_training_step():
+    frames = traceback('lib/transformers/trainer.py', 'loss = f()', 'prediction_step')
+    assert 'GuardCallback' not in explain(frames + FULL).as_text()
