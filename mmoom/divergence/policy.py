@@ -192,9 +192,10 @@ class DivergencePolicy(SpikeWatch):
         account = report.account(harm or '')
         self._skip_limit.add(lost=True)
         if excess := self._skip_limit.excess():
+            rate = "DivergenceHook's lr_scale" if self._journal.has_config else 'the learning rate'
             message = (
                 f'Training stopped, since {excess} were spikes. In the last, {account} Look at the '
-                "scale of the inputs, the targets and the loss, or lower DivergenceHook's lr_scale."
+                f'scale of the inputs, the targets and the loss, or lower {rate}.'
             )
             raise self._context.stop('divergence', message, **report.details())
         self._counters['skipped_spikes'] += 1

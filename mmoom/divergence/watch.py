@@ -81,7 +81,8 @@ class SpikeWatch(Policy, Listener):
         self._doubt = _Doubt(at, not is_flawed, text)
         details: dict[str, Any] = dict(report.details(), ranks=[context.peers.rank])
         if is_flawed:
-            message = f'{text} DivergenceHook would have skipped it.'
+            feature = 'DivergenceHook' if context.journal.has_config else 'divergence=True'
+            message = f'{text} {feature} would have skipped it.'
             context.journal.record('divergence', 'trained', message, **details)
         else:
             context.journal.say(text)

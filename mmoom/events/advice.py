@@ -62,7 +62,7 @@ class Advice:
         """Another process continues the run, so how the last one ended needs no advice."""
         self.stop, self.has_stopped, self.seconds = '', False, {}
         self.fixes = {key: fix for key, fix in self.fixes.items() if key[0] != 'checkpoint/keep'}
-        self.first_iteration = first_iteration
+        self.first_iteration, self.is_restart = first_iteration, True
 
     def merge(self, other: Advice) -> None:
         self.stop, self.seconds = self.stop or other.stop, self.seconds or other.seconds

@@ -21,14 +21,19 @@ _POINTS_PER_DOUBLING = 128
 
 
 class Journal:
-    """The caller updates `phase` and `iteration`. Iterations count from 1, as logs do."""
+    """The caller updates `phase` and `iteration`. Iterations count from 1, as logs do.
 
-    def __init__(self, logger: logging.Logger, folder: Path | None, rank: int = 0) -> None:
+    has_config: the run has MMEngine's config and hooks, so advice may name them.
+    """
+
+    def __init__(
+        self, logger: logging.Logger, folder: Path | None, rank: int = 0, has_config: bool = True
+    ) -> None:
         self.phase = 'train'
         self.iteration = 0
-        self.rank = rank
+        self.rank, self.has_config = rank, has_config
         self.actions: Counter[str] = Counter()
-        self.advice = Advice()
+        self.advice = Advice(has_config=has_config)
         self.is_running = False
         self._listeners: list[Callable[[Event, int], None]] = []
         self._logger = logger
@@ -85,10 +90,10 @@ class Journal:
         error.recorded_by.add(id(self))
         return error
 
-    def note_start(self, has_config: bool = True) -> None:
+    def note_start(self) -> None:
         self.is_running = True
         with self.optional("record the run's start"):
-            self._write('run', 'start', process=this_process(), config=has_config)
+            self._write('run', 'start', process=this_process(), config=self.has_config)
 
     def note_end(self, error: BaseException | None, is_seen: bool = True) -> None:
         """The traceback tells the user, so the log gets no line. `is_seen`: it isn't inferred."""

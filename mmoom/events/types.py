@@ -49,7 +49,7 @@ def _on_the_rate(event: Event) -> str:
 
 def _on_spikes(event: Event) -> str:
     if not event['config']:
-        return 'To skip spikes, give Guard `divergence=True`.'
+        return 'To skip spikes, give Guard or GuardCallback `divergence=True`.'
     return "To skip spikes, add to custom_hooks: dict(type='mmoom.DivergenceHook')"
 
 

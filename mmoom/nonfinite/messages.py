@@ -89,3 +89,24 @@ def _bad_rows(report: RankReport) -> list[Sample]:
     if len(rows) != len(report.samples):
         return []
     return [sample for sample, is_bad in zip(report.samples, rows) if is_bad]
+
+
+def on_divergence(can_rewind: bool, has_config: bool) -> str:
+    """What to do next. A resumed run takes its learning rate from the checkpoint."""
+    if can_rewind:
+        lower = (
+            'To try a lower learning rate after --resume, give DivergenceHook lr_scale=0.25.'
+            if has_config
+            else 'Or try a lower learning rate.'
+        )
+        return f'Look for a fault in the loss or the data, which no rewind can mend. {lower}'
+    resume = (
+        'and resume from a checkpoint from before the loss rose. It skips spikes, rewinds, and '
+        'lowers the learning rate if needed.'
+    )
+    if not has_config:
+        return f'Give Guard or GuardCallback divergence=True, {resume}'
+    return (
+        f"Add dict(type='mmoom.DivergenceHook') to custom_hooks, {resume} To lower the rate "
+        "yourself, give the hook lr_scale=0.25: --resume ignores the config's rate."
+    )

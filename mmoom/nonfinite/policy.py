@@ -13,7 +13,7 @@ from mmoom.nonfinite.culprits import Culprits
 from mmoom.nonfinite.exceptions import FiniteStandIns
 from mmoom.nonfinite.first_bad_module import Origin, Probe
 from mmoom.nonfinite.grad_scaler import ScalerWatch
-from mmoom.nonfinite.messages import FaultReport, RankReport
+from mmoom.nonfinite.messages import FaultReport, RankReport, on_divergence
 from mmoom.step.context import RunContext
 from mmoom.step.monitor import Monitor
 from mmoom.step.policy import Attempter, Policy
@@ -27,17 +27,6 @@ from mmoom.utils.text import listed
 _FREE_PROBES = 5
 _ITERATIONS_PER_PROBE = 100
 _NON_FINITE = (Status.OVERFLOW, Status.NON_FINITE)
-# A resumed run takes its learning rate from the checkpoint, whatever the config says.
-_ADVICE = (
-    "Add dict(type='mmoom.DivergenceHook') to custom_hooks (for Guard or GuardCallback, "
-    'divergence=True), and resume from a checkpoint from before the loss rose. It skips spikes, '
-    'rewinds, and lowers the learning rate if needed. To lower the rate yourself, give the hook '
-    "lr_scale=0.25: --resume ignores the config's rate."
-)
-_WITH_THE_HOOK = (
-    'Look for a fault in the loss or the data, which no rewind can mend. To try a lower learning '
-    'rate after --resume, give DivergenceHook lr_scale=0.25.'
-)
 
 
 @dataclass(frozen=True)
@@ -240,7 +229,7 @@ class NonFinitePolicy(Policy):
         return f'The samples look sound, so this looks like divergence.{where} {self._advice()}'
 
     def _advice(self) -> str:
-        return _WITH_THE_HOOK if self._spikes.can_rewind else _ADVICE
+        return on_divergence(self._spikes.can_rewind, self._journal.has_config)
 
     def _stop_if_weights_are_bad(self, cause: str, when: str) -> None:
         context = self._context

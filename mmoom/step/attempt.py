@@ -140,11 +140,10 @@ class Attempt:
 
     def _refuse_after_update(self, what: str) -> None:
         if self._outcome.updated:
-            raise self._context.journal.stop(
-                'unsupported',
-                f"{type(self._context.model).__name__} {what}, and a step can't be rolled back. "
-                "Remove mmoom's hooks. Only MemoryLeakHook can stay.",
-            )
+            journal, name = self._context.journal, type(self._context.model).__name__
+            ours = "mmoom's hooks. Only MemoryLeakHook can stay" if journal.has_config else 'mmoom'
+            message = f"{name} {what}, and a step can't be rolled back. Remove {ours}."
+            raise journal.stop('unsupported', message)
 
     @property
     def _is_last_part(self) -> bool:

@@ -1,9 +1,11 @@
 import copy
+import math
+import re
 
 import pytest
 import torch
 
-from mmoom import Guard
+from mmoom import Guard, TrainingStopped
 from tests.support.runs import assert_same
 from tests.support.small import events_in, guard_for, network
 
@@ -33,3 +35,18 @@ def test_guard_skips_a_spike_and_rewinds_the_model_with_its_ema(tmp_path):
 def test_a_wrong_argument_is_named(wrong):
     with pytest.raises((TypeError, ValueError), match=f'{next(iter(wrong))} must be'):
         guard_for(network(), **wrong)
+
+
+@pytest.mark.parametrize('divergence', [False, True])
+@pytest.mark.parametrize('factor', [math.nan, 1e6])
+def test_its_advice_names_no_hook_or_config(caplog, divergence, factor):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    guard = Guard(model, optimizer, divergence=divergence, max_consecutive=3)
+    with pytest.raises(TrainingStopped) as stop:
+        for at, rows in enumerate(torch.randn(200, 8, 16)):
+            scale = 1 if at < 12 else factor ** min(at - 11, 7)
+            guard.step(lambda rows, scale: scale * (model(rows) - 1).square().mean(), rows, scale)
+    guard.summarise()
+    assert ('divergence=True' in str(stop.value)) != divergence
+    assert not re.search('Hook|hooks|lr_scale|--resume|config\\b', caplog.text)

@@ -170,9 +170,9 @@ class Run:
         """A later process trained the iterations after `kept_until` again."""
         last = LastEvents()
         steps: Counter[str] = Counter()
-        for path in process.files:
+        for path, lines in process.files.items():
             try:
-                for event, step in self._events_in(path):
+                for event, step in self._events_in(path, lines):
                     last.add(event, step)
                     self.ranks.add(event['rank'])
                     self.last_time = max(self.last_time, event.get('time') or 0)
@@ -186,9 +186,11 @@ class Run:
         self.counted_steps += steps
         return last
 
-    def _events_in(self, path: Path) -> Iterator[tuple[dict[str, Any], Step]]:
+    def _events_in(self, path: Path, lines: range) -> Iterator[tuple[dict[str, Any], Step]]:
         iteration = 0
         for number, line in lines_of(path):
+            if number not in lines:
+                continue
             try:
                 event = checked_fields(parse_event(line))
             except ValueError as error:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from multiprocessing import util
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, Sequence
+from weakref import WeakValueDictionary
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -20,6 +21,8 @@ from mmoom.guarded_run import GuardedRun, Trainer
 from mmoom.integrations.pytorch.batch import Arguments
 from mmoom.integrations.pytorch.settings import Settings
 from mmoom.memory.process import trim_forked_workers
+
+_LAST_JOURNALS: WeakValueDictionary[Path, Journal] = WeakValueDictionary()  # by their folders
 
 
 class Session:
@@ -35,7 +38,8 @@ class Session:
     ) -> None:
         peers = current_peers()
         folder = None if settings.log_dir is None else Path(settings.log_dir) / 'mmoom'
-        self.journal, self.logs = Journal(logging.getLogger('mmoom'), folder, peers.rank), Logs()
+        self.journal = Journal(logging.getLogger('mmoom'), folder, peers.rank, has_config=False)
+        self.logs = Logs()
         inner = model.module if isinstance(model, DistributedDataParallel) else model
         trainer = Trainer(inner, model, optimizer, self.journal, peers, roots, scaler=scaler)
         trainer.averages, trainer.logs = [] if settings.ema is None else [settings.ema], self.logs
@@ -45,13 +49,13 @@ class Session:
         self.may_split = True
         trim_forked_workers()
         if folder is not None:
-            _record_end_of(self, self.journal)
+            _record_end_of(self, self.journal, folder.absolute())
 
     @contextmanager
     def iteration(self) -> Iterator[None]:
         """Surrounds all the work on one batch."""
         if not self.journal.is_running:
-            self.journal.note_start(has_config=False)
+            self.journal.note_start()
         try:
             with self.journal.recording_stops():
                 self.journal.iteration += 1
@@ -80,11 +84,14 @@ class Session:
         self.run.close()
 
 
-def _record_end_of(session: Session, journal: Journal) -> None:
-    """A loop may not say how it ended. Then its session's own end stands in.
+def _record_end_of(session: Session, journal: Journal, folder: Path) -> None:
+    """A loop may not say how it ended. Then its session's own end stands in, or the next's start.
 
     Unlike `atexit`, this finalizer also runs in a process that `multiprocessing` started.
     """
+    if (earlier := _LAST_JOURNALS.get(folder)) is not None:
+        _end(earlier, id(_last_uncaught()))
+    _LAST_JOURNALS[folder] = journal
     util.Finalize(session, _end, (journal, id(_last_uncaught())), exitpriority=0)
 
 

@@ -1,12 +1,19 @@
 """The processes of a run that was restarted are shown as one run."""
 
+import gc
+import math
+import time
+
 import pytest
+import torch
 
 from mmoom.commands.report.runs import find_runs
 from mmoom.commands.report.summary import tally
 from mmoom.commands.report.write import PAGE_NAME, write_report
+from mmoom.events.file import EventFile
 from tests.commands.report.sample_run import events_of, sample
 from tests.support.resumable import FIVE_HOOKS, RESUME, Kill, Setup
+from tests.support.small import guard_for, network
 
 ELSEWHERE = dict(host='node7', pid=1)
 
@@ -138,3 +145,50 @@ def test_each_sample_that_kills_workers_is_named(tmp_path):
         events_of(tmp_path).write('worker', 'train', 1, 'leave_out', sample=name)
     summary = write_report(tmp_path)
     assert '1. Repair or remove a.jpg' in summary and '2. Repair or remove b.jpg' in summary
+
+
+def train_with_guard(folder, batches, bad=None, state=None):
+    model = network()
+    guard = guard_for(model, log_dir=folder)
+    if state:
+        guard.load_state_dict(state)
+    states = {}
+    for at in batches:
+        guard.step(lambda x: model(x).sum(), torch.full((2, 16), math.nan if at == bad else 1.0))
+        states[at] = guard.state_dict()
+    return guard, states
+
+
+def test_a_guard_that_starts_anew_in_the_same_folder_is_a_run_of_its_own(tmp_path):
+    earlier = train_with_guard(tmp_path, range(1, 7), bad=5)
+    train_with_guard(tmp_path, range(1, 4))
+    del earlier  # as late as in a notebook
+    gc.collect()
+    for path in (tmp_path, tmp_path / 'mmoom' / 'events_rank0.jsonl'):
+        second, first = find_runs(path)
+        assert (first.name, second.name) == (f'{tmp_path.name} (1)', f'{tmp_path.name} (2)')
+        assert (first.last_iteration, second.last_iteration) == (6, 3)
+        assert first.advice.steps['skipped'] == {5} and not second.advice.steps['skipped']
+        assert first.ending.sentence.startswith('Ended after iteration 6')
+
+
+def test_a_guard_that_resumes_in_the_same_folder_drops_the_steps_that_it_trains_again(tmp_path):
+    _, states = train_with_guard(tmp_path, range(1, 7), bad=5)
+    train_with_guard(tmp_path, range(4, 9), state=states[3])
+    (run,) = find_runs(tmp_path)
+    assert run.last_iteration == 8 and [one.resumed_after for one in run.restarts] == [3]
+    assert not run.advice.steps['skipped']
+
+
+def test_each_ranks_events_go_to_the_run_that_started_with_them(tmp_path, monkeypatch):
+    for number, ranks in enumerate([2, 1, 3]):
+        monkeypatch.setattr(time, 'time', lambda now=1000.0 * number: now)
+        for rank in range(ranks):
+            events = EventFile(tmp_path / 'mmoom', rank)
+            events.write('run', 'train', 0, 'start', process=dict(pid=number), config=False)
+            events.write('loss', 'train', 1, 'sample', loss=float(number))
+    assert [run.curves['train']['loss'] for run in find_runs(tmp_path)] == [
+        {0: {1: 2.0}, 1: {1: 2.0}, 2: {1: 2.0}},
+        {0: {1: 1.0}},
+        {0: {1: 0.0}, 1: {1: 0.0}},
+    ]
