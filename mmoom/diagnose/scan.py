@@ -11,7 +11,13 @@ from mmoom.diagnose.failure import Failure
 from mmoom.diagnose.findings import Diagnosis, Finding
 from mmoom.diagnose.loss_curves import LossCurves
 from mmoom.diagnose.losses import FINITE_LOSS, NON_FINITE_LOSS, NON_FINITE_NORM, Loss, LossReader
-from mmoom.diagnose.own_hooks import callbacks_in, for_a_user_of, hooks_in, refusals_in, with_callback
+from mmoom.diagnose.own_hooks import (
+    callbacks_in,
+    for_a_user_of,
+    hooks_in,
+    refusals_in,
+    with_callback,
+)
 from mmoom.diagnose.signatures import SIGNATURES
 from mmoom.diagnose.signatures.base import Rank, Signature
 from mmoom.diagnose.signatures.exceptions import EXCEPTION, Raised
