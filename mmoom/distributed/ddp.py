@@ -134,7 +134,8 @@ class DDPReplicas(VotingReplicas):
         finds_unused = self._reducer.finds_unused
         if finds_unused and not self._made_a_round:  # only a round clears DDP's record of use
             self._reducer.run_round()
-        yield
+        with super().rolling_back():
+            yield
         self._ddp.require_forward_param_sync = self._would_sync_buffers
         if finds_unused:
             self._reducer.mark_kept_as_used()

@@ -7,7 +7,7 @@ attempt at the same one. Every rank then resets FSDP, wherever its own pass had 
 from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -24,12 +24,17 @@ from mmoom.utils.patching import patched
 from mmoom.utils.text import listed
 
 
-def sharded_replicas(model: nn.Module, peers: Peers) -> Replicas:
-    if missing := fsdp.missing_names(model):
+def refuse_unknown_fsdp(model: nn.Module) -> None:
+    """Also for a sharded model beside this one, which its step may call."""
+    modules = [*filter(fsdp.is_sharded_module, model.modules()), *fsdp.modules_in_process()]
+    if modules and (missing := fsdp.missing_names(modules)):
         raise TrainingStopped(
             f"mmoom can't guard fully_shard (FSDP2) on torch {torch.__version__}, whose private "
             f'names differ: {listed(missing, most=3)}. It is tested with torch 2.13.'
         )
+
+
+def sharded_replicas(model: nn.Module, peers: Peers) -> Replicas:
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise TrainingStopped(
             "mmoom can't guard a model that has both DistributedDataParallel and fully_shard. To "
@@ -50,7 +55,7 @@ def sharded_replicas(model: nn.Module, peers: Peers) -> Replicas:
 
 
 class Shards(Replicas):
-    """For one process, which has no votes. A step may call any sharded model of the process."""
+    """For one process, which has no votes."""
 
     def __init__(self, model: nn.Module) -> None:
         self._own = fsdp.states_in(model)
@@ -60,35 +65,13 @@ class Shards(Replicas):
         self._partial_sums = fsdp.PartialSums.of(groups)
 
     @contextmanager
-    def around_step(self) -> Iterator[None]:
-        fsdp.show_shards(_all_groups())
-        try:
-            yield
-        finally:
-            self.before_passes()
-
-    def all_unreduced(self) -> Sequence[Any]:
-        return [place for place in fsdp.unreduced_of(_all_groups()) if place.grad is not None]
-
-    @contextmanager
     def attempt(self, reduces: bool) -> Iterator[None]:
         with self._partial_sums.watched():
             yield
 
-    def before_passes(self) -> None:
-        fsdp.show_gathered(_all_groups())
-
     def after_passes(self) -> None:
-        fsdp.show_shards(_all_groups())
+        super().after_passes()
         fsdp.wait_for_device(filter(fsdp.may_be_reducing, self._own))
-
-    @contextmanager
-    def rolling_back(self) -> Iterator[None]:
-        states = fsdp.states_in_process()
-        # An interrupted reduction records no event, and may still be adding to the gradients.
-        fsdp.wait_for_device(states)
-        fsdp.reset(states)
-        yield
 
     def reduce_kept_gradients(self) -> None:
         fsdp.reshard(fsdp.groups_of(self._own))  # the update outdates what was gathered
@@ -106,8 +89,6 @@ class VotingShards(Shards, VotingReplicas):
         self._open(reduces)
         with super().attempt(reduces), ExitStack() as stack:
             self._vote_before_collectives(stack)
-            for kind in fsdp.own_transports(_all_groups()):
-                stack.enter_context(patched(kind, '__call__', self._voting_transport(kind)))
             stack.enter_context(patched(DistributedDataParallel, 'forward', self._ddp_forward()))
             yield
 
@@ -133,15 +114,6 @@ class VotingShards(Shards, VotingReplicas):
 
         return call
 
-    def _voting_transport(self, kind: Any) -> Callable[..., Any]:
-        method = kind.__call__
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._before_collective(kind.__name__)
-            return method(*args, **kwargs)
-
-        return call
-
     def _ddp_forward(self) -> Callable[..., Any]:
         forward = DistributedDataParallel.forward
 
@@ -155,7 +127,3 @@ class VotingShards(Shards, VotingReplicas):
             return forward(ddp, *args, **kwargs)
 
         return call
-
-
-def _all_groups() -> list[Any]:
-    return fsdp.groups_of(fsdp.states_in_process())

@@ -7,6 +7,8 @@ The state whose forward runs first becomes the root of those inside it.
 from __future__ import annotations
 
 import importlib
+import sys
+import weakref
 from contextlib import suppress
 from typing import Any, Callable, ContextManager, Iterable, NamedTuple
 
@@ -31,10 +33,10 @@ def is_sharded_module(module: nn.Module) -> bool:
     return any(kind.__name__ == 'FSDPModule' for kind in type(module).__mro__)
 
 
-def missing_names(model: nn.Module) -> list[str]:
+def missing_names(modules: Iterable[nn.Module]) -> list[str]:
     """Those that this version of torch lacks."""
     try:
-        states = states_in(model)
+        states = _states_of(modules)
         owners = [
             (importlib.import_module(_GROUP_FILE), 'foreach_reduce'),
             (importlib.import_module(_STATES_FILE), '_module_state_mapping'),
@@ -55,15 +57,31 @@ def missing_names(model: nn.Module) -> list[str]:
 
 
 def states_in(model: nn.Module) -> list[Any]:
-    modules: Any = filter(is_sharded_module, model.modules())
+    return _states_of(filter(is_sharded_module, model.modules()))
+
+
+def _states_of(modules: Iterable[Any]) -> list[Any]:
     return list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+
+
+def _registry() -> Any:
+    """Each module's state. It is empty in most runs, which need import nothing for it."""
+    return getattr(sys.modules.get(_STATES_FILE), '_module_state_mapping', {})
+
+
+def modules_in_process() -> list[nn.Module]:
+    return list(filter(is_sharded_module, list(_registry())))
 
 
 def states_in_process() -> list[Any]:
     """Also those of other models, such as a teacher that the step calls."""
-    references = list(importlib.import_module(_STATES_FILE)._module_state_mapping.values())
-    states = (reference() for reference in references)
-    return list(dict.fromkeys(one for one in states if hasattr(one, '_fsdp_param_groups')))
+    # Older versions of torch keep other things there, and have states that can't be reset.
+    states = (one() for one in list(_registry().values()) if isinstance(one, weakref.ref))
+    return list(dict.fromkeys(one for one in states if hasattr(one, '_reset_iter_state')))
+
+
+def groups_in_process() -> list[Any]:
+    return groups_of(states_in_process())
 
 
 def groups_of(states: Iterable[Any]) -> list[Any]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-from typing import Any, ContextManager, Sequence, TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import Any, ContextManager, Iterator, Sequence, TypeVar
 
 from torch import Tensor
 
+from mmoom.distributed import fsdp_private as fsdp
 from mmoom.errors import TrainingStopped
 
 Item = TypeVar('Item')
@@ -40,7 +41,11 @@ class PeerFailed(BaseException):
 
 
 class Replicas:
-    """The model of one process alone, which has nothing to agree on."""
+    """The model of one process alone, which has nothing to agree on.
+
+    However the model is spread, its step may call any sharded model of the process, such as a
+    teacher. So every kind of replicas looks after those.
+    """
 
     peers = Peers()
     # After `settle`: a failed rank sent zeros or ended this pass, which may explain a fault here.
@@ -48,13 +53,19 @@ class Replicas:
     # Where a sharded model keeps gradients that it hasn't averaged. Each has `grad` and `device`.
     unreduced: Sequence[Any] = ()
 
-    def around_step(self) -> ContextManager[None]:
+    @contextmanager
+    def around_step(self) -> Iterator[None]:
         """Inside it, a sharded model's modules hold their shards, except during the passes."""
-        return nullcontext()
+        fsdp.show_shards(fsdp.groups_in_process())
+        try:
+            yield
+        finally:
+            self.before_passes()
 
     def all_unreduced(self) -> Sequence[Any]:
         """Those that hold a gradient now, of all the models that a rollback resets."""
-        return ()
+        places = fsdp.unreduced_of(fsdp.groups_in_process())
+        return [place for place in places if place.grad is not None]
 
     def attempt(self, reduces: bool) -> ContextManager[None]:
         """Surrounds an attempt, which ends with `settle`. `reduces`: it will average gradients."""
@@ -62,9 +73,11 @@ class Replicas:
 
     def before_passes(self) -> None:
         """The user's code is about to run."""
+        fsdp.show_gathered(fsdp.groups_in_process())
 
     def after_passes(self) -> None:
         """The checks are about to read the model and its gradients."""
+        fsdp.show_shards(fsdp.groups_in_process())
 
     def alone(self) -> ContextManager[None]:
         """Surrounds a pass whose gradients are not to be averaged."""
@@ -83,9 +96,14 @@ class Replicas:
     def approve(self) -> None:
         """The attempt is committed, and its update is about to be made."""
 
-    def rolling_back(self) -> ContextManager[None]:
+    @contextmanager
+    def rolling_back(self) -> Iterator[None]:
         """Surrounds putting the gradients and buffers back."""
-        return nullcontext()
+        states = fsdp.states_in_process()
+        # An interrupted reduction records no event, and may still be adding to the gradients.
+        fsdp.wait_for_device(states)
+        fsdp.reset(states)
+        yield
 
     def reduce_kept_gradients(self) -> None:
         """Average a window's gradients, when the batch that would have done it was skipped."""

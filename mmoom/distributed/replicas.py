@@ -7,7 +7,7 @@ from contextlib import suppress
 from torch import nn
 
 from mmoom.distributed.ddp import ddp_replicas, is_ddp
-from mmoom.distributed.fsdp import sharded_replicas
+from mmoom.distributed.fsdp import refuse_unknown_fsdp, sharded_replicas
 from mmoom.distributed.fsdp_private import is_sharded_module
 from mmoom.distributed.group import GroupPeers
 from mmoom.distributed.peers import Peers, Replicas
@@ -23,6 +23,7 @@ def replicas_for(model: nn.Module, peers: Peers, has_several_optimizers: bool = 
         raise TrainingStopped(
             f"mmoom can't roll back {_FSDP1} (FSDP1). Shard the model with fully_shard (FSDP2)."
         )
+    refuse_unknown_fsdp(model)
     if any(map(is_sharded_module, model.modules())):
         if has_several_optimizers:
             raise TrainingStopped("mmoom can't guard fully_shard with several optimizers.")

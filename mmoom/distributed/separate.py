@@ -128,7 +128,8 @@ class SeparateReplicas(VotingReplicas):
     def rolling_back(self) -> Iterator[None]:
         for part in self._parts:
             part.reducer.forget_use()
-        yield
+        with super().rolling_back():
+            yield
         for part, (state, arrived) in zip(self._parts, self._before):
             load_state(part.ddp, state)
             part.arrived = dict(arrived)

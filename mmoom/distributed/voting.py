@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 import torch.distributed as dist
 
+from mmoom.distributed import fsdp_private as fsdp
 from mmoom.distributed import private
 from mmoom.distributed.group import GroupPeers
 from mmoom.distributed.peers import PeerFailed, Replicas
@@ -48,6 +49,17 @@ class VotingReplicas(Replicas):
         for operator in self._functional:
             vote = functools.partial(self._before_collective, str(operator))
             stack.enter_context(private.preceded_by(vote, operator))
+        for kind in fsdp.own_transports(fsdp.groups_in_process()):
+            stack.enter_context(patched(kind, '__call__', self._voting_transport(kind)))
+
+    def _voting_transport(self, kind: Any) -> Callable[..., Any]:
+        method = kind.__call__
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._before_collective(kind.__name__)
+            return method(*args, **kwargs)
+
+        return call
 
     def _after_a_vote(self, name: str) -> Callable[..., Any]:
         method, schedule = getattr(dist.ProcessGroup, name), self._schedule
