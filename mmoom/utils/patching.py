@@ -64,21 +64,39 @@ def entered(contexts: Iterable[ContextManager[Any]]) -> Iterator[None]:
         yield
 
 
-def wrapped_forwards(
-    modules: Mapping[str, Any], around: Callable[..., Any]
-) -> ContextManager[None]:
+@contextmanager
+def wrapped_forwards(modules: Mapping[str, Any], around: Callable[..., Any]) -> Iterator[None]:
     """Send each module's `forward` through `around(name, module, forward, args, kwargs)`.
 
     Forward hooks can't do this: on torch 1.13 they don't see keyword arguments.
+    A `forward` that the model replaces or deletes meanwhile, as to switch kernels, stays so.
     """
+    is_on = True
 
     def wrap(name: str, module: Any) -> Callable[..., Any]:
         forward = module.forward
-        return functools.wraps(forward)(
-            lambda *args, **kwargs: around(name, module, forward, args, kwargs)
-        )
 
-    return entered(patched(one, 'forward', wrap(name, one)) for name, one in modules.items())
+        @functools.wraps(forward)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (
+                around(name, module, forward, args, kwargs) if is_on else forward(*args, **kwargs)
+            )
+
+        return call
+
+    def undo(module: Any, wrapper: Any, patch: patched) -> None:
+        if vars(module).get('forward') is wrapper:
+            patch.__exit__()
+
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            patch = patched(module, 'forward', wrap(name, module))
+            patch.__enter__()
+            stack.callback(undo, module, vars(module).get('forward'), patch)
+        try:
+            yield
+        finally:
+            is_on = False
 
 
 class Interception:
